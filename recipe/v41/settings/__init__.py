@@ -1,0 +1,1 @@
+"""What the user asked for: flags, the environment, config files and the phases."""

@@ -1,0 +1,56 @@
+"""The settings of `v41 serve`: as a user may leave them, and as the server gets them."""
+
+import shlex
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from v41.settings.switches import Switches
+from v41.settings.values import OnOff, Secret, Text, UserPath, one_of, whole_number
+
+PHASES = (2, 3)
+MAX_CHUNK = 16_384
+_MAX_PORT = 65_535
+
+
+def _arguments(raw: object) -> object:
+    if not isinstance(raw, str):
+        return raw
+    try:
+        return shlex.split(raw)
+    except ValueError:
+        raise ValueError("a list, or a command line whose quotes are closed") from None
+
+
+_Count = Annotated[int, whole_number(1)]
+
+
+class ServeOptions(BaseModel):
+    """A field is a flag and a config key. None and "auto" stand for what the phase, machine or model decides."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    phase: Annotated[Literal[2, 3], one_of(*PHASES)] = 3
+    model: UserPath | None = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], one_of("auto", "cpu", "cuda")] = "auto"
+    tp: _Count | None = None
+    host: Text = "127.0.0.1"
+    port: Annotated[int, whole_number(1, _MAX_PORT)] = 8000
+    # Left out of every dump: those reach logs and command lines, and a masked key would be read back as the key.
+    api_key: Secret | None = Field(default=None, exclude=True, repr=False)
+    served_model_name: Text = "deepseek-v4.1-flash"
+    max_model_len: _Count | None = None
+    chunk: Annotated[int, whole_number(1, MAX_CHUNK)] = 8192
+    thinking: OnOff = True
+    vllm_args: Annotated[tuple[str, ...], BeforeValidator(_arguments)] = Field(default=(), repr=False)
+    switches: Switches = Switches()
+
+
+class ServeSettings(ServeOptions):
+    """With nothing left to decide. All but `api_key` survives a trip through JSON."""
+
+    model: UserPath
+    demo: bool = False
+    device: Literal["cpu", "cuda"]
+    tp: _Count
+    max_model_len: _Count

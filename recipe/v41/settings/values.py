@@ -1,0 +1,96 @@
+"""Field types that take values as people write them, and the messages for those that they cannot take.
+
+Flags, variables and config files all deliver text, so one set of rules serves the three. A validator's ValueError
+completes the sentence "it must be ...".
+"""
+
+import difflib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, SecretStr, TypeAdapter, ValidationError
+
+from v41.errors import InputError
+
+_TRUE_WORDS = ("1", "on", "true", "yes")
+_FALSE_WORDS = ("0", "off", "false", "no")
+_NUMBER = re.compile(r"(?P<digits>[0-9]{1,18}|[0-9]{1,3}(?:[,_][0-9]{3}){1,5}) ?(?P<suffix>[KM]?)")
+_SUFFIXES = {"": 1, "K": 2**10, "M": 2**20}
+
+
+def _on_or_off(raw: object) -> bool:
+    word = str(raw).strip().lower()
+    if word not in _TRUE_WORDS + _FALSE_WORDS:
+        raise ValueError(f"one of {', '.join(_TRUE_WORDS)} or one of {', '.join(_FALSE_WORDS)}")
+    return word in _TRUE_WORDS
+
+
+def _text(raw: object) -> str:
+    if not isinstance(raw, str) or not raw.strip() or not raw.strip().isprintable():
+        raise ValueError("one line of text, not empty")
+    return raw.strip()
+
+
+def _secret(raw: object) -> SecretStr:
+    key = raw.get_secret_value() if isinstance(raw, SecretStr) else raw
+    # Anything else cannot travel in an HTTP header, so no client could ever be let in.
+    if not isinstance(key, str) or not re.fullmatch(r"[!-~]+", key.strip()):
+        raise ValueError("ASCII letters, digits and punctuation without spaces, not empty")
+    return SecretStr(key.strip())
+
+
+def _path(raw: object) -> Path:
+    if not isinstance(raw, str | Path) or not str(raw).strip() or "\0" in str(raw):
+        raise ValueError("a path")
+    try:
+        return Path(raw).expanduser()
+    except (RuntimeError, UnicodeError):
+        raise ValueError("a path whose ~ stands for a known user's home") from None
+
+
+OnOff = Annotated[bool, BeforeValidator(_on_or_off)]
+Text = Annotated[str, BeforeValidator(_text)]
+Secret = Annotated[SecretStr, BeforeValidator(_secret)]
+UserPath = Annotated[Path, BeforeValidator(_path)]
+
+
+def whole_number(least: int, most: int | None = None) -> BeforeValidator:
+    """For `Annotated[int, ...]`. Takes 524288, 524,288, 524_288 and 512K alike."""
+
+    def validate(raw: object) -> int:
+        if match := _NUMBER.fullmatch(str(raw).strip().upper()):
+            number = int(re.sub("[,_]", "", match["digits"])) * _SUFFIXES[match["suffix"]]
+            if least <= number and (most is None or number <= most):
+                return number
+        raise ValueError(f"a whole number from {least:,}" + (" up" if most is None else f" to {most:,}"))
+
+    return BeforeValidator(validate)
+
+
+def one_of(*choices: object) -> BeforeValidator:
+    """For `Annotated[Literal[...], ...]`. Takes each choice's spelling in either case."""
+    by_spelling = {str(choice): choice for choice in choices}
+
+    def validate(raw: object) -> object:
+        spelling = str(raw).strip().lower()
+        if spelling not in by_spelling:
+            raise ValueError(f"one of {', '.join(by_spelling)}")
+        return by_spelling[spelling]
+
+    return BeforeValidator(validate)
+
+
+def parse_field(model: type[BaseModel], name: str, raw: object, label: str) -> object:
+    """`raw` as a value of the field `name`. `label` is what the user called it: a flag, a variable, a file's key."""
+    field = model.model_fields[name]
+    try:
+        return TypeAdapter(field.rebuild_annotation()).validate_python(raw)
+    except ValidationError as error:
+        found = repr(raw) if field.repr else "not usable"
+        raise InputError(f"{label} is {found}; it must be {error.errors()[0]['ctx']['error']}") from None
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
