@@ -33,19 +33,19 @@ def _text(raw: object) -> str:
     return raw.strip()
 
 
-def _secret(raw: object) -> SecretStr:
+def _secret(raw: object) -> str:
     key = raw.get_secret_value() if isinstance(raw, SecretStr) else raw
     # Anything else cannot travel in an HTTP header, so no client could ever be let in.
     if not isinstance(key, str) or not re.fullmatch(r"[!-~]+", key.strip()):
         raise ValueError("ASCII letters, digits and punctuation without spaces, not empty")
-    return SecretStr(key.strip())
+    return key.strip()
 
 
-def _path(raw: object) -> Path:
+def _path(raw: object) -> str:
     if not isinstance(raw, str | Path) or not str(raw).strip() or "\0" in str(raw):
         raise ValueError("a path")
     try:
-        return Path(raw).expanduser()
+        return str(Path(raw).expanduser())
     except (RuntimeError, UnicodeError):
         raise ValueError("a path whose ~ stands for a known user's home") from None
 
