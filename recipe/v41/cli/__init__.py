@@ -1,0 +1,1 @@
+"""The commands. Each parses, calls and prints, and imports torch or vLLM only once it runs."""

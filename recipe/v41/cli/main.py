@@ -1,0 +1,63 @@
+"""The `v41` command: its subcommands, its log and its exit codes."""
+
+import logging
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from v41 import __version__
+from v41.cli.serve import serve
+from v41.cli.switches import switches
+from v41.errors import FaultError, InputError
+
+EXIT_FAULT = 1
+EXIT_WRONG_INPUT = 2
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve)
+app.command()(switches)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"v41 {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Serve DeepSeek-V4.1-Flash from its GGUF on Volta GPUs."""
+
+
+def main() -> None:
+    _log_to_stderr()
+    try:
+        app(prog_name="v41")
+    except InputError as error:
+        _fail(error, EXIT_WRONG_INPUT)
+    except FaultError as error:
+        _fail(error, EXIT_FAULT)
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [v41] %(message)s", "%m-%d %H:%M:%S"))
+    logger = logging.getLogger("v41")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # A library that sets up the root logger would otherwise double each line.
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    print(f"v41: error: {error}", file=sys.stderr)
+    sys.exit(status)

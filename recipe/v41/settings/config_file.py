@@ -1,0 +1,120 @@
+"""Reads a YAML config file into text, leaving each value's meaning to its field.
+
+YAML's own typing would turn a key of 0123 into 83 and a model named 4.10 into 4.1, so we walk its nodes instead.
+"""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from v41.errors import InputError
+from v41.settings.serve import ServeOptions
+from v41.settings.switches import PREFIX, Switches
+from v41.settings.values import nearest
+
+VERSION = 1
+_MAX_BYTES = 2**20
+_NULL = "tag:yaml.org,2002:null"
+_LIST_KEYS = ("vllm_args",)
+
+
+@dataclass(frozen=True)
+class Entry:
+    raw: str | list[str]
+    label: str  # the file, the line and the key as the user spelt it
+
+
+@dataclass(frozen=True)
+class _Item:
+    node: yaml.Node
+    label: str
+
+
+def read_config(path: Path) -> dict[str, Entry]:
+    """The file's settings and switches by field name. A key without a value is left out."""
+    items = _items(_compose(path), path, str(path))
+    # First, so that a newer file is refused for its version and not for a key that this v41 has yet to learn.
+    if version := items.pop("version", None):
+        _check_version(version)
+    for name, item in items.items():
+        if name in Switches.model_fields:
+            raise InputError(f"{item.label} is a switch; put it under `switches:`")
+        _check_known(name, item, ServeOptions.model_fields, "setting")
+    if section := items.pop("switches", None):
+        for name, item in _items(section.node, path, section.label).items():
+            _check_known(name, item, Switches.model_fields, "switch")
+            items[name] = item
+    return {name: Entry(_raw(name, item), item.label) for name, item in items.items() if item.node.tag != _NULL}
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the config file {path}: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise InputError(f"{path} is not a config file: it has more than {_MAX_BYTES:,} bytes")
+    try:
+        return data.decode(json.detect_encoding(data))  # YAML tells its encodings apart as JSON does.
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text (at byte {error.start}); save it as UTF-8") from None
+
+
+def _compose(path: Path) -> yaml.Node | None:
+    text = _read_text(path)
+    try:
+        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        # Not str(error): that quotes the line, which may hold the API key.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, OverflowError):
+        raise InputError(f"{path} is not valid YAML: it holds a control character or a bad escape") from None
+    except RecursionError:
+        raise InputError(f"{path} is not a config file: it nests too deeply") from None
+    return root
+
+
+def _items(node: yaml.Node | None, path: Path, label: str) -> dict[str, _Item]:
+    if node is None or node.tag == _NULL:
+        return {}
+    if not isinstance(node, yaml.MappingNode):
+        raise InputError(f"{label} must hold `key: value` lines, with a space after each colon")
+    items: dict[str, _Item] = {}
+    for key, value in node.value:
+        place = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"{place}: a key must be a name")
+        name = key.value.lower().replace("-", "_").removeprefix(PREFIX.lower())
+        if name in items:
+            raise InputError(f"{place}: {key.value} is set twice")
+        items[name] = _Item(value, f"{place}: {key.value}")
+    return items
+
+
+def _check_version(item: _Item) -> None:
+    found = _raw("version", item)
+    if found != str(VERSION):
+        raise InputError(
+            f"{item.label} is {found!r}; this v41 reads version {VERSION}, and a newer file needs a newer v41"
+        )
+
+
+def _check_known(name: str, item: _Item, known: Collection[str], kind: str) -> None:
+    if name not in known:
+        raise InputError(f"{item.label} is not a {kind}; the nearest is {nearest(name, known)}")
+
+
+def _raw(name: str, item: _Item) -> str | list[str]:
+    node = item.node
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value)
+    if name not in _LIST_KEYS:
+        raise InputError(f"{item.label} must be a single value")
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(element, yaml.ScalarNode) for element in node.value):
+        return [element.value for element in node.value]
+    raise InputError(f"{item.label} must be a list of arguments; put quotes round one that is JSON")

@@ -1,0 +1,67 @@
+"""Decides what the user left open, from the machine and then from the model."""
+
+import logging
+from collections.abc import Callable
+
+from v41.errors import InputError
+from v41.settings.choices import Choice, Choices
+from v41.settings.gpus import find_gpus
+
+logger = logging.getLogger(__name__)
+
+
+def fit_to_machine(choices: Choices) -> Choices:
+    """Settles `device`, and gives `tp` a rank for each GPU unless the user chose it."""
+    device, tp = choices["device"], choices["tp"]
+    natural_tp = Choice(1, "machine", "one rank on a CPU")
+    if device.value != "cpu":
+        gpus = find_gpus()
+        if device.value == "auto":
+            device = Choice("cuda" if gpus.count else "cpu", "machine", gpus.evidence)
+            logger.info("chose --device %s: %s", device.value, gpus.evidence)
+        elif not gpus.count:
+            raise InputError(f"{device.detail} is cuda, but {gpus.evidence}; only cpu and auto work here")
+        if gpus.count:
+            natural_tp = Choice(gpus.count, "machine", "a rank for each GPU")
+            if tp.value is not None and tp.value > gpus.count:
+                logger.warning("%d ranks will share cards, which is only good for tests: %s", tp.value, gpus.evidence)
+    return choices | {"device": device, "tp": natural_tp if tp.value is None else tp}
+
+
+def fit_to_model(choices: Choices, context_length: int, check_tp: Callable[[int], object]) -> Choices:
+    """Cuts our own `tp` and `max_model_len` to what the model allows, and refuses a user's that it does not.
+
+    `check_tp` raises InputError for a number of ranks that the model's shapes do not divide by.
+    """
+    return choices | {
+        "tp": _fit_tp(choices["tp"], check_tp),
+        "max_model_len": _fit_length(choices["max_model_len"], context_length),
+    }
+
+
+def _fit_tp(tp: Choice, check_tp: Callable[[int], object]) -> Choice:
+    if tp.origin != "machine":
+        check_tp(tp.value)
+        return tp
+    ranks = next((ranks for ranks in range(tp.value, 1, -1) if _passes(check_tp, ranks)), 1)
+    if ranks == tp.value:
+        return tp
+    reason = f"the most of the {tp.value} GPUs that the model's shapes divide by"
+    logger.warning("chose --tp %d: %s", ranks, reason)
+    return Choice(ranks, "model", reason)
+
+
+def _passes(check_tp: Callable[[int], object], ranks: int) -> bool:
+    try:
+        check_tp(ranks)
+    except InputError:
+        return False
+    return True
+
+
+def _fit_length(length: Choice, context_length: int) -> Choice:
+    if length.value <= context_length:
+        return length
+    if length.origin != "phase":
+        raise InputError(f"{length.detail} is {length.value:,}; this model's context allows 1 to {context_length:,}")
+    return Choice(context_length, "model", f"the model's context; {length.detail} allows {length.value:,}")
