@@ -1,0 +1,81 @@
+"""Random quantised matrices, made at the speed of the random generator.
+
+In these types every bit pattern is a valid block, as long as its FP16 scale is finite. So a block is random bytes with
+a chosen scale, and no quantiser runs.
+"""
+
+from functools import cache
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quantize
+from numpy.typing import NDArray
+
+from v41.checkpoint.formats import SUPPORTED_TYPE_NAMES, SUPPORTED_TYPES, block_values, row_bytes
+
+_CALIBRATION_VALUES = 1 << 17
+_NIBBLE_BITS = 4
+# Q5_K's values are scale * code - minimum. With both factors alike, this ratio centres the codes 0 to 31 on average.
+_Q5_K_MINIMUM_RATIO = 15.5
+# IQ1_M keeps its scale in the top nibbles of its last four 16-bit words, lowest nibble first.
+_IQ1_M_SCALE_WORDS = 4
+_IQ1_M_SCALE_SHIFT = 12
+
+
+def random_blocks(
+    type: GGMLQuantizationType, rows: int, columns: int, rng: np.random.Generator, std: float
+) -> NDArray[np.uint8]:
+    """A [rows, row_bytes] matrix whose values have mean zero and a standard deviation of about `std`."""
+    if type not in SUPPORTED_TYPES:
+        raise ValueError(f"cannot make {type.name} blocks, only {SUPPORTED_TYPE_NAMES}")
+    shape = (rows, row_bytes(type, columns))
+    if block_values(type) == 1:
+        half_width = np.float32(std * np.sqrt(3))  # of the uniform distribution with that deviation
+        values = rng.random((rows, columns), dtype=np.float32)
+        values *= 2 * half_width
+        values -= half_width
+        return encode_floats(type, values).reshape(shape)
+    return _scaled_blocks(type, rows * columns // block_values(type), rng, std / _unit_std(type)).reshape(shape)
+
+
+def encode_floats(type: GGMLQuantizationType, values: NDArray[np.float32]) -> NDArray[np.uint8]:
+    """The bytes of `values` as F32, F16 or BF16."""
+    if type == GGMLQuantizationType.BF16:
+        return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)  # rounds towards zero
+    return quantize(values, type).view(np.uint8)
+
+
+@cache
+def _unit_std(type: GGMLQuantizationType) -> float:
+    """The deviation of random blocks whose scale is 1."""
+    blocks = _scaled_blocks(type, _CALIBRATION_VALUES // block_values(type), np.random.default_rng(0), 1.0)
+    return float(dequantize(blocks.reshape(1, -1), type).std())
+
+
+def _scaled_blocks(type: GGMLQuantizationType, count: int, rng: np.random.Generator, scale: float) -> NDArray[np.uint8]:
+    """Blocks whose scales vary round `scale` in size, and in sign, which cancels any bias of the type's codes."""
+    words = _random_words(rng, count * GGML_QUANT_SIZES[type][1] // 2).reshape(count, GGML_QUANT_SIZES[type][1] // 2)
+    sizes = scale * np.array([0.8, 0.9, 1.05, 1.2])
+    choices = np.concatenate([sizes, -sizes])
+    choice = words[:, -1 if type == GGMLQuantizationType.IQ1_M else 0] >> _IQ1_M_SCALE_SHIFT & len(choices) - 1
+    scales = _fp16_bits(choices)[choice]
+    if type == GGMLQuantizationType.IQ1_M:
+        for nibble in range(_IQ1_M_SCALE_WORDS):
+            word = words[:, nibble - _IQ1_M_SCALE_WORDS]
+            word &= (1 << _IQ1_M_SCALE_SHIFT) - 1
+            word |= scales >> nibble * _NIBBLE_BITS << _IQ1_M_SCALE_SHIFT
+    else:
+        words[:, 0] = scales
+    if type == GGMLQuantizationType.Q5_K:
+        words[:, 1] = _fp16_bits(choices * _Q5_K_MINIMUM_RATIO)[choice]
+    return words.view(np.uint8)
+
+
+def _random_words(rng: np.random.Generator, count: int) -> NDArray[np.uint16]:
+    words_a_draw = np.dtype(np.uint64).itemsize // np.dtype(np.uint16).itemsize
+    return rng.bit_generator.random_raw(count // words_a_draw + 1).view(np.uint16)[:count]
+
+
+def _fp16_bits(values: NDArray[np.float64]) -> NDArray[np.uint16]:
+    if np.abs(values).max() > np.finfo(np.float16).max:
+        raise ValueError(f"a block scale of {np.abs(values).max():.3g} does not fit FP16: ask for a smaller deviation")
+    return values.astype(np.float16).view(np.uint16)
