@@ -26,7 +26,7 @@ HASH_KEYS = {
     "multipliers": "ple.layer_multipliers",
 }
 
-_INTEGER_TYPES = {GGMLQuantizationType.I32: "<i4", GGMLQuantizationType.I64: "<i8"}
+INTEGER_TYPES = {GGMLQuantizationType.I32: "<i4", GGMLQuantizationType.I64: "<i8"}
 _INT64_MAX = np.iinfo(np.int64).max
 
 
@@ -112,9 +112,9 @@ def _tensor_integers(stored: Mapping[str, TensorInfo], name: str, shape: Shape) 
         raise InputError(f"the checkpoint lacks {name}")
     tensor = stored[name]
     check_shape(tensor, shape)
-    if tensor.type not in _INTEGER_TYPES:
+    if tensor.type not in INTEGER_TYPES:
         raise InputError(f"{name} in {tensor.path} is {tensor.type.name}; v41 needs I32 or I64")
-    values = np.fromfile(tensor.path, _INTEGER_TYPES[tensor.type], count=math.prod(shape), offset=tensor.offset)
+    values = np.fromfile(tensor.path, INTEGER_TYPES[tensor.type], count=math.prod(shape), offset=tensor.offset)
     return list(values.tolist())
 
 

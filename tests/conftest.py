@@ -1,0 +1,38 @@
+"""Checkpoints for every test folder."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoint.layout_b import complete_layout_b
+from v41.checkpoint.synth import TINY, write_checkpoint
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of conformance data, which is not part of the repository."""
+    folder = Path(os.environ.get("V41_TEST_DATA") or REPOSITORY.parent / "shared").absolute()
+    if not (folder / "conformance").is_dir():
+        pytest.skip(f"no conformance data in {folder}; set V41_TEST_DATA to its folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_dir(test_data):
+    """The conformance checkpoint in layout A, beside its golden outputs."""
+    return test_data / "conformance" / "tiny"
+
+
+@pytest.fixture(scope="session")
+def tiny_layout_b(tiny_dir, tmp_path_factory):
+    """The same model in layout B."""
+    return complete_layout_b(tiny_dir, tmp_path_factory.mktemp("tiny-layout-b"))
+
+
+@pytest.fixture(scope="session")
+def synth_dir(tmp_path_factory):
+    """A random checkpoint of the tiny geometry, which needs no test data."""
+    return write_checkpoint(tmp_path_factory.mktemp("synth"), TINY).parent
