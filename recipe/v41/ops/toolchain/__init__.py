@@ -1,0 +1,1 @@
+"""How v41k's kernels are found, compiled and launched."""

@@ -1,0 +1,78 @@
+"""Launches kernels on a GPU through the CUDA driver API."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from v41.errors import FaultError
+from v41.ops.toolchain.build import ensure_built
+from v41.ops.toolchain.launcher import Grid, Launcher
+from v41.ops.toolchain.sources import Kernel, kernels_by_unit
+from v41.ops.toolchain.targets import target_for
+
+_DYNAMIC_SHARED_BYTES = 0
+_NO_EXTRA_OPTIONS = 0
+
+
+class DriverLauncher(Launcher):
+    """Launches on torch's current stream, so kernels are ordered with torch's own and a CUDA graph captures them.
+
+    Everything is loaded here, for the life of the process: a later load could deadlock behind a kernel that waits for
+    the host, and would break a capture. Construction and launches make `device` the thread's current device.
+    """
+
+    def __init__(self, device: torch.device | str, kernels: Mapping[str, Kernel] | None = None) -> None:
+        device = torch.device(device)
+        if device.type != "cuda":
+            raise ValueError(f"the device is {device}; DriverLauncher needs a cuda one")
+        index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", index), kernels)
+        target = target_for(torch.cuda.get_device_capability(index), torch.cuda.get_device_name(index))
+        self.build = ensure_built(target, self.kernels)
+        self._context = _retain_primary_context(index)
+        self._make_current()
+        self._functions = {}
+        for unit, unit_kernels in kernels_by_unit(self.kernels).items():
+            module = _checked(driver.cuModuleLoadData(self.build.images[unit]), f"loading {unit.name} for {target}")
+            self._functions |= {kernel.name: _load_function(module, kernel) for kernel in unit_kernels}
+
+    def _run(self, kernel: Kernel, grid: Grid, arguments: int) -> None:
+        self._make_current()
+        stream = driver.CUstream(torch.cuda.current_stream(self.device.index).cuda_stream)
+        block = kernel.threads, 1, 1
+        outcome = driver.cuLaunchKernel(
+            self._functions[kernel.name], *grid, *block, _DYNAMIC_SHARED_BYTES, stream, arguments, _NO_EXTRA_OPTIONS
+        )
+        _checked(outcome, f"launching {kernel.name}")
+
+    def _make_current(self) -> None:
+        # A context is current for a thread, and a thread has none until torch happens to need it there.
+        _checked(driver.cuCtxSetCurrent(self._context), "selecting the GPU")
+
+
+def _retain_primary_context(index: int) -> Any:
+    """The context that torch uses too."""
+    _checked(driver.cuInit(0), "starting the CUDA driver")
+    handle = _checked(driver.cuDeviceGet(index), f"finding GPU {index}")
+    return _checked(driver.cuDevicePrimaryCtxRetain(handle), f"opening GPU {index}")
+
+
+def _load_function(module: Any, kernel: Kernel) -> Any:
+    # Under lazy loading, CUDA's default, it is this look-up that puts the kernel's code on the GPU.
+    function = _checked(driver.cuModuleGetFunction(module, kernel.symbol.encode()), f"loading {kernel.name}")
+    attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+    most_threads = _checked(driver.cuFuncGetAttribute(attribute, function), f"inspecting {kernel.name}")
+    if most_threads < kernel.threads:
+        raise FaultError(f"{kernel.name} needs blocks of {kernel.threads} threads; this GPU allows it {most_threads}")
+    return function
+
+
+def _checked(outcome: tuple[Any, ...], action: str) -> Any:
+    """The value in a binding's `(status,)` or `(status, value)`."""
+    status = outcome[0]
+    if status != driver.CUresult.CUDA_SUCCESS:
+        _, message = driver.cuGetErrorString(status)
+        raise FaultError(f"{action} failed with {status.name}: {(message or b'no description').decode()}")
+    return outcome[1] if len(outcome) > 1 else None
