@@ -14,7 +14,6 @@ from v41.settings.choices import SETTING_NAMES, Choice, Choices, gather, to_sett
 from v41.settings.fit import fit_to_machine, fit_to_model
 from v41.settings.paths import cache_dir
 from v41.settings.serve import MAX_CHUNK, ServeOptions
-from v41.settings.vllm_args import check_vllm_args
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +81,7 @@ def serve(
         "vllm_args": vllm_args or None,
     }
     choices = gather(flags, config)
-    check_vllm_args(choices["vllm_args"].value)
+    _check_vllm_args(choices["vllm_args"].value)
     if not (demo or dry_run or choices["model"].value):
         raise InputError("there is no model to serve; pass --model PATH, or --demo for a tiny built-in one")
 
@@ -96,6 +95,14 @@ def serve(
         _show(choices, json_output)
     else:
         raise typer.Exit(_run(choices, demo=demo, offline=offline))
+
+
+def _check_vllm_args(arguments: tuple[str, ...]) -> None:
+    from v41.plugin.vllm_flags import check_user_flags
+
+    if arguments and not arguments[0].startswith("-"):
+        raise InputError(f"{arguments[0]!r} is not a flag; a checkpoint goes after --model, and vLLM's flags after --")
+    check_user_flags(arguments)
 
 
 def _demo_model() -> Choice:
@@ -128,6 +135,6 @@ def _run(choices: Choices, *, demo: bool, offline: bool) -> int:
 
     ensure_vllm(offline)
 
-    from v41.plugin import launch  # Only now can vLLM be imported.
+    from v41.plugin import launch  # Only now may anything import vLLM.
 
     return launch.serve(to_settings(choices, demo=demo))

@@ -4,6 +4,7 @@ YAML's own typing would turn a key of 0123 into 83 and a model named 4.10 into 4
 """
 
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from v41.settings.values import nearest
 VERSION = 1
 _MAX_BYTES = 2**20
 _NULL = "tag:yaml.org,2002:null"
+_QUOTED_WORD = re.compile(r" '[^'<][^']+'")
 _LIST_KEYS = ("vllm_args",)
 
 
@@ -34,7 +36,7 @@ class _Item:
 
 
 def read_config(path: Path) -> dict[str, Entry]:
-    """The file's settings and switches by field name. A key without a value is left out."""
+    """The file's settings and switches by field name. Most keys without a value are left out."""
     items = _items(_compose(path), path, str(path))
     # First, so that a newer file is refused for its version and not for a key that this v41 has yet to learn.
     if version := items.pop("version", None):
@@ -47,6 +49,9 @@ def read_config(path: Path) -> dict[str, Entry]:
         for name, item in _items(section.node, path, section.label).items():
             _check_known(name, item, Switches.model_fields, "switch")
             items[name] = item
+    if "api_key" in items and items["api_key"].node.tag == _NULL:
+        # YAML reads a key that starts with # or & as nothing, and taking that for "unset" would leave the server open.
+        raise InputError(f"{items['api_key'].label} has no value; put the key in quotes, or remove the line")
     return {name: Entry(_raw(name, item), item.label) for name, item in items.items() if item.node.tag != _NULL}
 
 
@@ -69,9 +74,10 @@ def _compose(path: Path) -> yaml.Node | None:
     try:
         root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        # Not str(error): that quotes the line, which may hold the API key.
+        # Neither the line nor a word of it is shown: it may hold the API key.
+        problem = _QUOTED_WORD.sub("", str(error.problem))
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
+        raise InputError(f"{path}{line}: not valid YAML: {problem}") from None
     except (yaml.YAMLError, ValueError, OverflowError):
         raise InputError(f"{path} is not valid YAML: it holds a control character or a bad escape") from None
     except RecursionError:

@@ -1,0 +1,33 @@
+import subprocess
+import sys
+
+import pytest
+
+from v41 import __version__
+
+
+def test_version(v41):
+    result = v41("--version")
+    assert (result.returncode, result.stdout) == (0, f"v41 {__version__}\n")
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["switches"], ["serve", "--dry-run"]], ids=" ".join)
+def test_light_commands_import_neither_torch_nor_vllm(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "v41", *arguments]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "vllm"}
+
+
+def test_wrong_input_exits_2_with_one_line(v41):
+    result = v41("switches", "--phase", "9")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr == "v41: error: --phase is '9'; it must be one of 2, 3\n"
+
+
+def test_a_fault_exits_1(v41, monkeypatch, tmp_path):
+    monkeypatch.setattr("v41.settings.paths._CHECKOUT", tmp_path)
+    result = v41("switches")
+    assert result.returncode == 1
+    assert result.stderr.startswith("v41: error: this copy of v41 is incomplete")

@@ -1,0 +1,100 @@
+import json
+
+import pytest
+
+from v41.checkpoint.files import open_checkpoint
+from v41.checkpoint.synth import demo_checkpoint
+from v41.settings.choices import SETTING_NAMES, flag_name
+from v41.settings.paths import cache_dir
+
+
+@pytest.fixture(scope="module")
+def model():
+    return demo_checkpoint(cache_dir())
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """What `serve` asks of the plugin, whose server then ends with status 7."""
+    calls = []
+    monkeypatch.setattr("v41.plugin.install.ensure_vllm", calls.append)
+    monkeypatch.setattr("v41.plugin.launch.serve", lambda settings: calls.append(settings) or 7)
+    return calls
+
+
+def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
+    monkeypatch.chdir(model.parent)
+    monkeypatch.setenv("VLLM_V41_DECODER_SKIP", "0")
+    expected = {"phase": 2, "device": "cpu", "tp": 2, "host": "::1", "port": 81, "served_model_name": "m"}
+    expected |= {"max_model_len": 99, "chunk": 7}
+    flags = [f"{flag_name(name)}={value}" for name, value in expected.items()]
+    result = v41(
+        "serve", *flags, "--model", model.name, "--thinking", "--api-key=k", "--offline", "--", "--root-path=/a"
+    )
+    offline, settings = calls
+    assert (result.returncode, offline) == (7, True)
+    assert settings.api_key.get_secret_value() == "k"
+    assert settings.model_dump() == expected | {
+        "model": model,
+        "demo": False,
+        "thinking": True,
+        "vllm_args": ("--root-path=/a",),
+        "switches": settings.switches.model_dump() | {"decoder_skip": False},
+    }
+
+
+def test_the_demo_says_that_it_is_nonsense_and_overrides_a_configured_model(v41, calls, model, tmp_path):
+    (tmp_path / "config.yaml").write_text("model: /absent")
+    result = v41("serve", "--demo", "--config", tmp_path / "config.yaml")
+    offline, settings = calls
+    assert "nonsense" in result.stderr
+    assert (offline, settings.demo, settings.model, settings.device, settings.tp) == (False, True, model, "cpu", 1)
+
+
+def test_a_dry_run_cuts_the_context_to_the_model_and_starts_nothing(v41, calls, model):
+    result = v41("serve", "--model", model, "--dry-run", "--json")
+    length = json.loads(result.stdout)["settings"]["max_model_len"]
+    assert (length["value"], length["origin"]) == (open_checkpoint(model).geometry.context_length, "model")
+    assert (result.returncode, calls) == (0, [])
+
+
+def test_a_dry_run_needs_no_model(v41):
+    report = json.loads(v41("serve", "--dry-run", "--json", "--chunk", "4K").stdout)
+    found = {name: (row["value"], row["origin"]) for name, row in (report["settings"] | report["switches"]).items()}
+    assert found["model"] == (None, "default")
+    assert found["chunk"] == (4096, "flag")
+    assert found["max_model_len"] == (524_288, "phase")
+    assert found["device"] == ("cpu", "machine")
+    assert found["VLLM_V41_CUDA_GRAPHS"] == (True, "default")
+
+
+@pytest.mark.parametrize("extra", [[], ["--json"], ["--", "--api-key", "hunter2"]], ids=str)
+def test_the_key_is_never_printed(v41, extra):
+    result = v41("serve", "--dry-run", "--api-key", "hunter2", *extra)
+    assert "api" in result.stdout + result.stderr
+    assert "hunter2" not in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "pass --model PATH, or --demo"),
+        ("--demo --model /m", "either --demo or --model"),
+        ("--demo --json", "--json needs --dry-run"),
+        ("/models/v41", "a checkpoint goes after --model"),
+        ("--model /no/such/model", "/no/such/model"),
+        ("--demo --tp 3", "3 ranks"),
+        ("--demo --max-model-len 1M", "--max-model-len is 1,048,576"),
+        ("--demo --device cuda", "--device is cuda, but"),
+        ("--dry-run -- --tensor-parallel-size 2", "--tp"),
+    ],
+)
+def test_wrong_input_is_refused_before_anything_starts(v41, calls, arguments, message):
+    result = v41("serve", *arguments.split())
+    assert (result.returncode, calls) == (2, [])
+    assert message in result.stderr
+
+
+def test_the_manual_lists_every_setting(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/configuration.md").read_text()
+    assert [name for name in SETTING_NAMES if f"| `{name}` |" not in manual] == []
