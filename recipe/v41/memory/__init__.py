@@ -1,0 +1,1 @@
+"""Where bytes live: the workspace, the expert store, the KV store and the Engram reader."""

@@ -1,0 +1,1 @@
+"""The operations of the forward pass: one interface, a plain torch backend and a CUDA backend."""

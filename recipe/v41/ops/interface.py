@@ -1,0 +1,130 @@
+"""The ops of the forward pass. The letters are those of docs/model.md.
+
+Tensors are FP32 unless marked. *Narrow* ones are bounded by a norm or a clamp, so a backend may hold them in FP16.
+Results come from the backend's workspace, and last until the scope that was open at the call closes. A cache is
+FP16 [slots, capacity, n], with row j of a sequence at j % capacity.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from v41.checkpoint.geometry import Geometry
+from v41.memory.workspace import Workspace
+from v41.ops.matrix import Matrix
+from v41.ops.operands import Experts, Mixer, Rounding, Routing, Rows, Selection, Stream
+
+
+class Ops(ABC):
+    geometry: Geometry
+    workspace: Workspace
+    wide: torch.dtype  # what "FP32" is: tests run the reference in FP64 too
+
+    # Matrices
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """weight · x for narrow x [T, in]; gives [T, out]."""
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """For narrow x [T, groups, in], each group through its own rows of `weight`; gives narrow [T, out]."""
+
+    @abstractmethod
+    def dequantize(self, matrix: Matrix) -> Tensor:
+        """The whole matrix, narrow."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, tokens: Tensor, first_token: int) -> Tensor:
+        """Rows [T, D] for int32 `tokens`, from a table that starts at `first_token`; zeros for tokens outside it."""
+
+    # The residual stream
+
+    @abstractmethod
+    def expand_stream(self, embedding: Tensor) -> Stream:
+        """The stream at the start: four copies of `embedding` [T, D], and the mix (1, 0, 0, 0)."""
+
+    @abstractmethod
+    def mix_stream(self, stream: Stream, mixer: Mixer) -> tuple[Tensor, Tensor]:
+        """A sublayer's narrow input [T, D], and its coefficients [T, 24]."""
+
+    @abstractmethod
+    def update_stream(self, stream: Stream, y: Tensor, coefficients: Tensor) -> None:
+        """Mixes the copies, adds a sublayer's output `y` [T, D], and makes `pre` the pending mix. In place."""
+
+    @abstractmethod
+    def collapse_stream(self, stream: Stream, norm: Tensor) -> Tensor:
+        """The head's narrow input [T, D]."""
+
+    @abstractmethod
+    def engram_update(self, stream: Stream, keys_and_value: Tensor, gate: Tensor) -> None:
+        """Adds the value of `keys_and_value` [T, 5, D] to each copy, gated by its key and `gate` [4, D]. In place."""
+
+    # Norm, RoPE and rounding
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, norm: Tensor) -> Tensor:
+        """Norm(x) for x [T, n], narrow."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, rows: Rows, frequencies: Tensor, rounding: Rounding) -> Tensor:
+        """rounding(R_p(x)) for x [T, heads, n], narrow."""
+
+    @abstractmethod
+    def store_rows(
+        self, cache: Tensor, x: Tensor, norm: Tensor, rows: Rows, ratio: int, frequencies: Tensor, rounding: Rounding
+    ) -> None:
+        """Each token that completes a group j of `ratio` stores rounding(R_{ratio·j}(Norm(x))) as row j."""
+
+    @abstractmethod
+    def pool_pairs(self, values: Tensor, gates: Tensor, rows: Rows, waiting: Tensor) -> Tensor:
+        """The compressor's pooling [T, d]: at an odd position that of the pair, at an even one its own `values`.
+
+        `waiting` is an FP32 ring [slots, capacity, 2, d] of (value, gate) by position. It supplies a partner from an
+        earlier pass, and takes the last `capacity` tokens of each sequence, so that any of those can be returned to.
+        """
+
+    # The indexer. A token sees n = (p + 1) // ratio rows. Its *columns* are those rows or, given `candidates`
+    # (int32 [T, Kb], rising, padded with -1), the rows below n in those blocks, in order.
+
+    @abstractmethod
+    def index_scores(
+        self, queries: Tensor, weights: Tensor, keys: Tensor, rows: Rows, ratio: int, candidates: Tensor | None,
+        out: Tensor,
+    ) -> None:  # fmt: skip
+        """Writes the score of each token's columns to the start of its row of `out`, and leaves the rest alone.
+
+        `queries` is narrow [T, Hi, di], `weights` [T, Hi] is ω before its scaling, and `keys` is a cache.
+        """
+
+    @abstractmethod
+    def pick_candidates(self, scores: Tensor, rows: Rows, ratio: int, out: Tensor) -> None:
+        """Writes each token's best blocks, the newest among them, to `out` int32 [T, Kb]: rising, padded with -1."""
+
+    @abstractmethod
+    def select_rows(self, scores: Tensor, rows: Rows, ratio: int, candidates: Tensor | None, out: Tensor) -> None:
+        """Writes the rows of each token's best columns to `out` int32 [T, K]: rising, padded with -1."""
+
+    # Attention
+
+    @abstractmethod
+    def attend(
+        self, queries: Tensor, sinks: Tensor, window: Tensor, selection: Selection | None, rows: Rows,
+        frequencies: Tensor,
+    ) -> Tensor:  # fmt: skip
+        """Narrow `queries` [T, heads, d] attend to the cache `window` and to `selection`; gives R_p⁻¹(o), narrow."""
+
+    # The mixture of experts
+
+    @abstractmethod
+    def route(self, logits: Tensor, bias: Tensor) -> Routing:
+        """Each token's experts and their weights, from the router's `logits` [T, E]."""
+
+    @abstractmethod
+    def experts_up(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        """The narrow SwiGLU outputs [T·k + T, F / ranks]: k rows for each token, then the shared expert's T rows."""
+
+    @abstractmethod
+    def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        """For narrow `hidden` [T·k + T, F], the weighted sum [T, D / ranks]: by rising expert, the shared one last."""

@@ -1,0 +1,111 @@
+"""Quantised matrices as they lie in memory.
+
+A ggml block such as IQ2_XXS's 66 bytes leaves its fields 2-byte aligned. So each field is stored as a plane of its
+own, [rows, blocks, field bytes], one plane after another: the same bytes, each field aligned to its width.
+`formats.cuh` reads the planes in the order given here.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+MATRIX_ALIGNMENT = 16
+
+FLOAT_DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+
+_SCALE = slice(0, 2)  # the block's FP16 scale goes last, being the narrowest field
+_FIELDS = {
+    Type.F32: [slice(0, 4)],
+    Type.F16: [slice(0, 2)],
+    Type.BF16: [slice(0, 2)],
+    Type.Q5_K: [slice(0, 176)],  # aligned as it is
+    Type.Q8_0: [slice(2, 34), _SCALE],
+    Type.IQ4_NL: [slice(2, 18), _SCALE],
+    Type.IQ1_S: [slice(2, 34), slice(34, 50), _SCALE],
+    Type.IQ1_M: [slice(0, 32), slice(32, 48), slice(48, 56)],
+    Type.IQ2_XXS: [slice(2, 66), _SCALE],
+    Type.IQ2_XS: [slice(2, 66), slice(66, 74), _SCALE],
+    Type.IQ2_S: [slice(2, 34), slice(34, 66), slice(66, 74), slice(74, 82), _SCALE],
+    Type.IQ3_XXS: [slice(2, 66), slice(66, 98), _SCALE],
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    type: Type
+    rows: int
+    columns: int
+
+    @property
+    def blocks_per_row(self) -> int:
+        return self.columns // GGML_QUANT_SIZES[self.type][0]
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The matrix's size, padded so that another can follow it."""
+        exact = self.rows * self.blocks_per_row * GGML_QUANT_SIZES[self.type][1]
+        return -(-exact // MATRIX_ALIGNMENT) * MATRIX_ALIGNMENT
+
+    def planes(self, data: Tensor) -> list[Tensor]:
+        """Views [..., rows, blocks, field bytes] of `data` [..., nbytes]."""
+        planes, start = [], 0
+        for field in _FIELDS[self.type]:
+            width = field.stop - field.start
+            stop = start + self.rows * self.blocks_per_row * width
+            planes.append(data[..., start:stop].unflatten(-1, (self.rows, self.blocks_per_row, width)))
+            start = stop
+        return planes
+
+    def pack(self, blocks: Tensor, data: Tensor) -> None:
+        """Writes ggml `blocks` [..., rows, row bytes] into `data` [..., nbytes]."""
+        blocks = blocks.to(data.device).unflatten(-1, (self.blocks_per_row, -1))
+        for plane, field in zip(self.planes(data), _FIELDS[self.type], strict=True):
+            plane.copy_(blocks[..., field])
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A weight [out, in].
+
+    A rank's share of the input may start or end inside a block. The matrix then holds the whole blocks, and `inputs`
+    says which of their columns are meant.
+    """
+
+    layout: Layout
+    data: Tensor
+    inputs: range
+
+    @classmethod
+    def from_blocks(cls, layout: Layout, blocks: Tensor, device: torch.device, inputs: range | None = None) -> "Matrix":
+        data = torch.zeros(layout.nbytes, dtype=torch.uint8, device=device)
+        layout.pack(blocks, data)
+        return cls(layout, data, inputs or range(layout.columns))
+
+
+@dataclass(frozen=True)
+class ExpertLayout:
+    """One routed expert's slot: `gate` stacked on `up`, then `down`."""
+
+    gate_up: Layout
+    down: Layout
+
+    @property
+    def down_offset(self) -> int:
+        return self.gate_up.nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.gate_up.nbytes + self.down.nbytes
+
+
+@dataclass(frozen=True, eq=False)
+class RoutedExperts:
+    """A layer's experts. Ops find each through `slots`, so an expert may lie anywhere in the arena, and move."""
+
+    layout: ExpertLayout
+    arena: Tensor  # uint8
+    slots: Tensor  # int64 [E], byte offsets into the arena

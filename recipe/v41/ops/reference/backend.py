@@ -1,0 +1,240 @@
+"""Every op in plain torch, written to be read beside docs/model.md."""
+
+import math
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+from torch.nn.functional import pad, silu, softplus
+
+from v41.checkpoint.geometry import STREAMS, Geometry
+from v41.memory.workspace import HeapWorkspace
+from v41.ops.interface import Ops
+from v41.ops.matrix import Layout, Matrix
+from v41.ops.operands import Experts, Mixer, Rounding, Routing, Rows, Selection, Stream
+from v41.ops.reference.formats import dequantize
+from v41.ops.reference.rounding import apply_rounding
+
+DEQUANTIZED_CACHE_BYTES = 256 << 20
+"""Holds a small model's dense weights, whose dequantisation would otherwise be most of a decode step."""
+
+GATHERED_VALUES = 1 << 22
+"""Attention and the indexer gather rows for each token, so they go through a pass in tiles of this size."""
+
+
+class ReferenceOps(Ops):
+    def __init__(self, geometry: Geometry, device: torch.device, wide: torch.dtype = torch.float32) -> None:
+        self.geometry = geometry
+        self.workspace = HeapWorkspace(device)
+        self.wide = wide
+        self._dequantized: LRUCache[Matrix, Tensor] = LRUCache(DEQUANTIZED_CACHE_BYTES, lambda values: values.nbytes)
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        return x.to(self.wide) @ self._weight(weight).T
+
+    def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        groups = self._weight(weight).unflatten(0, (x.shape[1], -1))
+        return (x.to(self.wide).transpose(0, 1) @ groups.mT).transpose(0, 1).flatten(1)
+
+    def dequantize(self, matrix: Matrix) -> Tensor:
+        return dequantize(matrix.layout, matrix.data).to(self.wide)
+
+    def embed(self, table: Matrix, tokens: Tensor, first_token: int) -> Tensor:
+        wanted = tokens.long() - first_token
+        held = wanted.clamp(0, table.layout.rows - 1)
+        return torch.where((held == wanted)[:, None], dequantize(table.layout, table.data, held), 0).to(self.wide)
+
+    def expand_stream(self, embedding: Tensor) -> Stream:
+        pending = embedding.new_zeros(len(embedding), STREAMS)
+        pending[:, 0] = 1
+        return Stream(embedding[:, None].repeat(1, STREAMS, 1), pending)
+
+    def mix_stream(self, stream: Stream, mixer: Mixer) -> tuple[Tensor, Tensor]:
+        eta = self.geometry.mixing_eps
+        flat = stream.copies.flatten(1)
+        z = flat @ mixer.fn.to(self.wide).T / self._rms(flat)
+        parts = [STREAMS, STREAMS, STREAMS * STREAMS]
+        pre, post, matrix = (
+            scale * part + base
+            for scale, part, base in zip(mixer.scale, z.split(parts, dim=1), mixer.base.split(parts), strict=True)
+        )
+        matrix = matrix.unflatten(1, (STREAMS, STREAMS)).softmax(2) + eta
+        matrix = matrix / (matrix.sum(1, keepdim=True) + eta)
+        for _ in range(self.geometry.sinkhorn_iterations - 1):
+            matrix = matrix / (matrix.sum(2, keepdim=True) + eta)
+            matrix = matrix / (matrix.sum(1, keepdim=True) + eta)
+        coefficients = torch.cat([pre.sigmoid() + eta, 2 * post.sigmoid(), matrix.flatten(1)], dim=1)
+        return self.collapse_stream(stream, mixer.norm), coefficients
+
+    def update_stream(self, stream: Stream, y: Tensor, coefficients: Tensor) -> None:
+        pre, post, matrix = coefficients.split([STREAMS, STREAMS, STREAMS * STREAMS], dim=1)
+        mixed = matrix.unflatten(1, (STREAMS, STREAMS)).mT @ stream.copies
+        stream.copies.copy_(post[:, :, None] * y[:, None] + mixed)
+        stream.pending.copy_(pre)
+
+    def collapse_stream(self, stream: Stream, norm: Tensor) -> Tensor:
+        return self.rms_norm((stream.pending[:, :, None] * stream.copies).sum(1), norm)
+
+    def engram_update(self, stream: Stream, keys_and_value: Tensor, gate: Tensor) -> None:
+        keys, value = keys_and_value.split([STREAMS, 1], dim=1)
+        copies = stream.copies
+        match = (copies * gate * keys).sum(2, keepdim=True)
+        match = match / (self._rms(copies) * self._rms(keys) * math.sqrt(copies.shape[2]))
+        root = match.abs().clamp(min=1e-6).sqrt()
+        copies += torch.where(match < 0, -root, root).sigmoid() * value
+
+    def rms_norm(self, x: Tensor, norm: Tensor) -> Tensor:
+        return norm * (x / self._rms(x))
+
+    def rotate(self, x: Tensor, rows: Rows, frequencies: Tensor, rounding: Rounding) -> Tensor:
+        return apply_rounding(_rotated(x, rows.positions[:, None], frequencies), rounding)
+
+    def store_rows(
+        self, cache: Tensor, x: Tensor, norm: Tensor, rows: Rows, ratio: int, frequencies: Tensor, rounding: Rounding
+    ) -> None:
+        completes = (rows.positions + 1) % ratio == 0
+        groups = rows.positions[completes] // ratio
+        stored = apply_rounding(_rotated(self.rms_norm(x[completes], norm), groups * ratio, frequencies), rounding)
+        cache[rows.slots[completes], groups % cache.shape[1]] = stored.to(cache.dtype)
+
+    def pool_pairs(self, values: Tensor, gates: Tensor, rows: Rows, waiting: Tensor) -> Tensor:
+        capacity = waiting.shape[1]
+        own = torch.stack([values, gates], dim=1)
+        partner_in_pass = pad(rows.slots[1:] == rows.slots[:-1], (1, 0))
+        earlier = waiting[rows.slots, (rows.positions - 1) % capacity]
+        partner = torch.where(partner_in_pass[:, None, None], own.roll(1, 0), earlier)
+        share = (partner[:, 1] - gates).sigmoid()
+        pooled = torch.where((rows.positions % 2 == 1)[:, None], share * partner[:, 0] + (1 - share) * values, values)
+
+        newest = torch.ones_like(partner_in_pass)
+        newest[:-capacity] = rows.slots[:-capacity] != rows.slots[capacity:]
+        waiting[rows.slots[newest], rows.positions[newest] % capacity] = own[newest]
+        return pooled
+
+    def index_scores(
+        self, queries: Tensor, weights: Tensor, keys: Tensor, rows: Rows, ratio: int, candidates: Tensor | None,
+        out: Tensor,
+    ) -> None:  # fmt: skip
+        _, heads, width = queries.shape
+        columns, live = self._columns(rows, ratio, candidates)
+        for tile in _tiles(len(rows), columns.shape[1] * width):
+            slots = rows.slots[tile]
+            if candidates is None and slots[0] == slots[-1]:
+                tile_keys = keys[slots[0], : columns.shape[1]]
+            else:
+                tile_keys = keys[slots[:, None], columns[tile]]
+            matches = (queries[tile].to(self.wide) @ tile_keys.to(self.wide).mT).relu()
+            scores = (weights[tile, :, None] / math.sqrt(width * heads) * matches).sum(1)
+            written = out[tile, : columns.shape[1]]
+            written.copy_(torch.where(live[tile], scores, written))
+
+    def pick_candidates(self, scores: Tensor, rows: Rows, ratio: int, out: Tensor) -> None:
+        size = self.geometry.candidate_block_size
+        _, live = self._columns(rows, ratio, None)
+        padding = (0, -live.shape[1] % size)
+        blocks = (len(rows), -(-live.shape[1] // size), size)
+        best = pad(scores[:, : live.shape[1]].masked_fill(~live, -math.inf), padding, value=-math.inf).view(blocks)
+        live_blocks = pad(live, padding).view(blocks).any(2)
+        numbers = torch.arange(blocks[1], device=out.device).expand_as(live_blocks)
+        newest = numbers == live_blocks.sum(1, keepdim=True) - 1
+        _write_best(best.amax(2).masked_fill(newest, math.inf), numbers, live_blocks, out)
+
+    def select_rows(self, scores: Tensor, rows: Rows, ratio: int, candidates: Tensor | None, out: Tensor) -> None:
+        columns, live = self._columns(rows, ratio, candidates)
+        _write_best(scores[:, : columns.shape[1]], columns, live, out)
+
+    def attend(
+        self, queries: Tensor, sinks: Tensor, window: Tensor, selection: Selection | None, rows: Rows,
+        frequencies: Tensor,
+    ) -> Tensor:  # fmt: skip
+        width = queries.shape[2]
+        reach = torch.arange(1 - self.geometry.window, 1, device=queries.device)
+        outputs = []
+        for tile in _tiles(len(rows), (self.geometry.window + self.geometry.index_top_k) * width):
+            slots, positions = rows.slots[tile, None], rows.positions[tile, None] + reach
+            values, present = window[slots, positions % window.shape[1]], positions >= 0
+            if selection is not None:
+                indices = selection.indices[tile]
+                values = torch.cat([values, selection.latents[slots, indices]], dim=1)
+                present = torch.cat([present, indices >= 0], dim=1)
+            values[~present] = 0  # a row that was never written may hold anything
+            values = values.to(self.wide)
+            logits = (queries[tile].to(self.wide) @ values.mT / math.sqrt(width)).masked_fill(~present[:, None], -math.inf)
+            with_sink = torch.cat([logits, sinks[:, None].expand(len(logits), -1, 1)], dim=2)
+            outputs.append(with_sink.softmax(2)[..., :-1] @ values)
+        return _rotated(torch.cat(outputs), -rows.positions[:, None], frequencies)
+
+    def route(self, logits: Tensor, bias: Tensor) -> Routing:
+        affinity = softplus(logits).sqrt()
+        ranking = (affinity + bias).argsort(dim=1, descending=True, stable=True)
+        chosen = ranking[:, : self.geometry.experts_per_token].sort(dim=1).values
+        weights = affinity.gather(1, chosen)
+        return Routing(chosen.int(), self.geometry.routed_scale * weights / (weights.sum(1, keepdim=True) + 1e-20))
+
+    def experts_up(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        inputs = x.repeat_interleave(routing.experts.shape[1], dim=0)
+        routed = self._routed_linear(inputs, routing, experts, experts.routed.layout.gate_up, 0)
+        shared = torch.cat([self.linear(x, experts.shared_gate), self.linear(x, experts.shared_up)], dim=1)
+        gate, up = torch.cat([routed, shared]).chunk(2, dim=1)
+        limit = self.geometry.swiglu_limit
+        return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+    def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        layout, picks = experts.routed.layout, routing.experts.numel()
+        routed = self._routed_linear(hidden[:picks], routing, experts, layout.down, layout.down_offset)
+        weighted = routing.weights[..., None] * routed.unflatten(0, routing.weights.shape)
+        return weighted.sum(1) + self.linear(hidden[picks:], experts.shared_down)
+
+    def _weight(self, matrix: Matrix) -> Tensor:
+        values = self._dequantized.get(matrix)
+        if values is None:
+            values = self.dequantize(matrix)
+            if values.nbytes <= DEQUANTIZED_CACHE_BYTES:
+                self._dequantized[matrix] = values
+        return values[:, matrix.inputs.start : matrix.inputs.stop]
+
+    def _routed_linear(self, x: Tensor, routing: Routing, experts: Experts, layout: Layout, offset: int) -> Tensor:
+        """Row i of `x` through the matrix at `offset` in the slot of the i-th pick."""
+        picks = routing.experts.flatten()
+        out = torch.empty(len(picks), layout.rows, dtype=self.wide, device=x.device)
+        for expert in picks.unique().tolist():
+            start = int(experts.routed.slots[expert]) + offset
+            weight = dequantize(layout, experts.routed.arena[start : start + layout.nbytes])
+            out[picks == expert] = x[picks == expert].to(self.wide) @ weight.to(self.wide).T
+        return out
+
+    def _rms(self, x: Tensor) -> Tensor:
+        return (x.square().mean(-1, keepdim=True) + self.geometry.norm_eps).sqrt()
+
+    def _columns(self, rows: Rows, ratio: int, candidates: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The global row behind each of the tokens' columns, and whether the token has that column."""
+        visible = (rows.positions[:, None] + 1) // ratio
+        columns = torch.arange(int(visible.max()), device=visible.device).expand(len(rows), -1)
+        if candidates is not None:
+            size = self.geometry.candidate_block_size
+            within = torch.arange(size, device=visible.device)
+            columns = (candidates[:, :, None] * size + within).flatten(1)[:, : columns.shape[1]]
+        live = (columns >= 0) & (columns < visible)
+        return columns.masked_fill(~live, 0), live
+
+
+def _rotated(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+    # The angle is an FP32 product whatever x is: its rounding error is part of the model.
+    angles = (positions[..., None].float() * frequencies).to(x.dtype)
+    plain, tail = x.split([x.shape[-1] - 2 * len(frequencies), 2 * len(frequencies)], dim=-1)
+    u, v = tail[..., 0::2], tail[..., 1::2]
+    pairs = torch.stack([u * angles.cos() - v * angles.sin(), u * angles.sin() + v * angles.cos()], dim=-1)
+    return torch.cat([plain, pairs.flatten(-2)], dim=-1)
+
+
+def _write_best(scores: Tensor, labels: Tensor, live: Tensor, out: Tensor) -> None:
+    """The `labels` of each row's best live columns, which come first and rise. Of equal scores the lower wins."""
+    ranking = scores.masked_fill(~live, -math.inf).argsort(dim=1, descending=True, stable=True)
+    best = ranking[:, : out.shape[1]].sort(dim=1).values
+    out.fill_(-1)
+    out[:, : best.shape[1]] = labels.gather(1, best).masked_fill(~live.gather(1, best), -1)
+
+
+def _tiles(tokens: int, values_per_token: int) -> list[slice]:
+    step = max(1, GATHERED_VALUES // max(1, values_per_token))
+    return [slice(start, start + step) for start in range(0, tokens, step)]

@@ -1,0 +1,141 @@
+"""Dequantisation in torch, a function for each format. Each takes the planes [blocks, field bytes] of `ops.matrix`."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from v41.ops.codebooks import codebook
+from v41.ops.matrix import FLOAT_DTYPES, Layout
+
+IQ1_SHIFT = 0.125
+
+
+def dequantize(layout: Layout, data: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+    """FP32 [rows, columns]."""
+    planes = [plane[rows].flatten(0, 1) for plane in layout.planes(data)]
+    if layout.type in FLOAT_DTYPES:
+        values = planes[0].view(FLOAT_DTYPES[layout.type]).float()
+    else:
+        values = _DECODERS[layout.type](*planes)
+    return values.reshape(-1, layout.columns)
+
+
+def _fields(words: Tensor, width: int, count: int) -> Tensor:
+    """The lowest `count` fields of `width` bits in each word, along a new last axis."""
+    shifts = torch.arange(0, width * count, width, dtype=torch.int32, device=words.device)
+    return (words.int()[..., None] >> shifts) & ((1 << width) - 1)
+
+
+def _half(plane: Tensor) -> Tensor:
+    return plane.contiguous().view(torch.float16).float()
+
+
+def _words16(plane: Tensor) -> Tensor:
+    return plane.view(torch.int16).int() & 0xFFFF
+
+
+@cache
+def _table(weight_type: Type, device: torch.device) -> Tensor:
+    return torch.from_numpy(codebook(weight_type)).to(device, torch.float32)
+
+
+@cache
+def _sign_table(bits: int, device: torch.device) -> Tensor:
+    """±1 [2^bits, 8]. With 7 bits, the eighth sign makes the number of minuses even."""
+    minus = _fields(torch.arange(1 << bits, device=device), 1, 8)
+    if bits == 7:
+        minus[:, 7] = minus.sum(1) % 2
+    return 1.0 - 2.0 * minus
+
+
+def _entries(weight_type: Type, indices: Tensor) -> Tensor:
+    return embedding(indices.int(), _table(weight_type, indices.device)).flatten(1)
+
+
+def _signs(codes: Tensor, bits: int) -> Tensor:
+    return embedding(codes.int(), _sign_table(bits, codes.device)).flatten(1)
+
+
+def _scaled(values: Tensor, scales: Tensor) -> Tensor:
+    """Each of a block's `scales` covers an equal run of its `values`."""
+    return values.view(*scales.shape, -1).mul_(scales[..., None])
+
+
+def _q8_0(codes: Tensor, d: Tensor) -> Tensor:
+    return codes.view(torch.int8) * _half(d)
+
+
+def _q5_k(block: Tensor) -> Tensor:
+    d, d_min = _half(block[:, :4]).split(1, dim=1)
+    first, second, rest = block[:, 4:16].split(4, dim=1)  # eight 6-bit scales and eight 6-bit minima
+    scales = torch.cat([first & 63, (rest & 15) | (first >> 6 << 4)], dim=1)
+    minima = torch.cat([second & 63, (rest >> 4) | (second >> 6 << 4)], dim=1)
+    shifts = torch.arange(8, dtype=torch.uint8, device=block.device)[:, None]
+    fifth_bits = (block[:, None, 16:48] >> shifts) & 1
+    nibbles = block[:, 48:].unflatten(1, (4, 32))
+    codes = torch.stack([nibbles & 15, nibbles >> 4], dim=2).flatten(1, 2) | (fifth_bits << 4)
+    return _scaled(codes.float(), d * scales).sub_((d_min * minima)[..., None])
+
+
+def _iq4_nl(nibbles: Tensor, d: Tensor) -> Tensor:
+    return _entries(Type.IQ4_NL, torch.cat([nibbles & 15, nibbles >> 4], dim=1)) * _half(d)
+
+
+def _shifted_iq1(indices: Tensor, downwards: Tensor) -> Tensor:
+    values = _entries(Type.IQ1_S, indices)
+    return values.view(*downwards.shape, -1).add_(torch.where(downwards, -IQ1_SHIFT, IQ1_SHIFT)[..., None])
+
+
+def _iq1_s(low: Tensor, high: Tensor, d: Tensor) -> Tensor:
+    words = _words16(high)
+    indices = low | (_fields(words, 3, 4).flatten(1) << 8)
+    return _scaled(_shifted_iq1(indices, words >> 15 == 1), _half(d) * (2 * ((words >> 12) & 7) + 1))
+
+
+def _iq1_m(low: Tensor, high: Tensor, scales: Tensor) -> Tensor:
+    nibbles, words = _fields(high, 4, 2).flatten(1), _words16(scales)
+    d_bits = ((words >> 12) << torch.arange(0, 16, 4, device=words.device)).sum(1, keepdim=True)
+    d = d_bits.to(torch.int16).view(torch.float16).float()
+    values = _shifted_iq1(low | ((nibbles & 7) << 8), nibbles >= 8)
+    return _scaled(values, d * (2 * _fields(words, 3, 4).flatten(1) + 1))
+
+
+def _iq2_xxs(groups: Tensor, d: Tensor) -> Tensor:
+    indices = groups.unflatten(1, (8, 8))[..., :4]
+    words = groups.view(torch.int32)[:, 1::2]
+    values = _entries(Type.IQ2_XXS, indices).mul_(_signs(_fields(words, 7, 4), 7))
+    return _scaled(values, _half(d) * (((words >> 28) & 15) + 0.5) / 4)
+
+
+def _iq2_xs(codes: Tensor, scales: Tensor, d: Tensor) -> Tensor:
+    words = _words16(codes)
+    values = _entries(Type.IQ2_XS, words & 511).mul_(_signs(words >> 9, 7))
+    return _scaled(values, _half(d) * (_fields(scales, 4, 2).flatten(1) + 0.5) / 4)
+
+
+def _iq2_s(low: Tensor, signs: Tensor, high: Tensor, scales: Tensor, d: Tensor) -> Tensor:
+    values = _entries(Type.IQ2_S, low | (_fields(high, 2, 4).flatten(1) << 8)).mul_(_signs(signs, 8))
+    return _scaled(values, _half(d) * (_fields(scales, 4, 2).flatten(1) + 0.5) / 4)
+
+
+def _iq3_xxs(indices: Tensor, signs_and_scales: Tensor, d: Tensor) -> Tensor:
+    words = signs_and_scales.view(torch.int32)
+    values = _entries(Type.IQ3_XXS, indices).mul_(_signs(_fields(words, 7, 4), 7))
+    return _scaled(values, _half(d) * (((words >> 28) & 15) + 0.5) / 2)
+
+
+_DECODERS: dict[Type, Callable[..., Tensor]] = {
+    Type.Q8_0: _q8_0,
+    Type.Q5_K: _q5_k,
+    Type.IQ4_NL: _iq4_nl,
+    Type.IQ1_S: _iq1_s,
+    Type.IQ1_M: _iq1_m,
+    Type.IQ2_XXS: _iq2_xxs,
+    Type.IQ2_XS: _iq2_xs,
+    Type.IQ2_S: _iq2_s,
+    Type.IQ3_XXS: _iq3_xxs,
+}
