@@ -1,9 +1,9 @@
 import json
+from dataclasses import replace
 
 import pytest
 
-from v41.checkpoint.files import open_checkpoint
-from v41.checkpoint.synth import demo_checkpoint
+from v41.checkpoint.synth import TINY, demo_checkpoint, write_checkpoint
 from v41.settings.choices import SETTING_NAMES, flag_name
 from v41.settings.paths import cache_dir
 
@@ -51,10 +51,11 @@ def test_the_demo_says_that_it_is_nonsense_and_overrides_a_configured_model(v41,
     assert (offline, settings.demo, settings.model, settings.device, settings.tp) == (False, True, model, "cpu", 1)
 
 
-def test_a_dry_run_cuts_the_context_to_the_model_and_starts_nothing(v41, calls, model):
-    result = v41("serve", "--model", model, "--dry-run", "--json")
+def test_a_dry_run_cuts_the_context_to_the_model_and_starts_nothing(v41, calls, tmp_path):
+    shard = write_checkpoint(tmp_path / "model", replace(TINY, context_length=4096))
+    result = v41("serve", "--model", shard, "--dry-run", "--json")
     length = json.loads(result.stdout)["settings"]["max_model_len"]
-    assert (length["value"], length["origin"]) == (open_checkpoint(model).geometry.context_length, "model")
+    assert (length["value"], length["origin"]) == (4096, "model")
     assert (result.returncode, calls) == (0, [])
 
 
@@ -87,6 +88,7 @@ def test_the_key_is_never_printed(v41, extra):
         ("--demo --max-model-len 1M", "--max-model-len is 1,048,576"),
         ("--demo --device cuda", "--device is cuda, but"),
         ("--dry-run -- --tensor-parallel-size 2", "--tp"),
+        ("--dry-run -- --enable-lora", "--enable-lora"),
     ],
 )
 def test_wrong_input_is_refused_before_anything_starts(v41, calls, arguments, message):

@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from v41 import __version__
+from v41.cli.build import build
 from v41.cli.serve import serve
 from v41.cli.switches import switches
 from v41.errors import FaultError, InputError
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(switches)
+app.command()(build)
 
 
 def _print_version(asked: bool) -> None:

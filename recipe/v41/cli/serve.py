@@ -14,6 +14,7 @@ from v41.settings.choices import SETTING_NAMES, Choice, Choices, gather, to_sett
 from v41.settings.fit import fit_to_machine, fit_to_model
 from v41.settings.paths import cache_dir
 from v41.settings.serve import MAX_CHUNK, ServeOptions
+from v41.settings.vllm_args import check_vllm_args
 
 logger = logging.getLogger(__name__)
 
@@ -98,10 +99,10 @@ def serve(
 
 
 def _check_vllm_args(arguments: tuple[str, ...]) -> None:
+    """Here as well as at launch, so that a dry run refuses what a real one would."""
     from v41.plugin.vllm_flags import check_user_flags
 
-    if arguments and not arguments[0].startswith("-"):
-        raise InputError(f"{arguments[0]!r} is not a flag; a checkpoint goes after --model, and vLLM's flags after --")
+    check_vllm_args(arguments)
     check_user_flags(arguments)
 
 
