@@ -17,7 +17,8 @@ KERNEL(tile_product, 32, 1)(const half* a, const half* b, float* c, int stride, 
   layout_t layout = columns ? mem_col_major : mem_row_major;
   Sums sums;
   load_matrix_sync(sums, c, 16, layout);
-  sums = columns ? product<col_major, col_major>(a, b, stride, sums) : product<row_major, row_major>(a, b, stride, sums);
+  if (columns) sums = product<col_major, col_major>(a, b, stride, sums);
+  else sums = product<row_major, row_major>(a, b, stride, sums);
   for (int i = 0; i < sums.num_elements; ++i) sums.x[i] *= 2;
   store_matrix_sync(c, sums, 16, layout);
 }

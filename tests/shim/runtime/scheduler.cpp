@@ -118,8 +118,8 @@ void release_barrier_if_full() {
 }
 
 // Completes the collective that `thread` waits at, if all of its live lanes are there.
-inline void resolve_if_full(int thread) {
-  int warp = thread / WARP_SIZE;
+inline void resolve_if_full(unsigned thread) {
+  unsigned warp = thread / WARP_SIZE;
   const Fibre& self = fibres[thread];
   unsigned members = self.mask & warps[warp].live;
   if (members & ~warps[warp].waiting) return;
@@ -222,7 +222,7 @@ int sync_block(bool predicate, Site site) {
 }
 
 uint64_t meet(const Collective& collective, unsigned mask, uint64_t value, int source_lane, Site site) {
-  int thread = threadIdx.x;
+  unsigned thread = threadIdx.x;
   unsigned own_bit = 1u << thread % WARP_SIZE;
   if (!(mask & own_bit)) fail(site, "the mask %#x of %s leaves out the calling lane", mask, collective.name);
   Fibre& self = fibres[thread];

@@ -13,27 +13,53 @@
 namespace simt {
 namespace {
 
-constexpr int TILE_ELEMENTS = TILE * TILE;
 constexpr unsigned POINTER_ALIGNMENT = 32, STRIDE_ALIGNMENT = 16;
+constexpr int RUNS_PER_LINE = TILE / LANE_ELEMENTS;
 
-// For each kind of fragment and each lane, where its elements lie in the tile, as row * TILE + column.
-struct ElementOrder {
-  uint8_t positions[FRAGMENT_KINDS][WARP_SIZE][LANE_ELEMENTS];
+// A lane holds a run: half of one line of the tile, a line being a column of a column-major operand and otherwise a
+// row. Which run, and in what order, is scrambled. A run fills one AVX register, which is what keeps this quick.
+struct Share {
+  int line, start;
+  int from_run[LANE_ELEMENTS], to_run[LANE_ELEMENTS];  // a permutation and its inverse
+};
 
-  ElementOrder() {
+struct Shares {
+  Share of[FRAGMENT_KINDS][WARP_SIZE];
+
+  Shares() {
     std::mt19937 random;
-    for (auto& kind : positions) {
-      auto first = reinterpret_cast<uint8_t*>(kind);
-      std::iota(first, first + TILE_ELEMENTS, 0);
-      std::shuffle(first, first + TILE_ELEMENTS, random);
+    for (auto& lanes : of) {
+      for (int run = 0; run < WARP_SIZE; ++run) {
+        Share& share = lanes[run];
+        share.line = run / RUNS_PER_LINE;
+        share.start = run % RUNS_PER_LINE * LANE_ELEMENTS;
+        std::iota(share.from_run, share.from_run + LANE_ELEMENTS, 0);
+        std::shuffle(share.from_run, share.from_run + LANE_ELEMENTS, random);
+        for (int i = 0; i < LANE_ELEMENTS; ++i) share.to_run[share.from_run[i]] = i;
+      }
+      std::shuffle(lanes, lanes + WARP_SIZE, random);
     }
   }
 };
-const ElementOrder ORDER;
+const Shares SHARES;
 
-// Calls move(element of the fragment, element of the tile in memory) for the calling lane's share.
-template <class T, class Move>
-inline void for_own_elements(FragmentKind kind, T* tile, unsigned stride, bool col_major, Site site, Move move) {
+using Tile = float[TILE][TILE];
+
+__m256 permute(__m256 values, const int* order) {
+  return _mm256_permutevar8x32_ps(values, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(order)));
+}
+
+__m256 widen(const unsigned short* halves) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves)));
+}
+
+void place(Tile tile, const Share& share, __m256 elements) {
+  _mm256_storeu_ps(&tile[share.line][share.start], permute(elements, share.to_run));
+}
+
+// Checks a load's or a store's arguments, and returns the calling lane's share.
+template <class T>
+inline const Share& begin_access(FragmentKind kind, const T* tile, unsigned stride, bool col_major, Site site) {
   auto address = reinterpret_cast<uintptr_t>(tile);
   if (address % POINTER_ALIGNMENT)
     fail(site, "misaligned wmma pointer: %zu bytes past a multiple of %u", address % POINTER_ALIGNMENT,
@@ -41,45 +67,52 @@ inline void for_own_elements(FragmentKind kind, T* tile, unsigned stride, bool c
   if (stride * sizeof(T) % STRIDE_ALIGNMENT)
     fail(site, "a wmma leading dimension is %zu bytes; it must be a multiple of %u", stride * sizeof(T),
          STRIDE_ALIGNMENT);
-  record_uniform_call(address ^ uint64_t{stride} << 40 ^ col_major);
-  size_t row_step = col_major ? 1 : stride, column_step = col_major ? stride : 1;
-  const uint8_t* positions = ORDER.positions[kind][threadIdx.x % WARP_SIZE];
-  for (int i = 0; i < LANE_ELEMENTS; ++i)
-    move(i, tile[positions[i] / TILE * row_step + positions[i] % TILE * column_step]);
+  record_uniform_call(address);
+  record_uniform_call(2 * stride + col_major);
+  return SHARES.of[kind][threadIdx.x % WARP_SIZE];
 }
 
-void scatter(float* tile, const uint8_t* positions, const float* elements) {
-  for (int i = 0; i < LANE_ELEMENTS; ++i) tile[positions[i]] = elements[i];
+size_t accumulator_offset(const Share& share, int element, size_t stride, bool col_major) {
+  size_t row = share.line, column = share.start + share.from_run[element];
+  return col_major ? column * stride + row : row * stride + column;
 }
 
-void scatter(float* tile, const uint8_t* positions, const unsigned short* halves) {
-  float elements[LANE_ELEMENTS];
-  _mm256_storeu_ps(elements, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves))));
-  scatter(tile, positions, elements);
+void transpose(Tile tile) {
+  for (int row = 0; row < TILE; ++row)
+    for (int column = 0; column < row; ++column) std::swap(tile[row][column], tile[column][row]);
+}
+
+void add_product(const Tile a, const Tile b, Tile sums) {
+  constexpr int ROWS = 4;  // at a time, for enough independent sums to hide an FMA's latency
+  for (int row = 0; row < TILE; row += ROWS)
+    for (int column = 0; column < TILE; column += LANE_ELEMENTS) {
+      __m256 held[ROWS];
+      for (int i = 0; i < ROWS; ++i) held[i] = _mm256_loadu_ps(&sums[row + i][column]);
+      for (int k = 0; k < TILE; ++k)
+        for (int i = 0; i < ROWS; ++i)
+          held[i] = _mm256_fmadd_ps(_mm256_set1_ps(a[row + i][k]), _mm256_loadu_ps(&b[k][column]), held[i]);
+      for (int i = 0; i < ROWS; ++i) _mm256_storeu_ps(&sums[row + i][column], held[i]);
+    }
 }
 
 // The other lanes are suspended, so the fragments on their stacks can be read and written in place.
 void resolve_product(Exchange* lanes, unsigned members) {
   if (members != FULL_MASK) fail(NOWHERE, "mma_sync needs all 32 lanes; the live ones are %#x", members);
   auto product_of = [&](int lane) -> const Product& { return *reinterpret_cast<const Product*>(lanes[lane].value); };
-  float a[TILE_ELEMENTS], b[TILE_ELEMENTS], sums[TILE_ELEMENTS];
+  FragmentKind a_kind = product_of(0).a_kind, b_kind = product_of(0).b_kind;
+  alignas(__m256) Tile a, b, sums;
   for (int lane = 0; lane < WARP_SIZE; ++lane) {
     const Product& product = product_of(lane);
-    scatter(a, ORDER.positions[product.a_kind][lane], product.a);
-    scatter(b, ORDER.positions[product.b_kind][lane], product.b);
-    scatter(sums, ORDER.positions[ACCUMULATOR][lane], product.c);
+    place(a, SHARES.of[a_kind][lane], widen(product.a));
+    place(b, SHARES.of[b_kind][lane], widen(product.b));
+    place(sums, SHARES.of[ACCUMULATOR][lane], _mm256_loadu_ps(product.c));
   }
-  constexpr int VECTOR_FLOATS = sizeof(__m256) / sizeof(float);
-  for (int row = 0; row < TILE; ++row)
-    for (int column = 0; column < TILE; column += VECTOR_FLOATS) {
-      __m256 sum = _mm256_loadu_ps(sums + row * TILE + column);
-      for (int k = 0; k < TILE; ++k)
-        sum = _mm256_fmadd_ps(_mm256_set1_ps(a[row * TILE + k]), _mm256_loadu_ps(b + k * TILE + column), sum);
-      _mm256_storeu_ps(sums + row * TILE + column, sum);
-    }
+  if (a_kind == A_COL_MAJOR) transpose(a);
+  if (b_kind == B_COL_MAJOR) transpose(b);
+  add_product(a, b, sums);
   for (int lane = 0; lane < WARP_SIZE; ++lane) {
-    float* d = product_of(lane).d;
-    for (int i = 0; i < LANE_ELEMENTS; ++i) d[i] = sums[ORDER.positions[ACCUMULATOR][lane][i]];
+    const Share& share = SHARES.of[ACCUMULATOR][lane];
+    _mm256_storeu_ps(product_of(lane).d, permute(_mm256_loadu_ps(&sums[share.line][share.start]), share.from_run));
   }
 }
 
@@ -88,16 +121,20 @@ constexpr Collective PRODUCT{"mma_sync", resolve_product, false};
 }  // namespace
 
 void load_operand(FragmentKind kind, unsigned short* elements, const unsigned short* tile, unsigned stride, Site site) {
-  for_own_elements(kind, tile, stride, kind == A_COL_MAJOR || kind == B_COL_MAJOR, site,
-                   [&](int i, unsigned short stored) { elements[i] = elements[LANE_ELEMENTS + i] = stored; });
+  const Share& share = begin_access(kind, tile, stride, kind == A_COL_MAJOR || kind == B_COL_MAJOR, site);
+  __m256 own = permute(widen(tile + size_t{stride} * share.line + share.start), share.from_run);
+  __m128i halves = _mm256_cvtps_ph(own, _MM_FROUND_TO_NEAREST_INT);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(elements), _mm256_set_m128i(halves, halves));
 }
 
 void load_accumulator(float* elements, const float* tile, unsigned stride, bool col_major, Site site) {
-  for_own_elements(ACCUMULATOR, tile, stride, col_major, site, [&](int i, float stored) { elements[i] = stored; });
+  const Share& share = begin_access(ACCUMULATOR, tile, stride, col_major, site);
+  for (int i = 0; i < LANE_ELEMENTS; ++i) elements[i] = tile[accumulator_offset(share, i, stride, col_major)];
 }
 
 void store_accumulator(const float* elements, float* tile, unsigned stride, bool col_major, Site site) {
-  for_own_elements(ACCUMULATOR, tile, stride, col_major, site, [&](int i, float& stored) { stored = elements[i]; });
+  const Share& share = begin_access(ACCUMULATOR, tile, stride, col_major, site);
+  for (int i = 0; i < LANE_ELEMENTS; ++i) tile[accumulator_offset(share, i, stride, col_major)] = elements[i];
 }
 
 void multiply(const Product& product, Site site) {

@@ -46,13 +46,14 @@ class Compiler:
     def compile(self, unit: Unit) -> CompiledUnit:
         options = [*NVRTC_FLAGS, *unit.defines, *(f"--include-path={path}" for path in self._includes)]
         request = {"library": self._nvrtc, "file_name": unit.file_name, "files": dict(unit.files), "options": options}
+        # NVRTC writes its working folder into the line table; a fixed one makes the output repeatable.
+        ptx = _run(unit, "/", [sys.executable, "-I", "-S", nvrtc.__file__], json.dumps(request)).stdout
+        if re.search(rb"\.extern\s+\.shared", ptx):
+            raise SourceError(
+                f"{unit.file_name} uses dynamic shared memory, which no launch provides and no report counts; "
+                "declare a __shared__ array of a fixed size"
+            )
         with tempfile.TemporaryDirectory() as scratch:
-            ptx = _run(unit, scratch, [sys.executable, "-I", "-S", nvrtc.__file__], json.dumps(request)).stdout
-            if re.search(rb"^\s*\.extern\s+\.shared", ptx, re.MULTILINE):
-                raise SourceError(
-                    f"{unit.file_name} uses dynamic shared memory, which no launch provides and no report counts; "
-                    "declare a __shared__ array of a fixed size"
-                )
             Path(scratch, "unit.ptx").write_bytes(ptx)
             report = _run(unit, scratch, [self._ptxas, *PTXAS_FLAGS, "unit.ptx", "--output-file=unit.cubin"]).stderr
             return CompiledUnit(ptx, Path(scratch, "unit.cubin").read_bytes(), _parse_report(report.decode()))

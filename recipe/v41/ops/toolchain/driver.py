@@ -33,7 +33,7 @@ class DriverLauncher(Launcher):
         self.build = ensure_built(target, self.kernels)
         self._context = _retain_primary_context(index)
         self._make_current()
-        self._functions = {}
+        self._functions: dict[str, Any] = {}
         for unit, unit_kernels in kernels_by_unit(self.kernels).items():
             module = _checked(driver.cuModuleLoadData(self.build.images[unit]), f"loading {unit.name} for {target}")
             self._functions |= {kernel.name: _load_function(module, kernel) for kernel in unit_kernels}

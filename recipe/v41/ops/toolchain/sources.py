@@ -34,7 +34,7 @@ _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _INCLUDE = re.compile(r'^#include\s+"([^"]+)"', re.MULTILINE)
 _CONSTANT = re.compile(rf"^constexpr int (\w+) = ({_INTEGER});", re.MULTILINE)
 _KERNEL_START = re.compile(r"^KERNEL\(.*", re.MULTILINE)
-_KERNEL = re.compile(r"KERNEL\(\s*(\w+)\s*,\s*([^,]+?)\s*,[^{;]+?\)\s*\(([^()]*)\)\s*\{")
+_KERNEL = re.compile(r"KERNEL\(\s*(\w+)\s*,\s*([^,{;]+?)\s*,[^{;]+?\)\s*\(([^()]*)\)\s*\{")
 _PARAMETER = re.compile(r"(?:const\s+)?(\w+)(?:\s*(\*)\s*(?:__restrict__\s+)?|\s+)(\w+)")
 
 

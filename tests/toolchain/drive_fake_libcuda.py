@@ -1,0 +1,43 @@
+"""Uses DriverLauncher on pretended cards. test_driver.py runs it in a process whose libcuda is the fake."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import torch
+
+from v41.errors import FaultError
+from v41.ops.toolchain.driver import DriverLauncher
+from v41.ops.toolchain.sources import kernel_table
+
+CAPABILITIES = [(6, 1), (7, 0), (9, 0)]
+streams = [0, 0, 0]
+torch.cuda.current_device = lambda: 2
+torch.cuda.get_device_capability = CAPABILITIES.__getitem__
+torch.cuda.get_device_name = "card {}".format
+torch.cuda.current_stream = lambda index: SimpleNamespace(cuda_stream=streams[index])
+
+
+def attempt(action):
+    try:
+        action()
+    except FaultError as error:
+        print(f"fault: {error}", flush=True)
+
+
+def launch(launcher, grid):
+    x = Mock(torch.Tensor, dtype=torch.int32, device=launcher.device, data_ptr=lambda: 2**47)
+    launcher.launch("probe", grid, x=x, small=-3, large=2**40, real=0.25, flag=True)
+
+
+kernels, too_wide = (kernel_table(Path(folder)) for folder in sys.argv[1:])
+volta, hopper = DriverLauncher("cuda:1", kernels), DriverLauncher(torch.device("cuda"), kernels)
+launch(volta, (5, 6, 7))
+streams[2] = 2**40
+with ThreadPoolExecutor() as other_thread:
+    other_thread.submit(launch, hopper, (5,)).result()
+attempt(lambda: launch(volta, (13,)))
+attempt(lambda: DriverLauncher("cuda:0", kernels))
+attempt(lambda: DriverLauncher("cuda:1", too_wide))

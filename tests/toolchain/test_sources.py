@@ -1,0 +1,66 @@
+import pytest
+
+from tests.toolchain.kernel_files import write_kernels
+from v41.ops.toolchain.sources import Parameter, SourceError, kernel_table
+
+
+def test_a_signature_and_its_constants(tmp_path):
+    (tmp_path / "outer.cuh").write_text('#include "inner.cuh"\nconstexpr int THREADS = 128;\n')
+    (tmp_path / "inner.cuh").write_text("constexpr int MASK = 0xff;  // low byte\n")
+    source = """#include "outer.cuh"
+constexpr int DERIVED = MASK + 1;
+/*
+KERNEL(retired, 32, 1)() {}
+*/
+KERNEL(norm, THREADS, blocks(2))(const float* __restrict__ x,  // [rows, columns] (any stride)
+                                 int64_t x_stride, void *out,
+                                 bool scale) {
+  constexpr int LOCAL = 3;
+}"""
+    (kernel,) = write_kernels(tmp_path, norm=source).values()
+    assert (kernel.name, kernel.symbol, kernel.threads) == ("norm", "v41k_norm", 128)
+    assert kernel.constants == {"THREADS": 128, "MASK": 255}
+    assert kernel.parameters == (
+        Parameter("x", "float", is_pointer=True),
+        Parameter("x_stride", "int64_t", is_pointer=False),
+        Parameter("out", "void", is_pointer=True),
+        Parameter("scale", "bool", is_pointer=False),
+    )
+
+
+def test_a_marked_file_has_a_unit_for_each_format(tmp_path):
+    table = write_kernels(
+        tmp_path,
+        every="// One build for each weight format.\nKERNEL(every, 32, 1)() {}",
+        packed="// One build for each integer weight format.\nKERNEL(packed, 32, 1)() {}",
+    )
+    every, packed = ({name.split("_", 1)[1] for name in table if name.startswith(stem)} for stem in ("every", "packed"))
+    assert every - packed == {"f32", "f16", "bf16"}
+    assert {"q8_0", "iq1_m"} < packed < every
+    assert "-DFORMAT=IQ2_XXS" in table["packed_iq2_xxs"].unit.defines
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("KERNEL(k, 32, 1)(double x) {}", "parameter `double x`"),
+        ("KERNEL(k, 32, 1)(half x) {}", "parameter `half x`"),
+        ("KERNEL(k, 32, 1)(float** x) {}", r"parameter `float\*\* x`"),
+        ("KERNEL(k, 32)(int x) {}\nKERNEL(j, 32, 1)() {}", r"`KERNEL\(k, 32\).* is not"),
+        ("KERNEL(k, 4 * 32, 1)() {}", r"`4 \* 32` threads"),
+        ("KERNEL(k, 2048, 1)() {}", "1 to 1024"),
+        ("KERNEL(k, 32, 1)() {}\nKERNEL(k, 32, 1)() {}", "declared twice"),
+        ("constexpr int N = 1;\nconstexpr int N = 2;\nKERNEL(k, 32, 1)() {}", "N is both 1 and 2"),
+        ('#include "absent.cuh"', "absent.cuh"),
+        ("// One build for each format.\nKERNEL(k, 32, 1)() {}", "may have one of"),
+        ("  KERNEL(k, 32, 1)() {}", "no line that starts with KERNEL"),
+    ],
+)
+def test_a_broken_convention_is_named(tmp_path, source, message):
+    with pytest.raises(SourceError, match=message):
+        write_kernels(tmp_path, broken=source)
+
+
+def test_a_folder_without_kernels_is_refused(tmp_path):
+    with pytest.raises(SourceError, match=r"no \.cu file"):
+        kernel_table(tmp_path)
