@@ -21,7 +21,8 @@ class EngramHash:
     @property
     def offsets(self) -> NDArray[np.int64]:
         """The first row of each column, [Engram layers, columns]."""
-        return self.primes.cumsum().reshape(self.primes.shape) - self.primes
+        ends: NDArray[np.int64] = self.primes.cumsum().reshape(self.primes.shape)
+        return ends - self.primes
 
     @property
     def layer_rows(self) -> list[int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from gguf import Keys
 
 from v41.checkpoint.catalog import model_tensors, unused_shapes
-from v41.checkpoint.dialects import ENGRAM_ARCHITECTURE, check_engram_dialect, identify_layout
+from v41.checkpoint.dialects import check_engram_dialect, identify_layout
 from v41.checkpoint.discovery import find_engram_file, find_shards, missing_shard
 from v41.checkpoint.engram import EngramHash, EngramTable
 from v41.checkpoint.engram_headers import HASH_TENSORS, JOINED_TABLE, read_engram_hash, read_engram_table
@@ -52,7 +52,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
     shards, engram_header = _read_files(first, shard_paths, metadata)
     stored = join_tensors(shards)
     stored.pop(JOINED_TABLE, None)
-    weights = {name: tensor for name, tensor in stored.items() if name not in HASH_TENSORS.values()}
+    hash_tensors = HASH_TENSORS.values() if metadata.layout == "A" else ()
+    weights = {name: tensor for name, tensor in stored.items() if name not in hash_tensors}
     tensors = model_tensors(weights, geometry, metadata.layout)
     _check_tensor_count(metadata, len(stored))
     engram_hash = read_engram_hash(metadata, stored, geometry)
@@ -102,8 +103,8 @@ def _read_files(first: Header, shard_paths: list[Path], metadata: Metadata) -> t
 
 
 def _is_engram_file(header: Header) -> bool:
-    architecture = header.metadata.get(Keys.General.ARCHITECTURE)
-    return architecture in (ENGRAM_ARCHITECTURE, "engram") or list(header.tensors) == [JOINED_TABLE]
+    """No later shard has an architecture, but layout A's Engram file does."""
+    return Keys.General.ARCHITECTURE in header.metadata or list(header.tensors) == [JOINED_TABLE]
 
 
 def _engram_file_name(metadata: Metadata) -> str | None:

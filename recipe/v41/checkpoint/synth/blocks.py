@@ -40,7 +40,7 @@ def random_blocks(
 def encode_floats(type: GGMLQuantizationType, values: NDArray[np.float32]) -> NDArray[np.uint8]:
     """The bytes of `values` as F32, F16 or BF16."""
     if type == GGMLQuantizationType.BF16:
-        return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)  # rounds towards zero
+        return values.view(np.uint16)[..., 1::2].copy().view(np.uint8)  # the high halves: rounds towards zero
     return quantize(values, type).view(np.uint8)
 
 

@@ -152,8 +152,9 @@ class RandomWeights:
         pairs = _RELEASE_EXPERTS.split()
         if self._geometry.layers != len(pairs):
             pairs = _MIXED_EXPERTS.split()
-        gate_and_up, down = pairs[int(name.split(".")[1]) % len(pairs)]
-        return _EXPERT_TYPES[int(down if kind == "ffn_down_exps" else gate_and_up)]
+        layer = int(name.split(".")[1])
+        gate_and_up, down = map(int, pairs[layer % len(pairs)])
+        return _EXPERT_TYPES[down if kind == "ffn_down_exps" else gate_and_up]
 
     def _generator(self, stream: str) -> np.random.Generator:
         return np.random.default_rng([self._seed, zlib.crc32(stream.encode())])

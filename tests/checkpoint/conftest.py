@@ -1,0 +1,32 @@
+import pytest
+
+from tests.checkpoint.editable import Editable
+from tests.checkpoint.release import write_release
+from v41.checkpoint.files import open_checkpoint
+from v41.checkpoint.synth import TINY, write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def synth_layouts(synth_dir, tmp_path_factory):
+    """The folder of the synthetic tiny model in each layout."""
+    return {"A": write_checkpoint(tmp_path_factory.mktemp("synth-a"), TINY, layout="A").parent, "B": synth_dir}
+
+
+@pytest.fixture(scope="session")
+def originals(synth_layouts):
+    return {layout: Editable.read(folder) for layout, folder in synth_layouts.items()}
+
+
+@pytest.fixture
+def editable(originals, tmp_path):
+    """Gives a copy of a layout's headers to change, in a folder whose parent holds nothing else."""
+    return lambda layout: originals[layout].copy(tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def releases(test_data, tmp_path_factory):
+    """The release in each layout, opened from sparse files."""
+    return {
+        layout: open_checkpoint(write_release(test_data, tmp_path_factory.mktemp(f"release-{layout}"), layout))
+        for layout in "AB"
+    }
