@@ -10,6 +10,7 @@ from v41 import __version__
 from v41.cli.build import build
 from v41.cli.serve import serve
 from v41.cli.switches import switches
+from v41.cli.synth import synth
 from v41.errors import FaultError, InputError
 
 EXIT_FAULT = 1
@@ -24,6 +25,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(switches)
 app.command()(build)
+app.command()(synth)
 
 
 def _print_version(asked: bool) -> None:
