@@ -49,6 +49,8 @@ def test_random_blocks_have_the_asked_moments(type, std):
     assert values.shape == (129, 768)
     assert abs(values.mean()) < 0.05 * std
     assert values.std() == pytest.approx(std, rel=0.1)
+    # Independent values would give 0.18. Runs with offsets of their own make products of these matrices grow.
+    assert values.reshape(-1, 32).mean(axis=1).std() < 0.3 * std
 
 
 def test_random_blocks_refuse_what_they_cannot_make():

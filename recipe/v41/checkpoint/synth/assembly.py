@@ -26,7 +26,7 @@ from v41.errors import InputError
 
 _BUILD_NAME = "Synth"
 _WEIGHT_SHARDS = 4
-_DEMO_VERSION = 1  # raise it when the same geometry and seed give other files
+_DEMO_VERSION = 2  # raise it when the same geometry and seed give other files
 _DEMO_DIGEST_LENGTH = 8
 
 

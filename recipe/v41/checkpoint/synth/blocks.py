@@ -14,8 +14,12 @@ from v41.checkpoint.formats import SUPPORTED_TYPE_NAMES, SUPPORTED_TYPES, block_
 
 _CALIBRATION_VALUES = 1 << 17
 _NIBBLE_BITS = 4
-# Q5_K's values are scale * code - minimum. With both factors alike, this ratio centres the codes 0 to 31 on average.
+# A Q5_K value is d * scale * code - dmin * minimum. With a minimum near its scale, this dmin / d centres codes 0 to 31.
 _Q5_K_MINIMUM_RATIO = 15.5
+_Q5_K_MINIMUM_JITTER = 4  # so that a kernel which confuses scale and minimum is still wrong
+_Q5_K_SCALE_WORDS = slice(2, 8)
+_Q5_K_SCALE_PATTERNS = 1024
+_Q5_K_MAX_SCALE = 63
 # IQ1_M keeps its scale in the top nibbles of its last four 16-bit words, lowest nibble first.
 _IQ1_M_SCALE_WORDS = 4
 _IQ1_M_SCALE_SHIFT = 12
@@ -67,7 +71,25 @@ def _scaled_blocks(type: GGMLQuantizationType, count: int, rng: np.random.Genera
         words[:, 0] = scales
     if type == GGMLQuantizationType.Q5_K:
         words[:, 1] = _fp16_bits(choices * _Q5_K_MINIMUM_RATIO)[choice]
+        words[:, _Q5_K_SCALE_WORDS] = _q5_k_scales()[words[:, _Q5_K_SCALE_WORDS.start] % _Q5_K_SCALE_PATTERNS]
     return words.view(np.uint8)
+
+
+@cache
+def _q5_k_scales() -> NDArray[np.uint16]:
+    """Packed sets of a block's eight 6-bit scales and minimums.
+
+    Independent minimums would give each run of 32 values an offset of its own, larger than their spread. All Q5_K
+    matrices would then share a few strong directions, which products of them amplify.
+    """
+    rng = np.random.default_rng(0)
+    scales = rng.integers(0, _Q5_K_MAX_SCALE, (_Q5_K_SCALE_PATTERNS, 2, 4), endpoint=True)
+    jitter = rng.integers(-_Q5_K_MINIMUM_JITTER, _Q5_K_MINIMUM_JITTER, scales.shape, endpoint=True)
+    minimums = np.clip(scales + jitter, 0, _Q5_K_MAX_SCALE)
+    # The first four of each kind take six bits of a byte; the last four take the two bits left, and a nibble.
+    first_bytes = [kind[:, 0] | kind[:, 1] >> 4 << 6 for kind in (scales, minimums)]
+    nibbles = scales[:, 1] & 0xF | (minimums[:, 1] & 0xF) << 4
+    return np.hstack([*first_bytes, nibbles]).astype(np.uint8).view(np.uint16)
 
 
 def _random_words(rng: np.random.Generator, count: int) -> NDArray[np.uint16]:
