@@ -1,0 +1,33 @@
+"""What a request may ask of the sampler. The meanings are vLLM's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ThinkingBudget:
+    """Close a thinking block by force once it holds `tokens` tokens."""
+
+    tokens: int
+    start_token: int
+    end_token: int
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_tokens: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    min_tokens: int = 0
+    stop_tokens: tuple[int, ...] = ()  # banned until the reply has `min_tokens` tokens
+    thinking_budget: ThinkingBudget | None = None

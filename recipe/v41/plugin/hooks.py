@@ -1,0 +1,21 @@
+"""The entry points that vLLM calls in each of its processes. It is half imported then, so imports here are late."""
+
+from v41.plugin.names import ARCHITECTURE, PLUGIN_NAME
+from v41.settings.switches import env_readers
+
+
+def register_platform() -> str | None:
+    """Declare our switches and, if VLLM_PLUGINS names us, take over. Any other use of vLLM here is left alone."""
+    from vllm import envs
+
+    envs.environment_variables.update(env_readers())
+    return "v41.plugin.platform.V41Platform" if PLUGIN_NAME in (envs.VLLM_PLUGINS or ()) else None
+
+
+def register_model() -> None:
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    from v41.plugin.model_stub import ModelStub
+
+    # The class, not its name: vLLM would inspect a name in a new interpreter, which lacks the torch shim.
+    ModelRegistry.register_model(ARCHITECTURE, ModelStub)

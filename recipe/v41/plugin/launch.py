@@ -1,0 +1,119 @@
+"""`v41 serve`: starts vLLM's API server as a child, watches it, and cleans up after it.
+
+vLLM exits 0 after a worker has died, cannot be interrupted cleanly while it loads, and buries a worker's error under
+tracebacks. So this process stays outside it and never imports it. It owns the port, the temporary folder, the signals
+and the exit code.
+"""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from setproctitle import setproctitle
+
+from v41.checkpoint.files import open_checkpoint
+from v41.engine.prepare import prepare_backend
+from v41.errors import FaultError
+from v41.plugin.environment import server_environment
+from v41.plugin.handover import Handover
+from v41.plugin.listener import is_listening, is_loopback, reserve_port
+from v41.plugin.model_folder import write_model_folder
+from v41.plugin.process_tree import ProcessTree
+from v41.plugin.run_folder import RunFolder
+from v41.plugin.vllm_flags import DRAIN_SECONDS, check_user_flags, flag_names
+from v41.settings.serve import ServeSettings
+
+_log = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = DRAIN_SECONDS + 10  # for vLLM to end open streams, before everything is killed
+
+
+class _Stop(BaseException):
+    """A signal has asked the server to stop."""
+
+
+def serve(settings: ServeSettings) -> int:
+    """Serve until a signal says to stop, then return 0. Any other end raises InputError or FaultError."""
+    check_user_flags(settings.vllm_args)
+    if settings.api_key is not None:
+        setproctitle(f"v41 serve --port {settings.port}")  # the key may be on our own command line
+    with suppress(_Stop), _signals_raise_stop(), reserve_port(settings.host, settings.port) as listener:
+        if settings.api_key is None and not is_loopback(listener):
+            _log.warning("Anyone who can reach %s can use this server. Set --api-key to prevent that.", settings.host)
+        checkpoint = open_checkpoint(settings.model)
+        prepare_backend(checkpoint, settings.device)
+        with RunFolder.create() as folder:
+            write_model_folder(checkpoint, folder.model)
+            _log.info("Starting the server: phase %d, TP %d on %s.", settings.phase, settings.tp, settings.device)
+            _run(settings, folder, listener)
+    return 0
+
+
+def _run(settings: ServeSettings, folder: RunFolder, listener: socket.socket) -> None:
+    command = [sys.executable, "-P", "-m", "v41.plugin.server_main"]
+    handover = Handover.of(settings, folder, listener).model_dump_json()
+    server = ProcessTree(command, server_environment(settings, folder, os.environ), handover, listener.fileno())
+    try:
+        # While it loads there is nothing to save, so a signal or a failure goes straight to the kill.
+        while not is_listening(listener):
+            _wait_a_moment(server, folder)
+        listener.close()  # the server has its own copy, and the port should close when that does
+        print(f"v41 is serving {settings.served_model_name} at {_url(settings)}", file=sys.stderr, flush=True)
+        try:
+            while True:
+                _wait_a_moment(server, folder)
+        except _Stop:
+            _log.info("Stopping. A second signal stops at once.")
+            server.terminate()
+            server.wait(_GRACE_SECONDS)
+            raise
+        except FaultError:
+            server.wait(_GRACE_SECONDS)
+            raise
+    finally:
+        for number in _STOP_SIGNALS:  # nothing may cut the clean-up short
+            signal.signal(number, signal.SIG_IGN)
+        server.kill()
+
+
+def _wait_a_moment(server: ProcessTree, folder: RunFolder) -> None:
+    """Raises if a worker has reported a failure, or the server has ended without being asked to."""
+    time.sleep(_POLL_SECONDS)
+    has_ended = server.has_ended()
+    if failure := folder.reported_failure():
+        raise failure
+    if has_ended:
+        raise FaultError(
+            "The server stopped because one of its processes ended. If the log above gives no cause, it was killed "
+            "from outside; `dmesg` shows whether that was for lack of memory."
+        )
+
+
+def _url(settings: ServeSettings) -> str:
+    scheme = "https" if "--ssl-certfile" in flag_names(settings.vllm_args) else "http"
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    return f"{scheme}://{host}:{settings.port}/v1"
+
+
+@contextmanager
+def _signals_raise_stop() -> Iterator[None]:
+    def stop(number: int, frame: FrameType | None) -> None:
+        raise _Stop
+
+    previous = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or previous[number] != signal.SIG_IGN:  # nohup keeps its meaning
+            signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

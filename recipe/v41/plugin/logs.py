@@ -1,0 +1,45 @@
+"""The log of the server's processes: ours is shown, and what vLLM says that does not hold for v41 is not.
+
+Filters do this, not levels, because vLLM resets the levels of its loggers in each process.
+"""
+
+import logging
+
+_MISLEADING = {
+    "torch.utils.cpp_extension": ("No CUDA runtime is found",),  # only the workers open CUDA
+    "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled"),  # we capture our own graphs
+    "vllm.config.scheduler": ("Using custom scheduler class",),
+    "vllm.entrypoints.launchers.launcher": ("is used by process",),  # at shutdown, about a forked worker
+    "vllm.utils.import_utils": ("torchcodec",),  # a traceback about an optional video decoder
+    "vllm.v1.engine.core": ("Disabling chunked prefill",),  # our scheduler switches it on again
+}
+"""By logger, the phrases that mark a warning to drop."""
+
+_CHATTY = (
+    *("vllm.config.compilation", "vllm.config.kernel", "vllm.config.model", "vllm.config.scheduler", "vllm.plugins"),
+    *("vllm.entrypoints.launchers.api_server.entry", "vllm.entrypoints.launchers.launcher"),
+    *("vllm.entrypoints.scale_out.factories", "vllm.parser.parser_manager", "vllm.v1.attention.backends.utils"),
+    *("vllm.v1.engine.core", "vllm.v1.engine.core_client", "vllm.v1.executor.multiproc_executor", "vllm.v1.utils"),
+)
+"""Their INFO lines narrate machinery that v41 does not use. VLLM_LOGGING_LEVEL=DEBUG brings them back."""
+
+
+def configure_logs() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [v41] %(message)s", "%m-%d %H:%M:%S"))
+    ours = logging.getLogger("v41")
+    ours.addHandler(handler)
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
+    for name in _MISLEADING:
+        logging.getLogger(name).addFilter(_is_not_misleading)
+    for name in _CHATTY:
+        logging.getLogger(name).addFilter(_is_not_chatter)
+
+
+def _is_not_misleading(record: logging.LogRecord) -> bool:
+    return not any(phrase in record.getMessage() for phrase in _MISLEADING[record.name])
+
+
+def _is_not_chatter(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.INFO or logging.getLogger(record.name).isEnabledFor(logging.DEBUG)

@@ -1,0 +1,38 @@
+"""The main module of the API server's process: what must happen before vLLM is imported.
+
+A process that multiprocessing spawns imports its parent's main module first, as `__mp_main__`. That is how the torch
+shim reaches spawned workers; forked ones inherit it.
+"""
+
+import sys
+
+from v41.plugin.process_tree import lead_process_tree
+
+
+def _prepare_for_vllm() -> None:
+    from v41.plugin.logs import configure_logs
+    from v41.plugin.torch_shim import apply_torch_shim
+
+    apply_torch_shim()
+    configure_logs()
+
+
+def _main() -> None:
+    lead_process_tree()  # ahead of the slow imports, during which Ctrl-C would print a traceback
+
+    from v41.plugin.handover import Handover
+    from v41.plugin.run_folder import RunFolder
+
+    handover = Handover.model_validate_json(sys.stdin.buffer.read())
+    RunFolder(handover.run_folder).die_with_launcher()
+    _prepare_for_vllm()
+
+    from v41.plugin.api_server import run_api_server
+
+    run_api_server(handover)
+
+
+if __name__ == "__main__":
+    _main()
+elif __name__ == "__mp_main__":
+    _prepare_for_vllm()

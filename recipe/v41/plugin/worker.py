@@ -1,0 +1,167 @@
+"""One rank, as vLLM sees it. Every rank gets every call, and vLLM reads rank 0's answer."""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from prometheus_client import Counter
+from vllm import envs
+from vllm.tasks import SupportedTask
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from v41.checkpoint.files import open_checkpoint
+from v41.comm.group import join
+from v41.engine.engine import Engine
+from v41.engine.runner import Request, Runner
+from v41.errors import FaultError, InputError
+from v41.plugin.cpus import share_cpus
+from v41.plugin.run_folder import RunFolder
+from v41.plugin.sampling_fields import prompt_logprob_options, reply_logprob_options, sampling_options
+from v41.plugin.step_output import step_output
+from v41.plugin.worker_config import WorkerConfig
+from v41.settings.switches import Switches
+
+_log = logging.getLogger(__name__)
+
+_TOKEN_LAYERS = Counter("v41_token_layers", "Pairs of a token and a layer that were computed in full.")
+
+
+class Worker(WorkerBase):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._config = WorkerConfig.model_validate(self.vllm_config.additional_config)
+        self._folder = RunFolder(self._config.run_folder)
+        self._folder.die_with_launcher()
+        self._resources = ExitStack()
+        self._running: tuple[str, Runner] | None = None  # with its request's id
+        self._serving = False
+
+    def init_device(self) -> None:
+        with self._failures_end_the_server():
+            world_size = self.parallel_config.world_size
+            self._group = join(self.distributed_init_method, self.rank, world_size, self._config.device)
+            self._resources.callback(self._group.close)
+            share_cpus(self._group.device, world_size)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with self._failures_end_the_server():
+            self._checkpoint = open_checkpoint(self._config.model)
+            self._engine = Engine.load(
+                self._checkpoint,
+                self._group,
+                max_model_len=self.model_config.max_model_len,
+                chunk=self._config.chunk,
+                switches=Switches.from_envs(envs),
+            )
+            self._resources.callback(self._engine.close)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        with self._failures_end_the_server():
+            self._engine.warm_up()
+        self._serving = True
+        return CompilationTimes(0.0, 0.0)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        """None asks vLLM to call `sample_tokens`."""
+        with self._failures_end_the_server():
+            ended = scheduler_output.finished_req_ids | (scheduler_output.preempted_req_ids or set())
+            if self._running is not None and self._running[0] in ended:
+                self._running = None
+            if not scheduler_output.num_scheduled_tokens:
+                return ModelRunnerOutput(req_ids=[])
+            (count,) = scheduler_output.num_scheduled_tokens.values()
+            if scheduler_output.scheduled_new_reqs:
+                (new,) = scheduler_output.scheduled_new_reqs
+                self._running = new.req_id, self._runner_for(new)
+                start = new.num_computed_tokens
+            else:
+                (start,) = scheduler_output.scheduled_cached_reqs.num_computed_tokens
+            assert self._running is not None
+            before = self._engine.token_layers
+            self._running[1].forward(start, start + count)
+            if self.rank == 0:
+                _TOKEN_LAYERS.inc(self._engine.token_layers - before)
+            return None
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
+        with self._failures_end_the_server():
+            assert self._running is not None
+            request_id, runner = self._running
+            mask = None if grammar_output is None else torch.tensor(grammar_output.grammar_bitmask[0])
+            result = runner.sample(mask)
+            if result.failure is not None:
+                _log.warning("Request %s failed. %s", request_id, result.failure)
+            return step_output(request_id, result)
+
+    def probe_forward(self) -> str | None:
+        """Backs /health_generate. None is healthy."""
+        if self._running is not None:  # a probe would overwrite its sequence
+            return None
+        with self._failures_end_the_server():
+            probe = Runner(Request([self._checkpoint.bos_token_id]), self._engine, self._group, self.vocab_size)
+            probe.forward(0, 1)
+            failure = probe.sample().failure
+            return None if failure is None else str(failure)
+
+    def shutdown(self) -> None:
+        self._resources.close()
+
+    def get_supported_tasks(self) -> tuple[SupportedTask, ...]:
+        return ("generate",)
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBNHC"]  # vLLM insists on one
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        return {}  # the engine holds the KV, so vLLM allocates and counts none
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        """There is no KV cache of vLLM's to set up."""
+
+    def reset_encoder_cache(self) -> None:
+        """There is no encoder."""
+
+    def synchronize_device(self) -> None:
+        if self._group.device.type == "cuda":
+            torch.cuda.synchronize(self._group.device)
+
+    def _runner_for(self, new: NewRequestData) -> Runner:
+        params, prompt = new.sampling_params, new.prompt_token_ids
+        assert params is not None and prompt is not None  # the platform refuses all else
+        request = Request(
+            prompt=prompt,
+            reply=new.prefill_token_ids[len(prompt) :],
+            sampling=sampling_options(params, self.vllm_config.reasoning_config),
+            logprobs=reply_logprob_options(params, self.vocab_size),
+            prompt_logprobs=prompt_logprob_options(params, self.vocab_size),
+        )
+        return Runner(request, self._engine, self._group, self.vocab_size)
+
+    @contextmanager
+    def _failures_end_the_server(self) -> Iterator[None]:
+        """vLLM would only log an exception on a rank other than 0, and the rest would hang in a collective."""
+        try:
+            yield
+        except Exception as error:
+            try:
+                self._report(error)
+                # At start-up the launcher kills us all in a moment. If we died first, vLLM would bury its message.
+                while not self._serving:
+                    signal.pause()
+            finally:
+                os._exit(1)
+
+    def _report(self, error: Exception) -> None:
+        if isinstance(error, InputError | FaultError):
+            self._folder.report_failure(error)
+            return
+        if self._folder.reported_failure() is None:  # or this is merely a collective that has lost the failed rank
+            _log.error("Rank %d failed.", self.rank, exc_info=error)
+        self._folder.report_failure(FaultError(f"Rank {self.rank} failed: {type(error).__name__}: {error}"))

@@ -1,0 +1,52 @@
+"""A vLLM plugin that makes the real engine fail on cue, inside a test's server."""
+
+import math
+import os
+import time
+from pathlib import Path
+
+NAN_PROMPT = [0, 101, 101, 101]
+CRASH_PROMPT = [0, 102, 102, 102]
+CRASH_MESSAGE = "the planted crash"
+LOAD_MESSAGE = "the planted flaw in the checkpoint"
+STALL_MESSAGE = "the planted stall has begun"
+
+_NAME = "v41_test_faults"
+_AT_LOAD = "V41_TEST_FAULT_AT_LOAD"
+
+
+def fault_environment(folder, at_load=""):
+    """Installs the plugin in `folder`. `at_load` may be "refuse" or "stall"."""
+    info = folder / f"{_NAME}-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{_NAME} = {_NAME}:plant\n")
+    (folder / f"{_NAME}.py").write_text(Path(__file__).read_text())
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "VLLM_PLUGINS": _NAME, _AT_LOAD: at_load}
+
+
+def plant():
+    from v41.engine.engine import Engine
+    from v41.errors import InputError
+
+    load, decode = Engine.load, Engine.decode
+    is_last_rank = False
+
+    def faulty_load(checkpoint, group, **options):
+        nonlocal is_last_rank
+        is_last_rank = group.rank == group.world_size - 1
+        if is_last_rank and os.environ[_AT_LOAD] == "refuse":
+            raise InputError(LOAD_MESSAGE)
+        if is_last_rank and os.environ[_AT_LOAD] == "stall":
+            print(STALL_MESSAGE, flush=True)
+            time.sleep(24 * 60 * 60)
+        return load(checkpoint, group, **options)
+
+    def faulty_decode(engine, tokens, start):
+        if is_last_rank and tokens[: len(CRASH_PROMPT)] == CRASH_PROMPT:
+            raise RuntimeError(CRASH_MESSAGE)
+        logits = decode(engine, tokens, start)
+        return logits * math.nan if tokens[: len(NAN_PROMPT)] == NAN_PROMPT else logits
+
+    Engine.load, Engine.decode = staticmethod(faulty_load), faulty_decode

@@ -1,0 +1,81 @@
+"""The launcher's pieces that need no server."""
+
+from pathlib import Path
+
+import pytest
+
+from v41.errors import FaultError, InputError
+from v41.plugin.environment import server_environment
+from v41.plugin.listener import is_listening, reserve_port
+from v41.plugin.run_folder import RunFolder
+from v41.plugin.vllm_flags import check_user_flags
+from v41.settings.serve import ServeSettings
+
+
+def environment(device, **inherited):
+    settings = ServeSettings(model=Path("model"), device=device, tp=1, max_model_len=64, switches={"decoder_skip": 0})
+    return server_environment(settings, RunFolder(Path("run")), inherited)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--max-num-seqs", "2"],
+        ["--max_num_seqs=2"],
+        ["--max-num-s", "2"],
+        ["-pp", "2"],
+        ["--enable-prefix-caching"],
+        ["--enable-lora"],
+        ["--speculative-config.method", "ngram"],
+        ["--disable-log-stats", "--logprobs-mode", "processed_logprobs"],
+        ["--config", "more.yaml"],
+    ],
+    ids=" ".join,
+)
+def test_a_vllm_flag_that_would_not_work_is_refused(arguments):
+    with pytest.raises(InputError, match=r"is not supported.*These work: --allow-credentials"):
+        check_user_flags(arguments)
+
+
+def test_flags_of_the_http_server_pass_in_any_spelling():
+    check_user_flags(["--max_logprobs", "-1", "--no-enable-log-deltas", "--override-generation-config.top_k=5"])
+    with pytest.raises(InputError, match="Did you mean --root-path"):
+        check_user_flags(["--root-pth", "/a"])
+
+
+def test_the_environment_keeps_the_users_choices_unless_they_break_us():
+    theirs = {"VLLM_ENGINE_READY_TIMEOUT_S": "5", "VLLM_TARGET_DEVICE": "cpu", "VLLM_API_KEY": "k", "VLLM_PLUGINS": "a"}
+    made = environment("cuda", **theirs, CUDA_VISIBLE_DEVICES="2")
+    assert (made["VLLM_ENGINE_READY_TIMEOUT_S"], made["CUDA_VISIBLE_DEVICES"]) == ("5", "2")
+    assert (made["VLLM_PLUGINS"], made["VLLM_V41_DECODER_SKIP"], made["VLLM_NO_USAGE_STATS"]) == ("a,v41", "0", "1")
+    assert not {"VLLM_TARGET_DEVICE", "VLLM_API_KEY"} & set(made)
+    assert environment("cpu", CUDA_VISIBLE_DEVICES="2")["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_a_reserved_port_is_exclusive_before_it_listens():
+    with reserve_port("127.0.0.1", 0) as probe:
+        port = probe.getsockname()[1]
+    with reserve_port("127.0.0.1", port) as listener:
+        assert not is_listening(listener)
+        with pytest.raises(InputError, match="in use"), reserve_port("127.0.0.1", port):
+            pass
+        listener.listen()
+        assert is_listening(listener)
+
+
+def test_the_first_failure_is_the_one_reported():
+    with RunFolder.create() as folder:
+        assert folder.reported_failure() is None
+        folder.report_failure(InputError("the cause"))
+        folder.report_failure(FaultError("a consequence"))
+        failure = folder.reported_failure()
+    assert (type(failure), str(failure)) == (InputError, "the cause")
+    assert not folder.path.exists()
+
+
+def test_a_long_temporary_path_leaves_room_for_sockets(tmp_path, monkeypatch):
+    parent = tmp_path / ("x" * 100)
+    parent.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(parent))
+    with RunFolder.create() as folder:
+        assert len(str(folder.path / ("u" * 36))) <= 107
