@@ -7,7 +7,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from v41 import __version__
+from v41.cli import bench
 from v41.cli.build import build
+from v41.cli.selftest import selftest
 from v41.cli.serve import serve
 from v41.cli.switches import switches
 from v41.cli.synth import synth
@@ -26,6 +28,8 @@ app.command()(serve)
 app.command()(switches)
 app.command()(build)
 app.command()(synth)
+app.command()(selftest)
+app.add_typer(bench.app, name="bench")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,247 @@
+"""Cases for the dense matrices."""
+
+import math
+from dataclasses import dataclass, replace
+
+from gguf import GGMLQuantizationType as Type
+
+from v41.checkpoint.formats import SUPPORTED_TYPES, block_values, row_bytes
+from v41.checkpoint.geometry import Geometry
+from v41.checkpoint.synth import RELEASE
+from v41.checks.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Operands, Work
+from v41.checks.ops.draw import Draw
+from v41.checks.ops.rules import FP16, FP32, Rule
+from v41.checks.ops.table.sizes import CHUNK, DECODE, RANKS, TIMED, release_cost
+from v41.ops.matrix import Layout
+from v41.ops.operands import DECODE_ROWS
+
+_LARGE = 1024.0  # as the size of both inputs and gain: each fits FP16, and their product does not
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MatrixCase(Case):
+    type: Type
+    shape: tuple[int, int]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.type, *self.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(_MatrixCase):
+    op = "linear"
+    per_token = ("x",)
+
+    tokens: int
+    inputs: range | None = None
+    large: bool = False
+
+    @property
+    def token_count(self) -> int:
+        return self.tokens
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {"result": FP16}  # the result is FP32, but the weights pass through FP16
+
+    @property
+    def work(self) -> Work:
+        rows, columns = self.shape
+        activations = self.tokens * (columns * FP16_BYTES + rows * FP32_BYTES)
+        return Work(self.layout.nbytes + activations, 2 * self.tokens * rows * columns)
+
+    def operands(self, draw: Draw) -> Operands:
+        size = _LARGE if self.large else 1.0
+        weight = draw.matrix(self.layout, size, self.inputs)
+        return {"x": draw.narrow(self.tokens, len(weight.inputs), std=size), "weight": weight}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedLinear(_MatrixCase):
+    op = "grouped_linear"
+    per_token = ("x",)
+
+    groups: int
+    tokens: int
+
+    @property
+    def geometry(self) -> Geometry:
+        return replace(RELEASE, output_rank=self.layout.rows // self.groups)
+
+    @property
+    def token_count(self) -> int:
+        return self.tokens
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {"result": FP16}
+
+    @property
+    def work(self) -> Work:
+        rows, columns = self.shape
+        activations = self.tokens * (self.groups * columns + rows) * FP16_BYTES
+        return Work(self.layout.nbytes + activations, 2 * self.tokens * rows * columns)
+
+    def operands(self, draw: Draw) -> Operands:
+        return {"x": draw.narrow(self.tokens, self.groups, self.layout.columns), "weight": draw.matrix(self.layout)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dequantize(_MatrixCase):
+    op = "dequantize"
+    per_token = ()
+
+    @property
+    def token_count(self) -> int:
+        return 1  # the matrix is one operand, which cannot be cut
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {"result": FP16}
+
+    @property
+    def work(self) -> Work:
+        return Work(self.layout.nbytes + math.prod(self.shape) * FP16_BYTES, math.prod(self.shape))
+
+    def operands(self, draw: Draw) -> Operands:
+        return {"matrix": draw.matrix(self.layout)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embed(_MatrixCase):
+    """The first tokens lie on both sides of both ends of the table."""
+
+    op = "embed"
+    per_token = ("tokens",)
+
+    tokens: int
+    first_token: int = 0
+
+    @property
+    def geometry(self) -> Geometry:
+        return replace(RELEASE, hidden_size=self.layout.columns)
+
+    @property
+    def token_count(self) -> int:
+        return self.tokens
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {"result": FP32}
+
+    @property
+    def work(self) -> Work:
+        columns = self.layout.columns
+        return Work(self.tokens * (row_bytes(self.type, columns) + columns * FP32_BYTES), self.tokens * columns)
+
+    def operands(self, draw: Draw) -> Operands:
+        first, stop = self.first_token, self.first_token + self.layout.rows
+        tokens = draw.integers(first, stop, self.tokens).int()
+        edges = [stop - 1, stop, first, max(first - 1, 0)][: self.tokens]
+        tokens[: len(edges)] = tokens.new_tensor(edges)
+        return {"table": draw.matrix(self.layout), "tokens": tokens, "first_token": first}
+
+
+def _ragged_columns(weight_type: Type) -> int:
+    """An odd number of the shortest pieces that a row may be made of."""
+    return 768 if block_values(weight_type) == 256 else 352
+
+
+_QUERY = (8192, 1280)
+_OUTPUT = (5120, 2048)
+_HEAD = (RELEASE.vocab_size // RANKS, RELEASE.hidden_size)
+_WHOLE_HEAD = (RELEASE.vocab_size, RELEASE.hidden_size)
+_ENGRAM_ROW = 6144
+_DENSE_TYPES = (Type.Q8_0, Type.Q5_K)
+_ONE_SIZE_A_TILE = (3, 19, 67)
+_TILE_EDGES = (1, DECODE_ROWS, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257)
+_OTHER_RELEASE_MATRICES = (
+    (Type.Q8_0, (1280, 5120)),  # wq_a
+    (Type.Q8_0, (512, 5120)),  # wkv
+    (Type.BF16, (384, 5120)),  # the router
+    (Type.BF16, (4096, 1280)),  # index queries
+    (Type.BF16, (32, 5120)),  # index weights
+    (Type.BF16, (128, 512)),  # index keys
+)
+
+CASES: list[Case] = [
+    *(
+        Linear(type=type, shape=(37, _ragged_columns(type)), tokens=tokens, cost=Cost.QUICK)
+        for type in SUPPORTED_TYPES
+        for tokens in _ONE_SIZE_A_TILE
+    ),
+    *(Linear(type=Type.Q5_K, shape=(259, 512), tokens=tokens) for tokens in _TILE_EDGES),
+    *(Linear(type=Type.F16, shape=(4, 32), tokens=tokens) for tokens in _ONE_SIZE_A_TILE),
+    *(
+        Linear(type=type, shape=(72, 512), tokens=tokens, inputs=range(200, 456))
+        for type in SUPPORTED_TYPES
+        for tokens in _ONE_SIZE_A_TILE
+    ),
+    *(
+        Linear(type=Type.Q5_K, shape=(128, 256), tokens=tokens, inputs=inputs)
+        for inputs in (range(64), range(64, 128), range(248, 256))
+        for tokens in _ONE_SIZE_A_TILE
+    ),
+    *(
+        Linear(type=type, shape=(64, 1024), tokens=tokens, large=True)
+        for type in (Type.Q5_K, Type.BF16)
+        for tokens in _ONE_SIZE_A_TILE
+    ),
+    *(
+        Linear(type=type, shape=shape, tokens=tokens, cost=release_cost(tokens), timed=True)
+        for shape in (_QUERY, _OUTPUT)
+        for type in _DENSE_TYPES
+        for tokens in TIMED
+    ),
+    Linear(type=Type.Q5_K, shape=_OUTPUT, tokens=48, cost=Cost.GPU, timed=True),
+    *(
+        Linear(type=type, shape=shape, tokens=tokens, cost=release_cost(tokens), timed=True)
+        for type, shape in _OTHER_RELEASE_MATRICES
+        for tokens in (DECODE_ROWS, CHUNK)
+    ),
+    *(Linear(type=Type.Q8_0, shape=(512, 5120), tokens=tokens) for tokens in (33, 130)),
+    *(
+        Linear(type=type, shape=_HEAD, tokens=tokens, cost=Cost.GPU, timed=True)
+        for type in _DENSE_TYPES
+        for tokens in DECODE
+    ),
+    *(
+        Linear(type=Type.Q5_K, shape=shape, tokens=tokens, cost=Cost.GPU)
+        for shape in ((25600, _ENGRAM_ROW // RANKS), (32768, 1280), (5120, 8192))
+        for tokens in (DECODE_ROWS, 40, 1000)
+    ),
+    Linear(type=Type.Q5_K, shape=_WHOLE_HEAD, tokens=2, cost=Cost.GPU),
+    *(GroupedLinear(type=type, shape=(3 * 40, 512), groups=3, tokens=3, cost=Cost.QUICK) for type in SUPPORTED_TYPES),
+    *(
+        GroupedLinear(type=type, shape=(3 * 136, 256), groups=3, tokens=tokens)
+        for type in (Type.Q5_K, Type.Q8_0, Type.BF16)
+        for tokens in (16, 17, 64, 65, 129)
+    ),
+    GroupedLinear(type=Type.Q5_K, shape=(64, 1024), groups=1, tokens=5),
+    *(
+        GroupedLinear(
+            type=Type.Q5_K, shape=(2048, 4096), groups=2, tokens=tokens, cost=release_cost(tokens), timed=True
+        )
+        for tokens in TIMED
+    ),
+    *(
+        GroupedLinear(type=Type.Q5_K, shape=(8192, 4096), groups=8, tokens=tokens, cost=Cost.GPU)
+        for tokens in (DECODE_ROWS, 40, 1000)
+    ),
+    *(Dequantize(type=type, shape=(37, _ragged_columns(type)), cost=Cost.QUICK) for type in SUPPORTED_TYPES),
+    *(
+        Dequantize(type=Type.IQ4_NL, shape=(rows, _ENGRAM_ROW // RANKS), cost=release_cost(rows), timed=True)
+        for rows in (*DECODE, CHUNK)
+    ),
+    *(
+        Embed(type=type, shape=(37, _ragged_columns(type)), tokens=5, first_token=100, cost=Cost.QUICK)
+        for type in SUPPORTED_TYPES
+    ),
+    Embed(type=Type.Q8_0, shape=(37, 32), tokens=131),
+    *(
+        Embed(type=Type.Q5_K, shape=_HEAD, tokens=tokens, first_token=_HEAD[0], cost=release_cost(tokens), timed=True)
+        for tokens in (DECODE_ROWS, CHUNK)
+    ),
+    Embed(type=Type.F32, shape=_WHOLE_HEAD, tokens=40, cost=Cost.GPU),  # its last rows lie past 2³¹ bytes
+]

@@ -1,0 +1,49 @@
+"""`v41 selftest`."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from v41.cli.options import JsonOption
+from v41.errors import FaultError
+
+FilterOption = Annotated[
+    str, typer.Option("--filter", metavar="REGEX", show_default=False, help="Only cases whose name has a match.")
+]
+
+
+def selftest(
+    pattern: FilterOption = "",
+    quick: Annotated[bool, typer.Option("--quick", help="Only the small cases, which launch every kernel.")] = False,
+    json_output: JsonOption = False,
+) -> None:
+    """Check the kernels against plain torch, on each visible GPU."""
+    from v41.checks import selftest as checks
+    from v41.checks.ops import gpu
+    from v41.checks.ops.table import CASES, QUICK_CASES, matching
+
+    cases = matching(QUICK_CASES if quick else CASES, pattern)
+    text = sys.stderr if json_output else sys.stdout
+
+    def print_failure(name: str, problems: list[str]) -> None:
+        print(f"FAILED {name}", *problems, sep="\n    ", file=text, flush=True)
+
+    reports = []
+    for rig in gpu.visible_rigs():
+        print(f"{rig.device}: {rig.card}, running {rig.code}: {len(cases)} cases", file=text, flush=True)
+        report = checks.selftest(rig, cases, on_failure=print_failure)
+        reports.append(report)
+        for reason in dict.fromkeys(report.skipped.values()):
+            names = [name for name, why in report.skipped.items() if why == reason]
+            print(f"SKIPPED {names[0]} and {len(names) - 1} more: {reason}", file=text)
+        counts = f"{report.passed} passed, {len(report.failed)} failed, {len(report.skipped)} skipped"
+        print(f"{rig.device}: {counts}; {report.kernels} kernels ran, in {report.seconds} s", file=text, flush=True)
+
+    faulty = [report.device for report in reports if report.failed]
+    if json_output:
+        print(json.dumps({"ok": not faulty, "gpus": [asdict(report) for report in reports]}, indent=2))
+    if faulty:
+        raise FaultError(f"the selftest failed on {', '.join(faulty)}")
