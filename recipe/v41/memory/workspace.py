@@ -59,7 +59,9 @@ class StackWorkspace(Workspace):
         start = self._top
         stop = start + math.prod(shape) * dtype.itemsize
         if stop > self._buffer.numel():
-            raise FaultError(f"a pass needs at least {stop} bytes of workspace, and {self._buffer.numel()} were set aside")
+            raise FaultError(
+                f"a pass needs at least {stop} bytes of workspace, and {self._buffer.numel()} were set aside"
+            )
         self._top = -(-stop // ALIGNMENT) * ALIGNMENT
         self.peak_bytes = max(self.peak_bytes, self._top)
         return self._buffer[start:stop].view(dtype).view(shape)

@@ -90,9 +90,15 @@ class Ops(ABC):
 
     @abstractmethod
     def index_scores(
-        self, queries: Tensor, weights: Tensor, keys: Tensor, rows: Rows, ratio: int, candidates: Tensor | None,
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        keys: Tensor,
+        rows: Rows,
+        ratio: int,
+        candidates: Tensor | None,
         out: Tensor,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Writes the score of each token's columns to the start of its row of `out`, and leaves the rest alone.
 
         `queries` is narrow [T, Hi, di], `weights` [T, Hi] is ω before its scaling, and `keys` is a cache.
@@ -110,9 +116,14 @@ class Ops(ABC):
 
     @abstractmethod
     def attend(
-        self, queries: Tensor, sinks: Tensor, window: Tensor, selection: Selection | None, rows: Rows,
+        self,
+        queries: Tensor,
+        sinks: Tensor,
+        window: Tensor,
+        selection: Selection | None,
+        rows: Rows,
         frequencies: Tensor,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """Narrow `queries` [T, heads, d] attend to the cache `window` and to `selection`; gives R_p⁻¹(o), narrow."""
 
     # The mixture of experts

@@ -112,9 +112,15 @@ class ReferenceOps(Ops):
         return pooled
 
     def index_scores(
-        self, queries: Tensor, weights: Tensor, keys: Tensor, rows: Rows, ratio: int, candidates: Tensor | None,
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        keys: Tensor,
+        rows: Rows,
+        ratio: int,
+        candidates: Tensor | None,
         out: Tensor,
-    ) -> None:  # fmt: skip
+    ) -> None:
         _, heads, width = queries.shape
         columns, live = self._columns(rows, ratio, candidates)
         for tile in _tiles(len(rows), columns.shape[1] * width):
@@ -144,9 +150,14 @@ class ReferenceOps(Ops):
         _write_best(scores[:, : columns.shape[1]], columns, live, out)
 
     def attend(
-        self, queries: Tensor, sinks: Tensor, window: Tensor, selection: Selection | None, rows: Rows,
+        self,
+        queries: Tensor,
+        sinks: Tensor,
+        window: Tensor,
+        selection: Selection | None,
+        rows: Rows,
         frequencies: Tensor,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         width = queries.shape[2]
         reach = torch.arange(1 - self.geometry.window, 1, device=queries.device)
         outputs = []
@@ -159,7 +170,9 @@ class ReferenceOps(Ops):
                 present = torch.cat([present, indices >= 0], dim=1)
             values[~present] = 0  # a row that was never written may hold anything
             values = values.to(self.wide)
-            logits = (queries[tile].to(self.wide) @ values.mT / math.sqrt(width)).masked_fill(~present[:, None], -math.inf)
+            logits = (queries[tile].to(self.wide) @ values.mT / math.sqrt(width)).masked_fill(
+                ~present[:, None], -math.inf
+            )
             with_sink = torch.cat([logits, sinks[:, None].expand(len(logits), -1, 1)], dim=2)
             outputs.append(with_sink.softmax(2)[..., :-1] @ values)
         return _rotated(torch.cat(outputs), -rows.positions[:, None], frequencies)

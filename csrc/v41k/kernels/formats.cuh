@@ -1,0 +1,368 @@
+// The weight formats, seen as groups of 32 consecutive weights.
+//
+// A matrix is stored as planes, one for each field of its ggml blocks (v41.ops.matrix). A format has `load`, which
+// only fetches a group's bytes, so that a kernel can start the next load before it decodes the last: Volta has no
+// asynchronous copy. Integer formats then `unpack` to signed bytes, the form that both dp4a and the conversion to
+// FP16 start from. Float formats give each `value`.
+#pragma once
+
+#include "common.cuh"
+
+constexpr int GROUP = 32;
+constexpr int GROUP_WORDS = 8;       // of unpacked bytes
+constexpr int GROUPS_PER_BLOCK = 8;  // in the formats with blocks of 256
+
+struct Planes {
+  const uint8_t* data;
+  int groups;  // in the whole matrix
+
+  // Item `index` of the plane that follows `bytes_before` bytes of each group.
+  template <class T>
+  DEVICE T at(int bytes_before, int index) const {
+    return reinterpret_cast<const T*>(data + static_cast<int64_t>(groups) * bytes_before)[index];
+  }
+};
+
+// Weight i is scales[i / 16] * (byte i of codes) - offset.
+struct Unpacked {
+  uint32_t codes[GROUP_WORDS];
+  float scales[2];
+  float offset;
+};
+
+template <int WORDS>
+struct Words {
+  uint32_t word[WORDS];
+
+  DEVICE void load(const Planes& planes, int first_vector) {
+#pragma unroll
+    for (int i = 0; i < WORDS / 4; ++i) {
+      const uint4 v = planes.at<uint4>(0, first_vector + i);
+      word[4 * i] = v.x, word[4 * i + 1] = v.y, word[4 * i + 2] = v.z, word[4 * i + 3] = v.w;
+    }
+  }
+};
+
+DEVICE uint32_t byte_of(uint32_t word, int place) { return (word >> (8 * place)) & 0xff; }
+DEVICE float half_bits(uint32_t bits) { return __half2float(__ushort_as_half(static_cast<uint16_t>(bits))); }
+
+template <int WORDS>
+struct FloatFormat {
+  static constexpr bool INTEGER = false, HAS_OFFSET = false;
+  static constexpr int CODEBOOK_WORDS = 0;
+  using Raw = Words<WORDS>;
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    Raw raw;
+    raw.load(planes, group * (WORDS / 4));
+    return raw;
+  }
+};
+
+struct F32 : FloatFormat<GROUP> {
+  static DEVICE float value(const Raw& raw, int i) { return __uint_as_float(raw.word[i]); }
+};
+
+struct F16 : FloatFormat<GROUP / 2> {
+  static DEVICE float value(const Raw& raw, int i) { return half_bits(raw.word[i / 2] >> (16 * (i % 2))); }
+};
+
+struct BF16 : FloatFormat<GROUP / 2> {
+  static DEVICE float value(const Raw& raw, int i) {
+    return __uint_as_float(i % 2 ? raw.word[i / 2] & 0xffff0000u : raw.word[i / 2] << 16);
+  }
+};
+
+template <int CODEBOOK, bool OFFSET = false>
+struct IntegerFormat {
+  static constexpr bool INTEGER = true, HAS_OFFSET = OFFSET;
+  static constexpr int CODEBOOK_WORDS = CODEBOOK;  // as v41.ops.cuda.codebooks packs them
+};
+
+struct Q8_0 : IntegerFormat<0> {
+  struct Raw { Words<8> codes; uint16_t d; };
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    Raw raw;
+    raw.codes.load(planes, 2 * group);
+    raw.d = planes.at<uint16_t>(32, group);
+    return raw;
+  }
+
+  static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t*) {
+    Unpacked out;
+#pragma unroll
+    for (int i = 0; i < GROUP_WORDS; ++i) out.codes[i] = raw.codes.word[i];
+    out.scales[0] = out.scales[1] = half_bits(raw.d);
+    return out;
+  }
+};
+
+// A block is 11 vectors: d, dmin and 12 bytes of 6-bit scales and minima; 32 bytes with a fifth bit for each group;
+// 4 x 32 bytes with a nibble for each of two groups.
+struct Q5_K : IntegerFormat<0, true> {
+  struct Raw { uint4 header; Words<8> fifth_bits, nibbles; };
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    const int block = group / GROUPS_PER_BLOCK * 11;
+    Raw raw;
+    raw.header = planes.at<uint4>(0, block);
+    raw.fifth_bits.load(planes, block + 1);
+    raw.nibbles.load(planes, block + 3 + (group & 6));
+    return raw;
+  }
+
+  static DEVICE Unpacked unpack(const Raw& raw, int group, const uint32_t*) {
+    const int place = group & 7;
+    Unpacked out;
+#pragma unroll
+    for (int i = 0; i < GROUP_WORDS; ++i) {
+      out.codes[i] = ((raw.nibbles.word[i] >> (4 * (place & 1))) & 0x0f0f0f0fu) |
+                     (((raw.fifth_bits.word[i] >> place) & 0x01010101u) << 4);
+    }
+    const uint32_t first = byte_of(raw.header.y, place & 3), second = byte_of(raw.header.z, place & 3);
+    const uint32_t rest = byte_of(raw.header.w, place & 3);
+    const uint32_t scale = place < 4 ? first & 63 : (rest & 15) | (first >> 6 << 4);
+    const uint32_t minimum = place < 4 ? second & 63 : (rest >> 4) | (second >> 6 << 4);
+    out.scales[0] = out.scales[1] = half_bits(raw.header.x) * scale;
+    out.offset = half_bits(raw.header.x >> 16) * minimum;
+    return out;
+  }
+};
+
+struct IQ4_NL : IntegerFormat<4> {
+  struct Raw { Words<4> nibbles; uint16_t d; };
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    Raw raw;
+    raw.nibbles.load(planes, group);
+    raw.d = planes.at<uint16_t>(16, group);
+    return raw;
+  }
+
+  static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
+    const uint8_t* levels = reinterpret_cast<const uint8_t*>(codebook);
+    Unpacked out;
+#pragma unroll
+    for (int i = 0; i < GROUP_WORDS; ++i) {
+      const uint32_t nibbles = raw.nibbles.word[i % 4] >> (4 * (i / 4));
+      out.codes[i] = 0;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) out.codes[i] |= static_cast<uint32_t>(levels[(nibbles >> (8 * j)) & 15]) << (8 * j);
+    }
+    out.scales[0] = out.scales[1] = half_bits(raw.d);
+    return out;
+  }
+};
+
+// An IQ1 weight is g ± 1/8 with g in {-1, 0, 1}, so 8g ± 1 is its code. A codebook word holds g + 1 for weights 0-3 in
+// bits 3-4 of its bytes, and for weights 4-7 in bits 5-6. Adding 128 - 8 ± 1 to a byte and flipping its top bit gives
+// the code in two's complement, without a carry into the next byte.
+DEVICE void unpack_iq1(uint32_t entry, bool downwards, uint32_t* codes) {
+  const uint32_t shift = downwards ? 0x77777777u : 0x79797979u;
+  codes[0] = ((entry & 0x18181818u) + shift) ^ 0x80808080u;
+  codes[1] = (((entry >> 2) & 0x18181818u) + shift) ^ 0x80808080u;
+}
+
+DEVICE float iq1_scale(float d, uint32_t bits) { return d * (0.25f * (bits & 7) + 0.125f); }
+
+struct IQ1_S : IntegerFormat<2048> {
+  struct Raw { uint32_t low; uint16_t high, d; };
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    return {planes.at<uint32_t>(0, group), planes.at<uint16_t>(4, group),
+            planes.at<uint16_t>(6, group / GROUPS_PER_BLOCK)};
+  }
+
+  static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
+    Unpacked out;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      unpack_iq1(codebook[byte_of(raw.low, i) | (((raw.high >> (3 * i)) & 7) << 8)], raw.high >> 15, out.codes + 2 * i);
+    }
+    out.scales[0] = out.scales[1] = iq1_scale(half_bits(raw.d), raw.high >> 12);
+    return out;
+  }
+};
+
+struct IQ1_M : IntegerFormat<2048> {
+  struct Raw { uint32_t low; uint16_t high; uint2 scales; };
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    return {planes.at<uint32_t>(0, group), planes.at<uint16_t>(4, group), planes.at<uint2>(6, group / GROUPS_PER_BLOCK)};
+  }
+
+  static DEVICE Unpacked unpack(const Raw& raw, int group, const uint32_t* codebook) {
+    Unpacked out;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t nibble = raw.high >> (4 * i);
+      unpack_iq1(codebook[byte_of(raw.low, i) | ((nibble & 7) << 8)], nibble & 8, out.codes + 2 * i);
+    }
+    // Each of four 16-bit words has the 3-bit scales of two groups, under a nibble of d.
+    const uint32_t tops = __byte_perm(raw.scales.x, raw.scales.y, 0x7531) & 0xf0f0f0f0u;
+    const float d = half_bits(__byte_perm(tops >> 4 | tops >> 8, 0, 0x4420));
+    const uint32_t scales = (group & 4 ? raw.scales.y : raw.scales.x) >> (8 * (group & 2) + 6 * (group & 1));
+    out.scales[0] = iq1_scale(d, scales);
+    out.scales[1] = iq1_scale(d, scales >> 3);
+    return out;
+  }
+};
+
+// Negates the bytes whose bit is set in the low nibble of `signs`. The product spreads those bits to one a byte, and
+// since no magnitude is 0, the +1 of the two's complement never carries.
+DEVICE uint32_t with_signs(uint32_t magnitudes, uint32_t signs) {
+  const uint32_t ones = ((signs & 15) * 0x00204081u) & 0x01010101u;
+  return (magnitudes ^ (ones * 0xff)) + ones;
+}
+
+// Seven signs are stored; the eighth makes the number of minuses even.
+DEVICE uint32_t complete_signs(uint32_t stored) { return (stored & 127) | (__popc(stored & 127) << 7); }
+
+DEVICE void unpack_iq2(const uint32_t* codebook, uint32_t index, uint32_t signs, uint32_t* codes) {
+  const uint2 entry = reinterpret_cast<const uint2*>(codebook)[index];
+  codes[0] = with_signs(entry.x, signs);
+  codes[1] = with_signs(entry.y, signs >> 4);
+}
+
+DEVICE float iq2_scale(uint16_t d, uint32_t bits) { return half_bits(d) * (0.25f * (bits & 15) + 0.125f); }
+
+struct IQ2_XXS : IntegerFormat<512> {
+  struct Raw { uint2 bits; uint16_t d; };  // four indices; then 4 x 7 signs and a scale
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    return {planes.at<uint2>(0, group), planes.at<uint16_t>(8, group / GROUPS_PER_BLOCK)};
+  }
+
+  static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
+    Unpacked out;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      unpack_iq2(codebook, byte_of(raw.bits.x, i), complete_signs(raw.bits.y >> (7 * i)), out.codes + 2 * i);
+    }
+    out.scales[0] = out.scales[1] = iq2_scale(raw.d, raw.bits.y >> 28);
+    return out;
+  }
+};
+
+struct IQ2_XS : IntegerFormat<1024> {
+  struct Raw { uint2 bits; uint8_t scales; uint16_t d; };  // 4 x (a 9-bit index and 7 signs)
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    return {planes.at<uint2>(0, group), planes.at<uint8_t>(8, group), planes.at<uint16_t>(9, group / GROUPS_PER_BLOCK)};
+  }
+
+  static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
+    Unpacked out;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t bits = (i < 2 ? raw.bits.x : raw.bits.y) >> (16 * (i % 2));
+      unpack_iq2(codebook, bits & 511, complete_signs(bits >> 9), out.codes + 2 * i);
+    }
+    out.scales[0] = iq2_scale(raw.d, raw.scales);
+    out.scales[1] = iq2_scale(raw.d, raw.scales >> 4);
+    return out;
+  }
+};
+
+struct IQ2_S : IntegerFormat<2048> {
+  struct Raw { uint32_t low, signs; uint8_t high, scales; uint16_t d; };
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    return {planes.at<uint32_t>(0, group), planes.at<uint32_t>(4, group), planes.at<uint8_t>(8, group),
+            planes.at<uint8_t>(9, group), planes.at<uint16_t>(10, group / GROUPS_PER_BLOCK)};
+  }
+
+  static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
+    Unpacked out;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t index = byte_of(raw.low, i) | (((raw.high >> (2 * i)) & 3) << 8);
+      unpack_iq2(codebook, index, byte_of(raw.signs, i), out.codes + 2 * i);
+    }
+    out.scales[0] = iq2_scale(raw.d, raw.scales);
+    out.scales[1] = iq2_scale(raw.d, raw.scales >> 4);
+    return out;
+  }
+};
+
+struct IQ3_XXS : IntegerFormat<256> {
+  struct Raw { uint2 indices; uint32_t signs_and_scale; uint16_t d; };
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    return {planes.at<uint2>(0, group), planes.at<uint32_t>(8, group),
+            planes.at<uint16_t>(12, group / GROUPS_PER_BLOCK)};
+  }
+
+  static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
+    Unpacked out;
+#pragma unroll
+    for (int i = 0; i < GROUP_WORDS; ++i) {
+      const uint32_t signs = complete_signs(raw.signs_and_scale >> (7 * (i / 2))) >> (4 * (i % 2));
+      out.codes[i] = with_signs(codebook[byte_of(i < 4 ? raw.indices.x : raw.indices.y, i % 4)], signs);
+    }
+    out.scales[0] = out.scales[1] = 2.0f * iq2_scale(raw.d, raw.signs_and_scale >> 28);
+    return out;
+  }
+};
+
+// The block's own copy of the codebook: look-ups are scattered, which shared memory serves far better than L1.
+// The caller synchronises before the first look-up.
+template <class Format, int THREADS>
+DEVICE const uint32_t* stage_codebook(const uint32_t* codebook) {
+  if constexpr (Format::CODEBOOK_WORDS == 0) {
+    return nullptr;
+  } else {
+    __shared__ uint4 staged[Format::CODEBOOK_WORDS / 4];
+    for (int i = threadIdx.x; i < Format::CODEBOOK_WORDS / 4; i += THREADS) {
+      staged[i] = reinterpret_cast<const uint4*>(codebook)[i];
+    }
+    return reinterpret_cast<const uint32_t*>(staged);
+  }
+}
+
+// A group's exact weights.
+template <class Format>
+DEVICE void to_floats(const typename Format::Raw& raw, int group, const uint32_t* codebook, float (&out)[GROUP]) {
+  if constexpr (Format::INTEGER) {
+    const Unpacked unpacked = Format::unpack(raw, group, codebook);
+#pragma unroll
+    for (int i = 0; i < GROUP; ++i) {
+      out[i] = unpacked.scales[i / 16] * static_cast<int8_t>(byte_of(unpacked.codes[i / 4], i % 4));
+      if constexpr (Format::HAS_OFFSET) out[i] -= unpacked.offset;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < GROUP; ++i) out[i] = Format::value(raw, i);
+  }
+}
+
+// Writes a group's weights as FP16 to `out`, which is 16-byte aligned. Volta converts types at a quarter of its
+// arithmetic rate, so a byte b becomes a half by its bits instead: 0x6400 | (b + 128) is exactly 1152 + b.
+template <class Format>
+DEVICE void store_halves(const typename Format::Raw& raw, int group, const uint32_t* codebook, half* out) {
+  uint32_t pairs[GROUP / 2];
+  if constexpr (Format::INTEGER) {
+    const Unpacked unpacked = Format::unpack(raw, group, codebook);
+    const half2 bias = __float2half2_rn(1152.0f);
+#pragma unroll
+    for (int i = 0; i < GROUP / 2; ++i) {
+      const uint32_t biased = __byte_perm(unpacked.codes[i / 2] ^ 0x80808080u, 0x64, i % 2 ? 0x4342 : 0x4140);
+      const half2 codes = __hsub2(bit_cast<half2>(biased), bias), scale = __float2half2_rn(unpacked.scales[i / 8]);
+      if constexpr (Format::HAS_OFFSET) {
+        pairs[i] = bit_cast<uint32_t>(__hfma2(codes, scale, __float2half2_rn(-unpacked.offset)));
+      } else {
+        pairs[i] = bit_cast<uint32_t>(__hmul2(codes, scale));
+      }
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < GROUP / 2; ++i) {
+      pairs[i] = bit_cast<uint32_t>(__floats2half2_rn(Format::value(raw, 2 * i), Format::value(raw, 2 * i + 1)));
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < GROUP / VECTOR; ++i) {
+    store_vector(out + VECTOR * i, make_uint4(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]));
+  }
+}

@@ -1,0 +1,102 @@
+// score_j = Σ_h ω_h max(ι_h · κ_j, 0), on the tensor cores. The sums are FP32, as real scores pass FP16's range.
+//
+// The grid is (blocks that share the tiles of columns, tiles of tokens). A warp holds 16 keys as fragments, and reuses
+// them for the tokens of its tile. Only live columns cost anything, so one graph serves every depth.
+#include "columns.cuh"
+
+constexpr int THREADS = 256;
+constexpr int KEY_WIDTH = 128;
+constexpr int MAX_HEADS = 64;
+constexpr int TILE_COLUMNS = 128;
+constexpr int STRIDE = KEY_WIDTH + VECTOR;
+constexpr int KEY_VECTORS = KEY_WIDTH / VECTOR;
+constexpr int KEY_FRAGMENTS = KEY_WIDTH / FRAGMENT;
+static_assert(TILE_COLUMNS == THREADS / WARP * FRAGMENT);
+
+struct TokenOperands {
+  alignas(32) half queries[MAX_HEADS * STRIDE];
+  alignas(32) float weights[MAX_HEADS * FRAGMENT];  // ω_h along the whole of row h, to be loaded as a fragment
+  alignas(32) float head_sums[THREADS / WARP][FRAGMENT * FRAGMENT];
+};
+
+union ScorerShared {
+  alignas(32) half keys[TILE_COLUMNS * STRIDE];
+  TokenOperands token;
+};
+
+KERNEL(index_scores, THREADS, 2)(const half* __restrict__ queries, const float* __restrict__ weights, int heads,
+                                 float weight_scale, const half* __restrict__ keys, int64_t slot_stride, int capacity,
+                                 const int* __restrict__ positions, const int* __restrict__ slots, int tokens,
+                                 int tile_tokens, int ratio, const int* __restrict__ candidates, int block_count,
+                                 int block_size, float* out, int64_t out_stride) {
+  __shared__ ScorerShared shared;
+  const int first_token = blockIdx.y * tile_tokens, stop_token = min(first_token + tile_tokens, tokens);
+  const int padded_heads = ceil_div(heads, FRAGMENT) * FRAGMENT;
+
+  for (int first_column = blockIdx.x * TILE_COLUMNS;; first_column += gridDim.x * TILE_COLUMNS) {
+    TransposedFragment held[KEY_FRAGMENTS];
+    int held_slot = -1;
+    for (int token = first_token; token < stop_token; ++token) {
+      const Columns columns(positions[token], ratio, candidates, token, block_count, block_size);
+      if (first_column >= columns.bound()) continue;
+
+      if (candidates || slots[token] != held_slot) {
+        held_slot = slots[token];
+        __syncthreads();
+#pragma unroll 4
+        for (int item = threadIdx.x; item < TILE_COLUMNS * KEY_VECTORS; item += THREADS) {
+          const int column = item / KEY_VECTORS, entry = item % KEY_VECTORS * VECTOR;
+          // Later tokens of the tile see more rows than this one. A row not yet written spoils only its own column.
+          const int row = candidates ? columns.row(first_column + column) : first_column + column;
+          const half* key = keys + held_slot * slot_stride + static_cast<int64_t>(row) * KEY_WIDTH;
+          store_vector(shared.keys + column * STRIDE + entry,
+                       row >= 0 && row < capacity ? load_vector(key + entry) : zero_vector());
+        }
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < KEY_FRAGMENTS; ++i) {
+          wmma::load_matrix_sync(held[i], shared.keys + warp_id() * FRAGMENT * STRIDE + i * FRAGMENT, STRIDE);
+        }
+      }
+
+      __syncthreads();
+      static_assert(KEY_VECTORS == FRAGMENT);  // so one loop fills both the queries and the weights
+      for (int item = threadIdx.x; item < padded_heads * KEY_VECTORS; item += THREADS) {
+        const int head = item / KEY_VECTORS, entry = item % KEY_VECTORS * VECTOR;
+        const int64_t source = static_cast<int64_t>(token) * heads + head;
+        store_vector(shared.token.queries + head * STRIDE + entry,
+                     head < heads ? load_vector(queries + source * KEY_WIDTH + entry) : zero_vector());
+        shared.token.weights[item] = head < heads ? weights[source] * weight_scale : 0.0f;
+      }
+      __syncthreads();
+
+      SumFragment total;
+      wmma::fill_fragment(total, 0.0f);
+#pragma unroll 1
+      for (int head = 0; head < padded_heads; head += FRAGMENT) {
+        SumFragment matches, omega;
+        wmma::fill_fragment(matches, 0.0f);
+#pragma unroll
+        for (int i = 0; i < KEY_FRAGMENTS; ++i) {
+          LeftFragment query;
+          wmma::load_matrix_sync(query, shared.token.queries + head * STRIDE + i * FRAGMENT, STRIDE);
+          wmma::mma_sync(matches, query, held[i], matches);
+        }
+        wmma::load_matrix_sync(omega, shared.token.weights + head * FRAGMENT, FRAGMENT, wmma::mem_row_major);
+#pragma unroll
+        for (int i = 0; i < total.num_elements; ++i) total.x[i] = fmaf(omega.x[i], fmaxf(matches.x[i], 0.0f), total.x[i]);
+      }
+      float* head_sums = shared.token.head_sums[warp_id()];
+      wmma::store_matrix_sync(head_sums, total, FRAGMENT, wmma::mem_row_major);
+      __syncwarp();
+      const int column = first_column + warp_id() * FRAGMENT + lane_id();
+      if (lane_id() < FRAGMENT && columns.row(column) >= 0) {
+        float score = 0.0f;
+#pragma unroll
+        for (int head = 0; head < FRAGMENT; ++head) score += head_sums[head * FRAGMENT + lane_id()];
+        out[token * out_stride + column] = score;
+      }
+    }
+    if (held_slot < 0) return;  // no token reaches this far
+  }
+}

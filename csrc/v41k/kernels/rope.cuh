@@ -1,0 +1,21 @@
+// RoPE, computed on the fly. It turns the last `pairs` pairs of neighbours of a vector.
+#pragma once
+
+#include "common.cuh"
+
+struct Rotation {
+  float cos = 1.0f, sin = 0.0f;
+
+  // The angle is a rounded FP32 product, as in training. Near a million tokens it needs sincosf's full range reduction.
+  DEVICE Rotation(int position, const float* frequencies, int pairs, int column, int width) {
+    const int pair = pairs - (width - column) / 2;
+    if (pair >= 0) sincosf(__fmul_rn(static_cast<float>(position), frequencies[pair]), &sin, &cos);
+  }
+
+  DEVICE float2 operator()(float2 v) const {
+    return make_float2(fmaf(v.x, cos, -__fmul_rn(v.y, sin)), fmaf(v.x, sin, __fmul_rn(v.y, cos)));
+  }
+};
+
+DEVICE float2 load_pair(const float* from) { return *reinterpret_cast<const float2*>(from); }
+DEVICE void store_pair(half* to, float2 v) { *reinterpret_cast<half2*>(to) = __floats2half2_rn(v.x, v.y); }

@@ -1,0 +1,167 @@
+// One tile of out = x · weightᵀ on the tensor cores, with the weights dequantised on their way to shared memory.
+//
+// In each step every thread decodes one group of 32 weights, so ROWS x DEPTH is the same for all tile shapes. While the
+// warps multiply one step, the next step's bytes are on their way to registers.
+#pragma once
+
+#include "formats.cuh"
+
+constexpr int THREADS = 256;
+constexpr int WARPS = THREADS / WARP;
+
+// The warps form a grid over tokens, weight rows and depth. A token's result does not depend on its place in the tile
+// or on the other tokens, and tiles that do not split the depth give the same bits as each other.
+template <int TOKENS_, int ROWS_, int TOKEN_WARPS_, int ROW_WARPS_>
+struct Tile {
+  static constexpr int TOKENS = TOKENS_, ROWS = ROWS_, DEPTH = THREADS * GROUP / ROWS;
+  static constexpr int TOKEN_WARPS = TOKEN_WARPS_, ROW_WARPS = ROW_WARPS_, DEPTH_WARPS = WARPS / TOKEN_WARPS / ROW_WARPS;
+  static constexpr int STRIDE = DEPTH + VECTOR;  // the padding puts neighbouring rows in different banks
+
+  struct Operands {
+    alignas(32) half x[TOKENS * STRIDE];
+    alignas(32) half weights[ROWS * STRIDE];
+  };
+
+  struct Shared {
+    union {
+      Operands operands;
+      alignas(32) float results[WARPS][FRAGMENT * FRAGMENT];
+    };
+    int x_rows[TOKENS];  // the caller fills these two for its `tokens`
+    int out_rows[TOKENS];
+  };
+};
+
+constexpr int GEMV_TOKENS = 16;
+constexpr int GEMV_ROWS = 16;
+constexpr int SMALL_TOKENS = 32;
+constexpr int LARGE_TOKENS = 128;
+constexpr int GEMM_ROWS = 128;
+
+using GemvTile = Tile<GEMV_TOKENS, GEMV_ROWS, 1, 1>;  // few rows a block, so that a small matrix still fills the card
+using SmallTile = Tile<SMALL_TOKENS, GEMM_ROWS, 1, 8>;
+using LargeTile = Tile<LARGE_TOKENS, GEMM_ROWS, 2, 4>;
+
+struct TileWeights {
+  Planes planes;
+  const uint32_t* codebook;
+  int groups_per_row;
+  int first_row, rows;  // of the matrix: the tile's first, and how many there are from it on
+};
+
+// Column c of the weights meets x[c - first_input]. Columns outside the `inputs` meet zeros.
+struct TileInput {
+  const half* x;
+  int stride, first_input, inputs;
+};
+
+// Calls `store(out row, weight row within the tile, sum)` for each result. `shared` may be refilled on return.
+template <class T, class Format, class Store>
+DEVICE void multiply_tile(typename T::Shared& shared, const TileInput& input, int tokens, const TileWeights& weights,
+                          Store store) {
+  constexpr int STEP_GROUPS = T::DEPTH / GROUP, STEP_VECTORS = T::DEPTH / VECTOR;
+  constexpr int X_VECTORS = T::TOKENS * STEP_VECTORS / THREADS;
+  constexpr int TOKEN_FRAGMENTS = T::TOKENS / FRAGMENT / T::TOKEN_WARPS;
+  constexpr int ROW_FRAGMENTS = T::ROWS / FRAGMENT / T::ROW_WARPS;
+
+  // Eight neighbouring threads take 4 rows x 2 groups, so that their 16-byte stores fall in different banks.
+  const int own_row = threadIdx.x / 2 % 4 + threadIdx.x / (4 * STEP_GROUPS) * 4;
+  const int own_group = threadIdx.x % 2 + threadIdx.x / 8 % (STEP_GROUPS / 2) * 2;
+  // Past an edge a thread decodes the last row or group again; those products are dropped, or meet zeros.
+  const int row_start = (weights.first_row + min(own_row, weights.rows - 1)) * weights.groups_per_row;
+  const auto group_at = [&](int step) {
+    return row_start + min(step * STEP_GROUPS + own_group, weights.groups_per_row - 1);
+  };
+  const int own_vector = threadIdx.x % STEP_VECTORS;
+  const auto own_token = [](int i) { return static_cast<int>(threadIdx.x + i * THREADS) / STEP_VECTORS; };
+
+  typename Format::Raw raw;
+  uint4 x[X_VECTORS];
+  const auto fetch = [&](int step) {
+    raw = Format::load(weights.planes, group_at(step));
+    const int column = step * T::DEPTH + own_vector * VECTOR - input.first_input;
+#pragma unroll
+    for (int i = 0; i < X_VECTORS; ++i) {
+      x[i] = zero_vector();
+      if (own_token(i) < tokens && column >= 0 && column < input.inputs) {
+        x[i] = load_vector(input.x + static_cast<int64_t>(shared.x_rows[own_token(i)]) * input.stride + column);
+      }
+    }
+  };
+
+  const int row_warp = warp_id() % T::ROW_WARPS, token_warp = warp_id() / T::ROW_WARPS % T::TOKEN_WARPS;
+  const int depth_warp = warp_id() / (T::ROW_WARPS * T::TOKEN_WARPS);
+  // Token fragments alternate between the warps, so that a part-filled tile still keeps all of them busy.
+  const auto first_token = [&](int i) { return (i * T::TOKEN_WARPS + token_warp) * FRAGMENT; };
+  const auto first_row = [&](int j) { return (row_warp * ROW_FRAGMENTS + j) * FRAGMENT; };
+
+  SumFragment sums[TOKEN_FRAGMENTS][ROW_FRAGMENTS];
+#pragma unroll
+  for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
+#pragma unroll
+    for (int j = 0; j < ROW_FRAGMENTS; ++j) wmma::fill_fragment(sums[i][j], 0.0f);
+  }
+
+  __syncthreads();  // the row lists and the codebook are in place
+  const int steps = ceil_div(weights.groups_per_row, STEP_GROUPS);
+  fetch(0);
+  for (int step = 0; step < steps; ++step) {
+    store_halves<Format>(raw, group_at(step), weights.codebook,
+                         shared.operands.weights + own_row * T::STRIDE + own_group * GROUP);
+#pragma unroll
+    for (int i = 0; i < X_VECTORS; ++i) {
+      if (step == 0 || own_token(i) < tokens) {
+        store_vector(shared.operands.x + own_token(i) * T::STRIDE + own_vector * VECTOR, x[i]);
+      }
+    }
+    __syncthreads();
+    if (step + 1 < steps) fetch(step + 1);
+#pragma unroll
+    for (int slice = 0; slice < T::DEPTH / FRAGMENT / T::DEPTH_WARPS; ++slice) {
+      const int depth = (slice * T::DEPTH_WARPS + depth_warp) * FRAGMENT;
+      TransposedFragment right[ROW_FRAGMENTS];
+#pragma unroll
+      for (int j = 0; j < ROW_FRAGMENTS; ++j) {
+        wmma::load_matrix_sync(right[j], shared.operands.weights + first_row(j) * T::STRIDE + depth, T::STRIDE);
+      }
+#pragma unroll
+      for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
+        if (T::TOKENS > FRAGMENT && first_token(i) >= tokens) continue;
+        LeftFragment left;
+        wmma::load_matrix_sync(left, shared.operands.x + first_token(i) * T::STRIDE + depth, T::STRIDE);
+#pragma unroll
+        for (int j = 0; j < ROW_FRAGMENTS; ++j) wmma::mma_sync(sums[i][j], left, right[j], sums[i][j]);
+      }
+    }
+    __syncthreads();
+  }
+
+  float* results = shared.results[warp_id()];
+  if constexpr (T::DEPTH_WARPS > 1) {
+    static_assert(T::DEPTH_WARPS == WARPS && T::TOKENS * T::ROWS == THREADS);
+    wmma::store_matrix_sync(results, sums[0][0], FRAGMENT, wmma::mem_row_major);
+    __syncthreads();
+    float sum = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) sum += shared.results[warp][threadIdx.x];
+    const int token = threadIdx.x / FRAGMENT, row = threadIdx.x % FRAGMENT;
+    if (token < tokens && row < weights.rows) store(shared.out_rows[token], row, sum);
+  } else {
+#pragma unroll
+    for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
+      if (first_token(i) >= tokens) continue;
+#pragma unroll
+      for (int j = 0; j < ROW_FRAGMENTS; ++j) {
+        wmma::store_matrix_sync(results, sums[i][j], FRAGMENT, wmma::mem_row_major);
+        __syncwarp();
+#pragma unroll 2
+        for (int item = lane_id(); item < FRAGMENT * FRAGMENT; item += WARP) {
+          const int token = first_token(i) + item / FRAGMENT, row = first_row(j) + item % FRAGMENT;
+          if (token < tokens && row < weights.rows) store(shared.out_rows[token], row, results[item]);
+        }
+        __syncwarp();
+      }
+    }
+  }
+  __syncthreads();
+}

@@ -1,0 +1,142 @@
+// Exact top-k, a block for each token. A radix search finds the k-th best key; then the winners are written in order.
+// Of equal scores the lower index wins. Atomics only count, so every rank arrives at the same selection.
+#include "columns.cuh"
+
+constexpr int THREADS = 512;
+constexpr int WARPS = THREADS / WARP;
+constexpr int DIGIT_BITS = 11;
+constexpr int BINS = 1 << DIGIT_BITS;
+constexpr int BINS_PER_THREAD = BINS / THREADS;
+constexpr int BATCH = 4;  // loads in flight for each thread
+
+// The winners are the keys above `key`, and the first `ties` equal to it.
+struct Threshold {
+  uint32_t key;
+  int ties;
+};
+
+// The sum of `warp_total` over the warps before this one.
+DEVICE int earlier_warps(int warp_total) {
+  __shared__ int totals[WARPS];
+  __syncthreads();
+  if (lane_id() == WARP - 1) totals[warp_id()] = warp_total;
+  __syncthreads();
+  int sum = 0;
+  for (int warp = 0; warp < warp_id(); ++warp) sum += totals[warp];
+  return sum;
+}
+
+DEVICE int lanes_running_sum(int v) {
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const int earlier = __shfl_up_sync(ALL_LANES, v, distance);
+    if (lane_id() >= distance) v += earlier;
+  }
+  return v;
+}
+
+template <class Key>
+DEVICE Threshold find_threshold(int count, int k, Key key_of) {
+  __shared__ int histogram[BINS];
+  __shared__ Threshold found;
+  Threshold threshold{0, k};
+  for (int undecided = 32; undecided > 0; undecided -= DIGIT_BITS) {
+    const int shift = max(undecided - DIGIT_BITS, 0);
+    const uint32_t decided = undecided == 32 ? 0u : ~0u << undecided;
+    for (int bin = threadIdx.x; bin < BINS; bin += THREADS) histogram[bin] = 0;
+    __syncthreads();
+    for (int first = threadIdx.x; first < count; first += BATCH * THREADS) {
+      uint32_t keys[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) keys[i] = first + i * THREADS < count ? key_of(first + i * THREADS) : 0;
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        if (first + i * THREADS < count && (keys[i] & decided) == threshold.key) {
+          atomicAdd(&histogram[(keys[i] & ~decided) >> shift], 1);
+        }
+      }
+    }
+    __syncthreads();
+
+    // From the highest bin down, until they hold as many keys as are still wanted.
+    const int highest = BINS - 1 - threadIdx.x * BINS_PER_THREAD;
+    int own = 0;
+    for (int i = 0; i < BINS_PER_THREAD; ++i) own += histogram[highest - i];
+    const int running = lanes_running_sum(own);
+    int above = earlier_warps(running) + running - own;
+    for (int bin = highest; bin > highest - BINS_PER_THREAD; above += histogram[bin--]) {
+      if (above < threshold.ties && threshold.ties <= above + histogram[bin]) {
+        found = {threshold.key | static_cast<uint32_t>(bin) << shift, threshold.ties - above};
+      }
+    }
+    __syncthreads();
+    threshold = found;
+  }
+  return threshold;
+}
+
+// Writes `label_of` the k best of `count` items to `out`, padded with -1. An item whose key is 0 is never chosen.
+template <class Key, class Label>
+DEVICE void write_best(int count, int k, Key key_of, Label label_of, int* out) {
+  Threshold threshold = count > k ? find_threshold(count, k, key_of) : Threshold{0, 0};
+  if (threshold.key == 0) threshold.ties = 0;
+
+  // Each warp takes a run of items: it counts its winners, and then knows where to write them.
+  const int run = ceil_div(count, THREADS) * WARP, start = warp_id() * run, stop = min(start + run, count);
+  int above = 0, equal = 0;
+#pragma unroll 4
+  for (int item = start + lane_id(); item < stop; item += WARP) {
+    const uint32_t key = key_of(item);
+    above += key > threshold.key;
+    equal += key == threshold.key;
+  }
+  above = earlier_warps(lanes_running_sum(above));
+  equal = earlier_warps(lanes_running_sum(equal));
+
+  const uint32_t earlier_lanes = (1u << lane_id()) - 1;
+  for (int first = start + lane_id(); first - lane_id() < stop; first += BATCH * WARP) {
+    uint32_t keys[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) keys[i] = first + i * WARP < stop ? key_of(first + i * WARP) : 0;
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const uint32_t lanes_above = __ballot_sync(ALL_LANES, keys[i] > threshold.key);
+      const uint32_t lanes_equal = __ballot_sync(ALL_LANES, keys[i] == threshold.key);
+      const int equal_before = equal + __popc(lanes_equal & earlier_lanes);
+      if (keys[i] > threshold.key || (keys[i] == threshold.key && equal_before < threshold.ties)) {
+        out[above + __popc(lanes_above & earlier_lanes) + min(equal_before, threshold.ties)] = label_of(first + i * WARP);
+      }
+      above += __popc(lanes_above);
+      equal += __popc(lanes_equal);
+    }
+  }
+  if (warp_id() == WARPS - 1) {  // its counts now cover all items
+    for (int place = above + min(equal, threshold.ties) + lane_id(); place < k; place += WARP) out[place] = -1;
+  }
+}
+
+KERNEL(pick_candidates, THREADS, 1)(const float* __restrict__ scores, int64_t scores_stride,
+                                    const int* __restrict__ positions, int ratio, int block_count, int block_size,
+                                    int* out) {
+  const int64_t token = blockIdx.x;
+  const int blocks = ceil_div((positions[token] + 1) / ratio, block_size);
+  scores += token * scores_stride;
+  const auto key_of = [&](int block) {
+    if (block == blocks - 1) return ~0u;  // the newest, and the only one that may be partial
+    float best = -infinity();
+#pragma unroll 8
+    for (int i = 0; i < block_size; ++i) best = fmaxf(best, scores[block * block_size + i]);
+    return ordered_key(best);
+  };
+  write_best(blocks, block_count, key_of, [](int block) { return block; }, out + token * block_count);
+}
+
+KERNEL(select_rows, THREADS, 1)(const float* __restrict__ scores, int64_t scores_stride,
+                                const int* __restrict__ positions, int ratio, const int* __restrict__ candidates,
+                                int block_count, int block_size, int k, int* out) {
+  const int64_t token = blockIdx.x;
+  const Columns columns(positions[token], ratio, candidates, token, block_count, block_size);
+  scores += token * scores_stride;
+  const auto key_of = [&](int column) { return columns.row(column) < 0 ? 0u : ordered_key(scores[column]); };
+  write_best(columns.bound(), k, key_of, [&](int column) { return columns.row(column); }, out + token * k);
+}

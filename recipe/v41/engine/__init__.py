@@ -1,0 +1,1 @@
+"""One rank's step: prefill chunks, decode rounds and sampling."""

@@ -1,0 +1,1 @@
+"""The forward pass, as docs/model.md states it."""

@@ -1,0 +1,139 @@
+"""From a checkpoint's tensors to one rank's weights."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from v41.checkpoint.geometry import Geometry
+from v41.checkpoint.reader import RankReader
+from v41.checkpoint.slices import TensorSlice
+from v41.memory.experts import ExpertStore
+from v41.model.rope import compressed_frequencies, window_frequencies
+from v41.model.weights import (
+    AttentionWeights,
+    CompressorWeights,
+    EngramWeights,
+    IndexerWeights,
+    LayerWeights,
+    ModelWeights,
+    MoeWeights,
+)
+from v41.ops.matrix import ExpertLayout, Layout, Matrix, RoutedExperts
+from v41.ops.operands import Experts, Mixer
+
+EXPERT_BATCH_BYTES = 64 << 20
+
+
+class WeightLoader:
+    """On the meta device nothing is read: the weights have their shapes and sizes, and no values."""
+
+    def __init__(self, reader: RankReader, geometry: Geometry, device: torch.device) -> None:
+        self._reader = reader
+        self._geometry = geometry
+        self._device = device
+        self._reads = device.type != "meta"
+        self.dense_bytes = 0
+        self.store = ExpertStore(expert_layouts(reader.slices, geometry), geometry.experts, device)
+
+    def load(self) -> ModelWeights:
+        head = self._reader.slices["output.weight"]
+        return ModelWeights(
+            vocabulary=head.rows,
+            embed=self._matrix("token_embd.weight"),
+            layers=tuple(self._layer(layer) for layer in range(self._geometry.layers)),
+            norm=self._floats("output_norm.weight"),
+            head=self._matrix("output.weight"),
+        )
+
+    def _layer(self, layer: int) -> LayerWeights:
+        def floats(name: str) -> Tensor:
+            return self._floats(f"blk.{layer}.{name}.weight")
+
+        def matrix(name: str) -> Matrix:
+            return self._matrix(f"blk.{layer}.{name}.weight")
+
+        def mixer(sublayer: str) -> Mixer:
+            fn, base, scale = (floats(f"hc_{sublayer}_{part}") for part in ("fn", "base", "scale"))
+            return Mixer(fn, base, scale, floats(f"{sublayer}_norm"))
+
+        geometry = self._geometry
+        ratio = geometry.compress_ratios[layer]
+        engram = compressor = indexer = None
+        if layer in geometry.engram_layers:
+            engram = EngramWeights(wkv=matrix("engram_kv"), gate=floats("engram_gate"))
+        if layer in geometry.kv_source_layers:
+            compressor = CompressorWeights(
+                wkv=matrix("attn_compressor_kv"),
+                wgate=matrix("attn_compressor_gate") if ratio == 2 else None,
+                norm=floats("attn_compressor_norm"),
+                index_wk=matrix("indexer.attn_k"),
+                index_k_norm=floats("indexer.k_norm"),
+            )
+        if layer in geometry.index_source_layers:
+            indexer = IndexerWeights(wq_b=matrix("indexer.attn_q_b"), weights_proj=matrix("indexer.proj"))
+        attention = AttentionWeights(
+            frequencies=(compressed_frequencies if ratio else window_frequencies)(geometry).to(self._device),
+            wq_a=matrix("attn_q_a"),
+            q_norm=floats("attn_q_a_norm"),
+            wq_b=matrix("attn_q_b"),
+            wkv=matrix("attn_kv"),
+            kv_norm=floats("attn_kv_a_norm"),
+            sinks=floats("attn_sinks"),
+            wo_a=matrix("attn_output_a"),
+            wo_b=matrix("attn_output_b"),
+            compressor=compressor,
+            indexer=indexer,
+        )
+        shared = (matrix(f"ffn_{part}_shexp") for part in ("gate", "up", "down"))
+        moe = MoeWeights(
+            router=matrix("ffn_gate_inp"),
+            router_bias=self._floats(f"blk.{layer}.exp_probs_b.bias"),
+            experts=Experts(self._routed_experts(layer), *shared),
+        )
+        return LayerWeights(engram, mixer("attn"), attention, mixer("ffn"), moe)
+
+    def _routed_experts(self, layer: int) -> RoutedExperts:
+        routed = self.store.layers[layer]
+        if self._reads:
+            experts = range(self._geometry.experts)
+            step = max(1, EXPERT_BATCH_BYTES // routed.layout.nbytes)
+            for batch in (experts[start : start + step] for start in experts[::step]):
+                parts = (self._reader.experts(name, batch) for name in _expert_names(layer))
+                self.store.fill(layer, batch, *(torch.from_numpy(part.data) for part in parts))
+        return routed
+
+    def _floats(self, name: str) -> Tensor:
+        part = self._reader.slices[name]
+        shape = (len(part.rows), len(part.columns))[-len(part.tensor.shape) :]
+        values = torch.empty(shape, dtype=torch.float32, device=self._device)
+        if self._reads:
+            values.copy_(torch.from_numpy(self._reader.floats(name)))
+        self.dense_bytes += values.nbytes
+        return values
+
+    def _matrix(self, name: str) -> Matrix:
+        part = self._reader.slices[name]
+        layout = _layout(part)
+        data = torch.empty(layout.nbytes, dtype=torch.uint8, device=self._device)
+        if self._reads:
+            layout.pack(torch.from_numpy(self._reader.matrix(name).data), data)
+        self.dense_bytes += layout.nbytes
+        first = part.columns.start - part.stored_columns.start
+        return Matrix(layout, data, range(first, first + len(part.columns)))
+
+
+def expert_layouts(slices: Mapping[str, TensorSlice], geometry: Geometry) -> list[ExpertLayout]:
+    layouts = []
+    for layer in range(geometry.layers):
+        gate, up, down = (_layout(slices[name]) for name in _expert_names(layer))
+        layouts.append(ExpertLayout(Layout(gate.type, gate.rows + up.rows, gate.columns), down))
+    return layouts
+
+
+def _expert_names(layer: int) -> list[str]:
+    return [f"blk.{layer}.ffn_{part}_exps.weight" for part in ("gate", "up", "down")]
+
+
+def _layout(part: TensorSlice) -> Layout:
+    return Layout(part.tensor.type, len(part.rows), len(part.stored_columns))

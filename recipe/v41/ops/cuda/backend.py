@@ -1,0 +1,48 @@
+"""The cuda backend, and the shapes that its kernels take."""
+
+from v41.checkpoint.geometry import Geometry
+from v41.errors import InputError
+from v41.ops.cuda.attention import AttentionOps
+from v41.ops.cuda.indexer import IndexerOps
+from v41.ops.cuda.moe import MoeOps
+from v41.ops.cuda.rows import RowOps
+from v41.ops.cuda.stream import StreamOps
+from v41.ops.toolchain.sources import kernel_table
+
+
+class CudaOps(StreamOps, RowOps, IndexerOps, AttentionOps, MoeOps):
+    """Every op as v41k kernels. Nothing here waits for the GPU or allocates, so a pass can be captured."""
+
+
+def check_geometry(geometry: Geometry) -> None:
+    """Refuses a model whose shapes the kernels do not cover."""
+    kernels = kernel_table()
+    scorer, router = kernels["index_scores"].constants, kernels["route"].constants
+    group = kernels["linear_gemv_q8_0"].constants["GROUP"]
+    required = {
+        "attention head size": (geometry.head_dim, kernels["attend"].constants["WIDTH"]),
+        "index head size": (geometry.index_head_dim, scorer["KEY_WIDTH"]),
+    }
+    bounded = {
+        "number of index heads": (geometry.index_heads, scorer["MAX_HEADS"]),
+        "number of experts": (geometry.experts, router["MAX_EXPERTS"]),
+        "number of experts for a token": (geometry.experts_per_token, router["WARP"]),
+    }
+    matrix_inputs = {
+        "hidden size": geometry.hidden_size,
+        "query rank": geometry.query_rank,
+        "output rank": geometry.output_rank,
+        "expert width": geometry.expert_width,
+        "Engram head size": geometry.engram_head_dim,
+    }
+    problems = [
+        *(f"its {name} is {found}, not {value}" for name, (found, value) in required.items() if found != value),
+        *(f"its {name} is {found}, above {most}" for name, (found, most) in bounded.items() if found > most),
+        *(
+            f"its {name} is {found}, not a multiple of {group}"
+            for name, found in matrix_inputs.items()
+            if found % group
+        ),
+    ]
+    if problems:
+        raise InputError(f"the CUDA kernels cannot run this model: {'; '.join(problems)}. It runs with --device cpu")

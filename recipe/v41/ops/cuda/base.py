@@ -1,0 +1,55 @@
+"""What all the kernel wrappers share."""
+
+import torch
+from torch import Tensor
+
+from v41.checkpoint.geometry import Geometry
+from v41.memory.workspace import Workspace
+from v41.ops.cuda.codebooks import device_codebooks
+from v41.ops.interface import Ops
+from v41.ops.toolchain.launcher import Launcher
+
+VECTOR_BYTES = 16
+
+
+class KernelOps(Ops):
+    wide = torch.float32
+
+    def __init__(self, geometry: Geometry, launcher: Launcher, workspace: Workspace) -> None:
+        self.geometry = geometry
+        self.launcher = launcher
+        self.workspace = workspace
+        self._codebooks = device_codebooks(launcher.device)
+
+    def _wide(self, *shape: int) -> Tensor:
+        return self.workspace.take(shape, torch.float32)
+
+    def _narrow(self, *shape: int) -> Tensor:
+        return self.workspace.take(shape, torch.float16)
+
+    def _integers(self, *shape: int) -> Tensor:
+        return self.workspace.take(shape, torch.int32)
+
+    def _blocks(self, count: int, kernel: str, tile: str = "THREADS") -> int:
+        """How many of the kernel's tiles cover `count`."""
+        return -(-count // self.launcher.constant(kernel, tile))
+
+
+def packed(tensor: Tensor, *shape: int) -> Tensor:
+    """`tensor`, once it is known to have that shape and no gaps. The launcher checks its dtype and device."""
+    if tensor.shape != shape or not tensor.is_contiguous():
+        raise ValueError(f"expected a contiguous {shape}; got {tuple(tensor.shape)} with strides {tensor.stride()}")
+    return tensor
+
+
+def vectors(tensor: Tensor, *shape: int) -> Tensor:
+    """As `packed`, for a tensor that is accessed 16 bytes at a time."""
+    if tensor.data_ptr() % VECTOR_BYTES:
+        raise ValueError(f"a tensor of shape {tuple(tensor.shape)} is not aligned to {VECTOR_BYTES} bytes")
+    return packed(tensor, *shape)
+
+
+def cache_rows(cache: Tensor, width: int) -> Tensor:
+    """`cache` [slots, capacity, width], whose slots may lie any distance apart."""
+    vectors(cache[0], cache.shape[1], width)
+    return cache

@@ -1,0 +1,19 @@
+"""The IQ codebooks in the form that `formats.cuh` looks them up in."""
+
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+from v41.ops.codebooks import CODEBOOK_TYPES, codebook
+
+
+def device_codebooks(device: torch.device) -> dict[Type, Tensor]:
+    return {weight_type: _words(weight_type).to(device) for weight_type in CODEBOOK_TYPES}
+
+
+def _words(weight_type: Type) -> Tensor:
+    entries = codebook(weight_type)
+    if weight_type in (Type.IQ1_S, Type.IQ1_M):  # two weights to a byte: see unpack_iq1
+        entries = (entries[:, :4] + 1) << 3 | (entries[:, 4:] + 1) << 5
+    return torch.from_numpy(np.ascontiguousarray(entries).reshape(-1).view(np.uint32))

@@ -1,0 +1,84 @@
+"""Norm, RoPE, rounding and pooling: rows.cu."""
+
+from torch import Tensor
+
+from v41.ops.cuda.base import KernelOps, cache_rows, packed, vectors
+from v41.ops.operands import Rounding, Rows
+
+
+class RowOps(KernelOps):
+    def rms_norm(self, x: Tensor, norm: Tensor) -> Tensor:
+        tokens, width = x.shape
+        out = self._narrow(tokens, width)
+        self.launcher.launch(
+            "rms_norm",
+            (tokens,),
+            x=packed(x, tokens, width),
+            norm=packed(norm, width),
+            width=width,
+            eps=self.geometry.norm_eps,
+            out=out,
+        )
+        return out
+
+    def rotate(self, x: Tensor, rows: Rows, frequencies: Tensor, rounding: Rounding) -> Tensor:
+        tokens, heads, width = x.shape
+        out = self._narrow(tokens, heads, width)
+        self.launcher.launch(
+            "rotate",
+            (tokens, self._blocks(heads * width, "rotate", "BLOCK_COLUMNS")),
+            x=vectors(x, len(rows), heads, self._whole_warps(width)),
+            positions=rows.positions,
+            frequencies=frequencies,
+            pairs=len(frequencies),
+            heads=heads,
+            width=width,
+            rounding=int(rounding),
+            out=out,
+        )
+        return out
+
+    def store_rows(
+        self, cache: Tensor, x: Tensor, norm: Tensor, rows: Rows, ratio: int, frequencies: Tensor, rounding: Rounding
+    ) -> None:
+        width = self._whole_warps(x.shape[1])
+        self.launcher.launch(
+            "store_rows",
+            (len(rows),),
+            x=packed(x, len(rows), width),
+            norm=packed(norm, width),
+            width=width,
+            eps=self.geometry.norm_eps,
+            positions=rows.positions,
+            slots=rows.slots,
+            ratio=ratio,
+            frequencies=frequencies,
+            pairs=len(frequencies),
+            rounding=int(rounding),
+            cache=cache_rows(cache, width),
+            slot_stride=cache.stride(0),
+            capacity=cache.shape[1],
+        )
+
+    def pool_pairs(self, values: Tensor, gates: Tensor, rows: Rows, waiting: Tensor) -> Tensor:
+        tokens, width = len(rows), values.shape[1]
+        slots, capacity, *_ = waiting.shape
+        out = self._wide(tokens, width)
+        operands: dict[str, Tensor | int] = {
+            "values": packed(values, tokens, width),
+            "gates": packed(gates, tokens, width),
+            "width": width,
+            "positions": rows.positions,
+            "slots": rows.slots,
+            "waiting": packed(waiting, slots, capacity, 2, width),
+            "capacity": capacity,
+        }
+        self.launcher.launch("pool_pairs", (tokens,), **operands, out=out)
+        self.launcher.launch("keep_waiting", (tokens,), **operands)
+        return out
+
+    def _whole_warps(self, width: int) -> int:
+        step = self.launcher.constant("rotate", "WARP_COLUMNS")
+        if width % step:
+            raise ValueError(f"vectors to rotate must have a multiple of {step} entries, not {width}")
+        return width
