@@ -13,21 +13,31 @@ from v41.ops.reference.backend import ReferenceOps
 from v41.settings.switches import Switches
 
 CPU = torch.device("cpu")
+ALONE = LoopbackGroup(CPU)
 MAX_LENGTH = 2048
 
 
-def reference_engine(checkpoint, chunk=MAX_LENGTH, wide=torch.float32, device=CPU, length=MAX_LENGTH, **switches):
-    ops = ReferenceOps(checkpoint.geometry, device, wide)
-    return Engine(
-        checkpoint, LoopbackGroup(device), ops, max_model_len=length, chunk=chunk, switches=Switches(**switches)
-    )
+def reference_engine(checkpoint, chunk=MAX_LENGTH, wide=torch.float32, group=ALONE, length=MAX_LENGTH, **switches):
+    ops = ReferenceOps(checkpoint.geometry, group.device, wide)
+    return Engine(checkpoint, group, ops, max_model_len=length, chunk=chunk, switches=Switches(**switches))
 
 
-def shim_engine(checkpoint, chunk):
-    """The cuda backend on the CPU, with exactly the workspace that a GPU would get, full of NaN."""
-    size = gpu_footprint(checkpoint, 0, 1, MAX_LENGTH, chunk)["workspace"]
+def shim_engine(checkpoint, chunk, group=ALONE):
+    """The cuda backend on the CPU, with exactly the workspace that a GPU would get. All unwritten memory is NaN."""
+    size = gpu_footprint(checkpoint, group.rank, group.world_size, MAX_LENGTH, chunk)["workspace"]
     ops = CudaOps(checkpoint.geometry, ShimLauncher(), StackWorkspace(torch.full((size,), 0xFF, dtype=torch.uint8)))
-    return Engine(checkpoint, LoopbackGroup(CPU), ops, max_model_len=MAX_LENGTH, chunk=chunk, switches=Switches())
+    return poison_kv(Engine(checkpoint, group, ops, max_model_len=MAX_LENGTH, chunk=chunk, switches=Switches()))
+
+
+def poison_kv(engine):
+    kv = engine.model.kv
+    for cache in [*kv.rings, *(cache for source in kv.sources.values() for cache in vars(source).values())]:
+        cache.fill_(torch.nan)
+    return engine
+
+
+def random_tokens(checkpoint, count, seed=0):
+    return np.random.default_rng(seed).integers(checkpoint.geometry.vocab_size, size=count).tolist()
 
 
 def prompt_logits(engine, tokens, chunk, logits_from=0):

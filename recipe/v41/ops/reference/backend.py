@@ -123,12 +123,11 @@ class ReferenceOps(Ops):
     ) -> None:
         _, heads, width = queries.shape
         columns, live = self._columns(rows, ratio, candidates)
-        for tile in _tiles(len(rows), columns.shape[1] * width):
-            slots = rows.slots[tile]
-            if candidates is None and slots[0] == slots[-1]:
-                tile_keys = keys[slots[0], : columns.shape[1]]
-            else:
-                tile_keys = keys[slots[:, None], columns[tile]]
+        same_keys = candidates is None and bool(rows.slots[0] == rows.slots[-1])
+        for tile in _tiles(len(rows), columns.shape[1] * (heads if same_keys else width)):
+            tile_keys = (
+                keys[rows.slots[0], : columns.shape[1]] if same_keys else keys[rows.slots[tile, None], columns[tile]]
+            )
             matches = (queries[tile].to(self.wide) @ tile_keys.to(self.wide).mT).relu()
             scores = (weights[tile, :, None] / math.sqrt(width * heads) * matches).sum(1)
             written = out[tile, : columns.shape[1]]
