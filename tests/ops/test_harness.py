@@ -194,7 +194,7 @@ def test_ties_rounded_away_from_zero(rounding, monkeypatch):
             patch.setattr(roundings.torch, "round", lambda v: (v + 0.5 * v.sign()).trunc())
             return ReferenceOps.rotate(self, **operands)
 
-    assert "differ" in problems(RoundTies(heads=63, rounding=rounding, ties=True), rotate=rotate)
+    assert "differ" in problems(RoundTies(heads=63, rounding=rounding), rotate=rotate)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from v41.settings.gpus import find_gpus
 
 _CODE = {Target.SM_70: "sm_70 cubin", Target.COMPUTE_70: "compute_70 PTX"}
 _MILLISECOND = 1e-3
+_CAPTURE_ROOM_BYTES = 1 << 30
 
 
 class GpuRig(Rig):
@@ -35,9 +37,12 @@ class GpuRig(Rig):
         return CudaOps(geometry, self._launcher, workspace)
 
     def capture(self, run: Callable[[], Result]) -> Callable[[], Result]:
-        # Not torch.cuda.graph, which empties the allocator's cache each time and so would slow every later case.
-        graph = torch.cuda.CUDAGraph()
+        # A capture cannot use or free what the allocator has cached. torch.cuda.graph therefore empties that cache
+        # every time, which hundreds of small cases would pay for.
         torch.cuda.synchronize(self.device)
+        if torch.cuda.mem_get_info(self.device)[0] < _CAPTURE_ROOM_BYTES:
+            torch.cuda.empty_cache()
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capture_stream):
             graph.capture_begin()
             try:
@@ -52,7 +57,7 @@ class GpuRig(Rig):
         return replay
 
     def seconds(self, replay: Callable[[], object], samples: int) -> list[float]:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]  # type: ignore[no-untyped-call]
+        events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]  # type: ignore[no-untyped-call]
         for event in events:  # the first replay is not timed, and lets the host get ahead of the GPU
             replay()
             event.record()

@@ -73,7 +73,7 @@ class Rounded(Rule):
     step: float  # the widest gap between codes, as a share of the block's largest value
 
     def _compare(self, got: Tensor, want: Tensor, written: Tensor) -> str | None:
-        got, want = (each.to(got.dtype).float().unflatten(-1, (-1, self.block)) for each in (got, want))
+        got, want = (torch.unflatten(each.to(got.dtype).float(), -1, (-1, self.block)) for each in (got, want))
         errors = (got - want).abs_()
         largest = torch.maximum(got.abs(), want.abs()).amax(-1, keepdim=True)
         leaps = errors > self.step * largest

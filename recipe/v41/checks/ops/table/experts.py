@@ -163,7 +163,7 @@ class _ExpertsCase(_MoeCase):
         room = _FAR_ARENA_BYTES // (held + 1) if self.far else layout.nbytes
         stride = (room // MATRIX_ALIGNMENT + 1) * MATRIX_ALIGNMENT
         arena = torch.full((held + 1, stride), _NAN_BYTE, dtype=torch.uint8, device=draw.device)
-        for batch in arena[1:].split(_PACKED_AT_ONCE):
+        for batch in torch.split(arena[1:], _PACKED_AT_ONCE):
             for part, offset in ((layout.gate_up, 0), (layout.down, layout.down_offset)):
                 part.pack(draw.blocks(part, gain / math.sqrt(part.columns), len(batch)), batch[:, offset:])
 

@@ -142,6 +142,11 @@ class Embed(_MatrixCase):
         tokens[: len(edges)] = tokens.new_tensor(edges)
         return {"table": draw.matrix(self.layout), "tokens": tokens, "first_token": first}
 
+    def copies(self, operands: Operands, count: int) -> list[Operands]:
+        """A call reads little of the table, so it is shared, and each call takes the next rows."""
+        first, rows = self.first_token, self.layout.rows
+        return [operands | {"tokens": first + (operands["tokens"] + index) % rows} for index in range(count)]
+
 
 def _ragged_columns(weight_type: Type) -> int:
     """An odd number of the shortest pieces that a row may be made of."""

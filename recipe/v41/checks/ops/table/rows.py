@@ -92,7 +92,10 @@ class RoundTies(Rotate):
     """At position 0 nothing turns, so the rounding must match exactly. The blocks are full of ties."""
 
     tokens: Tokens = at(0, 1)  # noqa: RUF009 (it is frozen)
-    ties: bool  # sets the name apart
+
+    @property
+    def name(self) -> str:
+        return f"{super().name} ties"
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -188,7 +191,7 @@ CASES: list[Case] = [
     *(Rotate(tokens=MIXED_DECODE, heads=3, rounding=rounding, cost=Cost.QUICK) for rounding in Rounding),
     *(Rotate(tokens=MIXED_PREFILL, heads=5, rounding=rounding) for rounding in Rounding),
     *(Rotate(tokens=LAST_DECODE, heads=RELEASE.heads, rounding=rounding) for rounding in Rounding),
-    *(RoundTies(heads=63, rounding=rounding, ties=True, cost=Cost.QUICK) for rounding in ROUNDED),
+    *(RoundTies(heads=63, rounding=rounding, cost=Cost.QUICK) for rounding in ROUNDED),
     *(
         Rotate(tokens=at(CHUNK, tokens), heads=heads, rounding=rounding, cost=release_cost(tokens), timed=True)
         for heads, rounding in ((_HEADS, Rounding.NONE), (RELEASE.index_heads, Rounding.INDEX))
