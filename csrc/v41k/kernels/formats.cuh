@@ -344,13 +344,16 @@ DEVICE void store_halves(const typename Format::Raw& raw, int group, const uint3
   uint32_t pairs[GROUP / 2];
   if constexpr (Format::INTEGER) {
     const Unpacked unpacked = Format::unpack(raw, group, codebook);
-    const half2 bias = __float2half2_rn(1152.0f);
+    // Codes from 0 to 31 are centred first. Otherwise a weight would be the small difference of two rounded terms.
+    constexpr float CENTRE = Format::HAS_OFFSET ? 16.0f : 0.0f;
+    const half2 bias = __float2half2_rn(1152.0f + CENTRE);
 #pragma unroll
     for (int i = 0; i < GROUP / 2; ++i) {
       const uint32_t biased = __byte_perm(unpacked.codes[i / 2] ^ 0x80808080u, 0x64, i % 2 ? 0x4342 : 0x4140);
       const half2 codes = __hsub2(bit_cast<half2>(biased), bias), scale = __float2half2_rn(unpacked.scales[i / 8]);
       if constexpr (Format::HAS_OFFSET) {
-        pairs[i] = bit_cast<uint32_t>(__hfma2(codes, scale, __float2half2_rn(-unpacked.offset)));
+        const float middle = fmaf(CENTRE, unpacked.scales[0], -unpacked.offset);
+        pairs[i] = bit_cast<uint32_t>(__hfma2(codes, scale, __float2half2_rn(middle)));
       } else {
         pairs[i] = bit_cast<uint32_t>(__hmul2(codes, scale));
       }
