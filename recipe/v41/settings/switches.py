@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from v41.settings.environment import names_with_prefix, variable
-from v41.settings.values import OnOff, nearest, parse_field
+from v41.settings.values import OnOff, nearest, parse_field, whole_number
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,48 @@ class Switches(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    hc_window: Annotated[int, whole_number(0)] = Field(
+        default=1024,
+        description="G1: tokens in a tile of the residual-stream update that follows the experts. 0 is the whole chunk.",
+    )
+    empty_cache_tokens: Annotated[int, whole_number(0)] = Field(
+        default=2048,
+        description="G1: release torch's cached GPU blocks before a pass of this many tokens or more. 0 never does.",
+    )
+    stage_ring: OnOff = Field(
+        default=True,
+        description="G2: in a prefill, copy cold experts ahead, across tiles and layers. "
+        "0 copies a tile's experts when it needs them.",
+    )
+    stage_slots: Annotated[int, whole_number(1)] = Field(
+        default=128, description="G2: how many experts the staging ring holds."
+    )
+    down_rows: OnOff = Field(
+        default=True,
+        description="G3: split the experts' `down` over the ranks by output rows. "
+        "0 splits it by input, which duplicates boundary blocks and needs no gather.",
+    )
+    engram_readers: Annotated[int, whole_number(1, 1024)] = Field(
+        default=64, description="G5: Engram reads in flight on the machine."
+    )
+    act_programs: Annotated[int, whole_number(1, 65535)] = Field(
+        default=640,
+        description="G5: blocks in the persistent grid of the activation kernel. "
+        "The default fills a V100's 80 multiprocessors.",
+    )
+    routed_prefill_max: Annotated[int, whole_number(0)] = Field(
+        default=1536,
+        description="G6: a layer with at most this many tokens stages only the experts that they route to.",
+    )
+    lend_workspace: OnOff = Field(
+        default=True,
+        description="A prefill borrows its workspace from expert slots and gives it back. "
+        "0 sets it aside for good, so fewer experts are resident.",
+    )
+    peer_comm: OnOff = Field(
+        default=True,
+        description="Decode steps reduce and gather through peer memory. 0 uses NCCL. No effect on a CPU.",
+    )
     decoder_skip: OnOff = Field(
         default=True,
         description="In a prefill, run the decoder layers only on the tokens that can affect what follows. "

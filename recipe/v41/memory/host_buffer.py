@@ -1,0 +1,38 @@
+"""Host memory that a GPU can read and write."""
+
+import mmap
+
+import torch
+
+from v41.errors import FaultError
+
+_PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
+
+
+class HostBuffer:
+    """Zeroed, and mapped at its exact size, then registered: torch would round a pinned block up to a power of two.
+
+    On x86-64 Linux a GPU sees registered memory at the host's own address, so kernels take `address` as it is.
+    """
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.nbytes = nbytes
+        self._registered = False
+        try:
+            mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise FaultError(f"cannot map {nbytes:,} bytes of host memory: {error.strerror}") from error
+        whole = torch.frombuffer(mapping, dtype=torch.uint8)
+        self.address = whole.data_ptr()
+        self.tensor = whole[:nbytes]
+        if device.type == "cuda":
+            status = torch.cuda.cudart().cudaHostRegister(self.address, len(whole), _PORTABLE_AND_MAPPED)
+            if int(status):
+                raise FaultError(f"the CUDA driver cannot lock {nbytes:,} bytes of host memory: {status}")
+            self._registered = True
+
+    def close(self) -> None:
+        """No GPU work may still be using the buffer."""
+        if self._registered:
+            torch.cuda.cudart().cudaHostUnregister(self.address)
+            self._registered = False
