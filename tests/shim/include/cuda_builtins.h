@@ -249,3 +249,12 @@ inline T atomicCAS(T* address, typename simt::Converted<T>::Type expected, typen
   if (old == expected) *address = value;
   return old;
 }
+
+// Stands in for the GPU's global timer.
+extern "C" __attribute__((visibility("default"))) int clock_gettime(int clock, long (&seconds_and_nanoseconds)[2]);
+inline long long host_nanoseconds() {
+  constexpr int MONOTONIC = 1;
+  long now[2];
+  clock_gettime(MONOTONIC, now);
+  return now[0] * 1000000000LL + now[1];
+}
