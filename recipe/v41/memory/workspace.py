@@ -13,6 +13,10 @@ from v41.errors import FaultError
 ALIGNMENT = 256
 
 
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
 class Workspace(ABC):
     @abstractmethod
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -62,7 +66,7 @@ class StackWorkspace(Workspace):
             raise FaultError(
                 f"a pass needs at least {stop} bytes of workspace, and {self._buffer.numel()} were set aside"
             )
-        self._top = -(-stop // ALIGNMENT) * ALIGNMENT
+        self._top = aligned(stop)
         self.peak_bytes = max(self.peak_bytes, self._top)
         return self._buffer[start:stop].view(dtype).view(shape)
 

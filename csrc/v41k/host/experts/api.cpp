@@ -1,0 +1,104 @@
+// The C interface, for v41.memory.placement and v41.memory.lane.
+#include <string>
+
+#include "cpu_stream.h"
+
+namespace {
+
+thread_local std::string last_error;
+
+// A negative result means that the call failed, for the reason in v41k_experts_error.
+template <class Call>
+int guarded(Call call) {
+  try {
+    return call();
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return -1;
+  }
+}
+
+// `out` has room for a move of every expert.
+int copied(const std::vector<Move>& moves, Move* out) { return std::copy(moves.begin(), moves.end(), out) - out; }
+
+}  // namespace
+
+extern "C" {
+
+const char* v41k_experts_error() { return last_error.c_str(); }
+
+int v41k_placement_create(int layers, int experts, int round_experts, const int64_t* layer_pools, int pools,
+                          const int64_t* slot_bytes, int gpu_slot_count, const SlotSpec* gpu_slots, int host_slot_count,
+                          const SlotSpec* host_slots, const float* profile, Placement** out) {
+  return guarded([&] {
+    *out = new Placement({layers, experts, round_experts, {layer_pools, layer_pools + layers},
+                          {slot_bytes, slot_bytes + pools}, {gpu_slots, gpu_slots + gpu_slot_count},
+                          {host_slots, host_slots + host_slot_count}},
+                         profile);
+    return 0;
+  });
+}
+
+void v41k_placement_destroy(Placement* placement) { delete placement; }
+
+// These stay at their addresses for the placement's life.
+const int64_t* v41k_placement_gpu_offsets(Placement* placement) { return placement->gpu_offsets().data(); }
+const int64_t* v41k_placement_host_offsets(Placement* placement) { return placement->host_offsets().data(); }
+const float* v41k_placement_scores(Placement* placement) { return placement->scores().data(); }
+const PlacementCounters* v41k_placement_counters(Placement* placement) { return &placement->counters(); }
+
+int v41k_placement_route(Placement* placement, int layer, const int* picks, int count, Move* out) {
+  return guarded([&] { return copied(placement->route(layer, picks, count), out); });
+}
+
+int v41k_placement_end_prompt(Placement* placement, int layer, const int* picks, int count) {
+  return guarded([&] { return placement->end_prompt(layer, picks, count), 0; });
+}
+
+int v41k_placement_start_background(Placement* placement, int limit, Move* out) {
+  return guarded([&] { return copied(placement->start_background(limit), out); });
+}
+
+int v41k_placement_finish_background(Placement* placement) {
+  return guarded([&] { return placement->finish_background(), 0; });
+}
+
+int v41k_placement_lend(Placement* placement, int64_t offset, int idle_layer, Move* out) {
+  return guarded([&] { return copied(placement->lend(offset, idle_layer), out); });
+}
+
+int v41k_placement_give_back(Placement* placement) {
+  return guarded([&] { return placement->give_back(), 0; });
+}
+
+int v41k_max_picks() { return MAX_PICKS; }
+int64_t v41k_mailbox_bytes(int layers) { return sizeof(Mailbox) + layers * sizeof(Exchange); }
+
+int v41k_lane_create(Placement* placement, Mailbox* mailbox, int64_t spin_nanoseconds, Lane** out) {
+  return guarded([&] { return *out = new Lane(*placement, *mailbox, std::chrono::nanoseconds(spin_nanoseconds)), 0; });
+}
+
+void v41k_lane_destroy(Lane* lane) { delete lane; }
+void v41k_lane_stop(Lane* lane) { lane->stop(); }
+void v41k_lane_start_round(Lane* lane) { lane->start_round(); }
+const LaneCounters* v41k_lane_counters(Lane* lane) { return &lane->counters(); }
+
+int v41k_lane_finish_round(Lane* lane, int64_t patience_nanoseconds) {
+  return lane->finish_round(std::chrono::nanoseconds(patience_nanoseconds));
+}
+
+// The first `count` picks of each layer in the last round.
+void v41k_mailbox_picks(Mailbox* mailbox, int layers, int count, int* out) {
+  for (int layer = 0; layer < layers; ++layer) std::copy_n(exchange_of(*mailbox, layer).picks, count, out + layer * count);
+}
+
+int v41k_publish_picks(Mailbox* mailbox, int layer, int experts, const int* picks, int count, const int64_t* table) {
+  return publish_picks(*mailbox, layer, experts, picks, count, table);
+}
+
+void v41k_fetch_experts(Mailbox* mailbox, int layer, int experts, int64_t patience_nanoseconds, char* arena,
+                        char* host_arena, int64_t* table, int64_t* arrived) {
+  fetch_experts(*mailbox, layer, experts, std::chrono::nanoseconds(patience_nanoseconds), arena, host_arena, table,
+                arrived);
+}
+}

@@ -1,0 +1,68 @@
+// The host's side of lane_protocol.h: a thread that answers a round's requests from the placement.
+//
+// Between `start_round` and `finish_round` the placement is the thread's, and otherwise the caller's.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "placement.h"
+
+using Clock = std::chrono::steady_clock;
+
+template <class T>
+T acquire(const T& flag) { return __atomic_load_n(&flag, __ATOMIC_ACQUIRE); }
+
+template <class T>
+void release(T& flag, T value) { __atomic_store_n(&flag, value, __ATOMIC_RELEASE); }
+
+inline Exchange& exchange_of(Mailbox& mailbox, int layer) { return reinterpret_cast<Exchange*>(&mailbox + 1)[layer]; }
+
+// Polls until `done`, busily for the first `spin` and then with naps. Gives up after `patience`.
+template <class Done>
+bool poll(Clock::duration spin, Clock::duration patience, Done done) {
+  constexpr std::chrono::microseconds NAP{200};
+  for (const Clock::time_point start = Clock::now(); !done();) {
+    const Clock::duration waited = Clock::now() - start;
+    if (waited > patience) return done();
+    if (waited > spin) std::this_thread::sleep_for(NAP);
+  }
+  return true;
+}
+
+struct LaneCounters {
+  int64_t replies, nanoseconds;  // from seeing a request that misses to answering it
+};
+
+class Lane {
+ public:
+  // `mailbox` is zeroed, and has room for an exchange a layer.
+  Lane(Placement& placement, Mailbox& mailbox, Clock::duration spin);
+  ~Lane() { stop(); }
+
+  void start_round();
+
+  // Call once the stream has run the round. Afterwards the thread is idle, even if the round failed.
+  Failure finish_round(Clock::duration patience);
+
+  void stop();
+  const LaneCounters& counters() const { return counters_; }
+
+ private:
+  void run();
+  void serve_round(unsigned round);
+  void answer(int layer, Exchange& exchange, unsigned round);
+
+  Placement& placement_;
+  Mailbox& mailbox_;
+  const Clock::duration spin_;
+  LaneCounters counters_{};
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  unsigned started_ = 0, finished_ = 0;
+  std::atomic<bool> stopping_{false};
+  std::thread thread_;
+};

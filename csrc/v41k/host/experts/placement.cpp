@@ -1,0 +1,260 @@
+#include "placement.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+Placement::Placement(const PlacementSpec& spec, const float* profile)
+    : layers_(spec.layers),
+      experts_(spec.experts),
+      layer_pools_(spec.layer_pools),
+      pools_(spec.slot_bytes.size()),
+      policy_(layers_, experts_),
+      gpu_(static_cast<size_t>(layers_) * experts_, NOWHERE),
+      host_(gpu_),
+      transit_(gpu_.size(), Transit::NONE) {
+  if (profile) policy_.seed(profile);
+  for (int id = 0; id < layers_ * experts_; ++id) pool_of(id).members.push_back(id);
+  for (const SlotSpec& slot : spec.gpu_slots) pools_.at(slot.pool).free_gpu.insert(slot.offset);
+  for (const SlotSpec& slot : spec.host_slots) pools_.at(slot.pool).free_host.push_back(slot.offset);
+
+  for (size_t index = 0; index < pools_.size(); ++index) {
+    Pool& pool = pools_[index];
+    const int gpu_slots = pool.free_gpu.size(), members = pool.members.size();
+    const int spare = gpu_slots + static_cast<int>(pool.free_host.size()) - members;
+    if (spare < 0 || gpu_slots < spec.round_experts) throw std::invalid_argument("a pool has too few slots");
+    pool.slot_bytes = spec.slot_bytes[index];
+    // The other half of the spare slots keep the copies of experts just loaded, which are the likeliest to leave again.
+    pool.clean_reserve = gpu_slots < members ? (spare + 1) / 2 : 0;
+    pool.transit_limit = gpu_slots - spec.round_experts;
+
+    std::vector<int> ranking = pool.members;
+    std::sort(ranking.begin(), ranking.end(), [&](int a, int b) { return colder(b, a); });
+    for (int id : ranking) {
+      if (pool.free_gpu.empty()) host_[id] = take_host_slot(pool, {});
+      else gpu_[id] = take_gpu_slot(pool);
+    }
+  }
+}
+
+std::vector<Move> Placement::route(int layer, const int* picks, int count) {
+  policy_.observe_round(layer, picks, count);
+  std::vector<int> distinct;
+  for (int pick = 0; pick < count; ++pick) {
+    const int id = layer * experts_ + picks[pick];
+    if (std::find(distinct.begin(), distinct.end(), id) == distinct.end()) distinct.push_back(id);
+  }
+  std::vector<Move> moves;
+  for (int id : distinct) {
+    if (gpu_[id] == NOWHERE) moves.push_back(load(id, distinct));
+  }
+  counters_.misses += moves.size();
+  counters_.hits += distinct.size() - moves.size();
+  return moves;
+}
+
+Move Placement::load(int id, const std::vector<int>& pinned) {
+  Pool& pool = pool_of(id);
+  transit_[id] = Transit::NONE;  // a background load comes too late, and finish_background will drop it
+  counters_.loaded_bytes += pool.slot_bytes;
+  Move move{NOWHERE, host_[id], pool.slot_bytes, LOAD, id, -1, 0};
+  if (!pool.free_gpu.empty()) {
+    gpu_[id] = move.gpu = take_gpu_slot(pool);
+    return move;
+  }
+  const int victim = move.evicted =
+      coldest_resident(pool, [&](int other) { return std::find(pinned.begin(), pinned.end(), other) == pinned.end(); });
+  if (victim < 0) throw std::logic_error("no expert can be evicted");
+  gpu_[id] = move.gpu = gpu_[victim];
+  gpu_[victim] = NOWHERE;
+  if (host_[victim] == NOWHERE) {
+    move.kind = SWAP;
+    std::swap(host_[victim], host_[id]);
+    ++counters_.swaps, ++counters_.write_backs, counters_.written_bytes += pool.slot_bytes;
+  }
+  return move;
+}
+
+void Placement::end_prompt(int layer, const int* picks, int count) {
+  if (!prompt_is_new_) wanted_.clear();
+  prompt_is_new_ = true;
+  policy_.observe_prompt(layer, picks, count);
+  for (int pick = 0; pick < count; ++pick) {
+    if (gpu_[layer * experts_ + picks[pick]] == NOWHERE) wanted_.push_back(layer * experts_ + picks[pick]);
+  }
+}
+
+std::vector<Move> Placement::start_background(int limit) {
+  if (!background_.empty()) throw std::logic_error("background moves are still under way");
+  if (prompt_is_new_) {
+    std::sort(wanted_.begin(), wanted_.end(), [&](int a, int b) { return colder(b, a); });
+    wanted_.erase(std::unique(wanted_.begin(), wanted_.end()), wanted_.end());
+    prompt_is_new_ = false;
+  }
+  const auto has_room = [&](size_t bound) { return background_.size() < bound; };
+  for (; has_room(limit) && !wanted_.empty(); wanted_.pop_front()) admit(wanted_.front());
+  for (size_t turn = 0; turn < pools_.size(); ++turn) {
+    Pool& pool = pools_[(next_pool_ + turn) % pools_.size()];
+    while (has_room(limit) && !pool.free_gpu.empty() && pool.in_transit < pool.transit_limit) {
+      const int id = hottest_absent(pool);
+      if (id < 0) break;
+      admit(id);
+    }
+  }
+  const size_t both_directions = background_.size() + limit;
+  for (size_t turn = 0; turn < pools_.size() && has_room(both_directions); ++turn) {
+    clean_coldest(pools_[(next_pool_ + turn) % pools_.size()], both_directions);
+  }
+  ++next_pool_;
+  return background_;
+}
+
+void Placement::admit(int id) {
+  Pool& pool = pool_of(id);
+  if (gpu_[id] != NOWHERE || transit_[id] != Transit::NONE || pool.in_transit >= pool.transit_limit) return;
+  Move move{NOWHERE, host_[id], pool.slot_bytes, LOAD, id, -1, 0};
+  if (!pool.free_gpu.empty()) {
+    move.gpu = take_gpu_slot(pool);
+  } else {
+    move.evicted = coldest_resident(pool, [&](int other) { return host_[other] != NOWHERE; });
+    if (move.evicted < 0 || !colder(move.evicted, id)) return;
+    std::swap(move.gpu, gpu_[move.evicted]);
+  }
+  transit_[id] = Transit::ARRIVING;
+  ++pool.in_transit, ++counters_.admissions, counters_.loaded_bytes += pool.slot_bytes;
+  background_.push_back(move);
+}
+
+void Placement::clean_coldest(Pool& pool, size_t limit) {
+  // Empty slots are taken before anyone is evicted, so they count towards the reserve.
+  const int wanted = pool.clean_reserve - static_cast<int>(pool.free_gpu.size());
+  if (wanted <= 0) return;
+  std::vector<int> others = residents(pool);
+  const auto by_score = [&](int a, int b) { return colder(a, b); };
+  const auto reserve_end = others.begin() + std::min<size_t>(wanted, others.size());
+  std::nth_element(others.begin(), reserve_end, others.end(), by_score);
+  std::vector<int> dirty;
+  std::copy_if(others.begin(), reserve_end, std::back_inserter(dirty), [&](int id) { return host_[id] == NOWHERE; });
+  std::sort(dirty.begin(), dirty.end(), by_score);
+  others.erase(others.begin(), reserve_end);
+  for (int id : dirty) {
+    if (background_.size() >= limit || pool.in_transit >= pool.transit_limit) return;
+    const int64_t host_slot = take_host_slot(pool, others);
+    if (host_slot == NOWHERE) return;
+    transit_[id] = Transit::LEAVING;
+    ++pool.in_transit;
+    background_.push_back(write_back(id, host_slot));
+  }
+}
+
+void Placement::finish_background() {
+  for (const Move& move : background_) {
+    Pool& pool = pool_of(move.expert);
+    if (move.kind == WRITE_BACK) host_[move.expert] = move.other;
+    else if (transit_[move.expert] == Transit::ARRIVING) gpu_[move.expert] = move.gpu;
+    else pool.free_gpu.insert(move.gpu);
+    transit_[move.expert] = Transit::NONE;
+    --pool.in_transit;
+  }
+  background_.clear();
+}
+
+std::vector<Move> Placement::lend(int64_t offset, int idle_layer) {
+  if (!background_.empty()) throw std::logic_error("background moves are still under way");
+  std::vector<Move> moves;
+  for (Pool& pool : pools_) {
+    while (!pool.free_gpu.empty() && *pool.free_gpu.begin() < offset) {
+      pool.lent.push_back(pool.free_gpu.extract(pool.free_gpu.begin()).value());
+    }
+    std::vector<int> staying = residents(pool);
+    const size_t in_the_way = std::count_if(staying.begin(), staying.end(), [&](int id) { return gpu_[id] < offset; });
+    if (in_the_way == 0) continue;
+
+    const auto idle = [&](int id) { return id / experts_ >= idle_layer; };
+    std::sort(staying.begin(), staying.end(), [&](int a, int b) { return idle(a) != idle(b) ? idle(b) : colder(b, a); });
+    const auto first_leaving = staying.end() - (in_the_way - std::min(in_the_way, pool.free_gpu.size()));
+    const std::vector<int> leaving(first_leaving, staying.end());
+    staying.erase(first_leaving, staying.end());
+    for (int id : leaving) {
+      if (host_[id] == NOWHERE) {
+        host_[id] = take_host_slot(pool, staying);
+        if (host_[id] == NOWHERE) throw std::logic_error("the host arena cannot hold what is to be lent");
+        moves.push_back(write_back(id, host_[id]));
+      }
+      if (gpu_[id] < offset) pool.lent.push_back(gpu_[id]);
+      else pool.free_gpu.insert(gpu_[id]);
+      gpu_[id] = NOWHERE;
+    }
+    for (int id : staying) {
+      if (gpu_[id] >= offset) continue;
+      pool.lent.push_back(gpu_[id]);
+      moves.push_back({gpu_[id], take_gpu_slot(pool), pool.slot_bytes, RELOCATE, id, -1, 0});
+      gpu_[id] = moves.back().other;
+    }
+  }
+  return moves;
+}
+
+void Placement::give_back() {
+  for (Pool& pool : pools_) {
+    pool.free_gpu.insert(pool.lent.begin(), pool.lent.end());
+    pool.lent.clear();
+  }
+}
+
+// Equal scores go by the expert's number before its layer, so that an empty profile spreads evenly over the layers.
+bool Placement::colder(int a, int b) const {
+  const std::vector<float>& score = policy_.scores();
+  if (score[a] != score[b]) return score[a] < score[b];
+  return a % experts_ != b % experts_ ? a % experts_ > b % experts_ : a > b;
+}
+
+std::vector<int> Placement::residents(const Pool& pool) const {
+  std::vector<int> found;
+  found.reserve(pool.members.size());
+  std::copy_if(pool.members.begin(), pool.members.end(), std::back_inserter(found),
+               [&](int id) { return gpu_[id] != NOWHERE; });
+  return found;
+}
+
+template <class Eligible>
+int Placement::coldest_resident(const Pool& pool, Eligible eligible) const {
+  int coldest = -1;
+  for (int id : pool.members) {
+    if (gpu_[id] == NOWHERE || (coldest >= 0 && !colder(id, coldest))) continue;
+    if (transit_[id] == Transit::NONE && eligible(id)) coldest = id;
+  }
+  return coldest;
+}
+
+int Placement::hottest_absent(const Pool& pool) const {
+  int hottest = -1;
+  for (int id : pool.members) {
+    if (gpu_[id] == NOWHERE && transit_[id] == Transit::NONE && (hottest < 0 || colder(hottest, id))) hottest = id;
+  }
+  return hottest;
+}
+
+// The highest, since lending starts from the lowest.
+int64_t Placement::take_gpu_slot(Pool& pool) { return pool.free_gpu.extract(std::prev(pool.free_gpu.end())).value(); }
+
+// A free slot, or else the host copy of the hottest of `duplicates_to_drop`, which are resident.
+int64_t Placement::take_host_slot(Pool& pool, const std::vector<int>& duplicates_to_drop) {
+  int64_t slot = NOWHERE;
+  if (!pool.free_host.empty()) {
+    slot = pool.free_host.back();
+    pool.free_host.pop_back();
+    return slot;
+  }
+  int hottest = -1;
+  for (int id : duplicates_to_drop) {
+    if (host_[id] != NOWHERE && (hottest < 0 || colder(hottest, id))) hottest = id;
+  }
+  if (hottest >= 0) std::swap(slot, host_[hottest]);
+  return slot;
+}
+
+Move Placement::write_back(int id, int64_t host_slot) {
+  const int64_t bytes = pool_of(id).slot_bytes;
+  ++counters_.write_backs, counters_.written_bytes += bytes;
+  return {gpu_[id], host_slot, bytes, WRITE_BACK, id, -1, 0};
+}

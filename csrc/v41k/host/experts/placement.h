@@ -1,0 +1,94 @@
+// Where each of a rank's experts lies, and the moves that change that. It moves no bytes itself, and has no threads.
+//
+// An expert has a GPU slot, a host slot or both, always in its layer's pool. One with both is *clean*: evicting it is
+// free. Callers make the returned moves before anything reads the slots that they name.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <set>
+#include <vector>
+
+#include "../../kernels/lane_protocol.h"
+#include "policy.h"
+
+struct SlotSpec {
+  int64_t offset, pool;
+};
+
+struct PlacementSpec {
+  int layers, experts;
+  int round_experts;  // the most that a layer can pick in a round; each pool keeps this many slots usable
+  std::vector<int64_t> layer_pools, slot_bytes;
+  std::vector<SlotSpec> gpu_slots, host_slots;
+};
+
+struct PlacementCounters {
+  int64_t hits, misses, write_backs, swaps, admissions, loaded_bytes, written_bytes;
+};
+
+class Placement {
+ public:
+  // The best experts of `profile`, which may be null, start on the GPU, and the others on the host.
+  Placement(const PlacementSpec& spec, const float* profile);
+
+  // A decode round's picks in one layer. Afterwards all of them are resident.
+  std::vector<Move> route(int layer, const int* picks, int count);
+
+  // The picks of a prompt's last tokens. Those that are not resident are admitted in the background.
+  void end_prompt(int layer, const int* picks, int count);
+
+  // Between rounds: moves that may run beside the next one, at most `limit` in each direction. They keep the experts
+  // that are next to be evicted clean, admit a prompt's experts, and fill empty slots.
+  std::vector<Move> start_background(int limit);
+  void finish_background();
+
+  // Empties every GPU slot that starts below `offset`. The coldest experts leave, those from `idle_layer` on first,
+  // and others in the way move to their slots. The moves must be made in order.
+  std::vector<Move> lend(int64_t offset, int idle_layer);
+  void give_back();
+
+  const std::vector<int64_t>& gpu_offsets() const { return gpu_; }
+  const std::vector<int64_t>& host_offsets() const { return host_; }
+  const std::vector<float>& scores() const { return policy_.scores(); }
+  const PlacementCounters& counters() const { return counters_; }
+  int layers() const { return layers_; }
+  int experts() const { return experts_; }
+
+ private:
+  enum class Transit : uint8_t { NONE, LEAVING, ARRIVING };
+
+  struct Pool {
+    int64_t slot_bytes = 0;
+    std::vector<int> members;
+    std::set<int64_t> free_gpu;
+    std::vector<int64_t> lent, free_host;
+    int clean_reserve = 0;  // how many of the coldest residents are kept clean
+    int transit_limit = 0, in_transit = 0;
+  };
+
+  Pool& pool_of(int id) { return pools_[layer_pools_[id / experts_]]; }
+  bool colder(int a, int b) const;
+  std::vector<int> residents(const Pool& pool) const;
+  template <class Eligible>
+  int coldest_resident(const Pool& pool, Eligible eligible) const;
+  int hottest_absent(const Pool& pool) const;
+  static int64_t take_gpu_slot(Pool& pool);
+  int64_t take_host_slot(Pool& pool, const std::vector<int>& duplicates_to_drop);
+  Move load(int id, const std::vector<int>& pinned);
+  Move write_back(int id, int64_t host_slot);
+  void clean_coldest(Pool& pool, size_t limit);
+  void admit(int id);
+
+  int layers_, experts_;
+  std::vector<int64_t> layer_pools_;
+  std::vector<Pool> pools_;
+  Policy policy_;
+  std::vector<int64_t> gpu_, host_;  // by expert, or NOWHERE
+  std::vector<Transit> transit_;
+  std::vector<Move> background_;
+  std::deque<int> wanted_;  // by the last prompt
+  bool prompt_is_new_ = false;
+  size_t next_pool_ = 0;  // background work goes round the pools
+  PlacementCounters counters_{};
+};

@@ -1,0 +1,61 @@
+"""The C interface of csrc/v41k/host/experts."""
+
+import ctypes
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from v41.errors import FaultError
+from v41.ops.toolchain.host import host_library
+
+_P = c_void_p
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the arguments'
+    "experts_error": (c_char_p,),
+    "placement_create": (c_int, c_int, c_int, c_int, _P, c_int, _P, c_int, _P, c_int, _P, _P, _P),
+    "placement_destroy": (None, _P),
+    "placement_gpu_offsets": (_P, _P),
+    "placement_host_offsets": (_P, _P),
+    "placement_scores": (_P, _P),
+    "placement_counters": (_P, _P),
+    "placement_route": (c_int, _P, c_int, _P, c_int, _P),
+    "placement_end_prompt": (c_int, _P, c_int, _P, c_int),
+    "placement_start_background": (c_int, _P, c_int, _P),
+    "placement_finish_background": (c_int, _P),
+    "placement_lend": (c_int, _P, c_int64, c_int, _P),
+    "placement_give_back": (c_int, _P),
+    "max_picks": (c_int,),
+    "mailbox_bytes": (c_int64, c_int),
+    "mailbox_picks": (None, _P, c_int, c_int, _P),
+    "lane_create": (c_int, _P, _P, c_int64, _P),
+    "lane_destroy": (None, _P),
+    "lane_stop": (None, _P),
+    "lane_start_round": (None, _P),
+    "lane_finish_round": (c_int, _P, c_int64),
+    "lane_counters": (_P, _P),
+    "publish_picks": (c_int, _P, c_int, c_int, _P, c_int, _P),
+    "fetch_experts": (None, _P, c_int, c_int, c_int64, _P, _P, _P, _P),
+}
+
+
+def call(name: str, *arguments: object) -> Any:
+    """Calls `v41k_<name>`. Arrays are passed by address."""
+    function = _function(name)
+    result = function(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments))
+    if function.restype is c_int and result < 0:
+        raise FaultError(f"the expert store failed: {call('experts_error').decode()}")
+    return result
+
+
+def view(address: int, dtype: type[np.generic], *shape: int) -> np.ndarray:
+    """The library's own array, which lives as long as the object that it belongs to."""
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype).reshape(shape)
+
+
+@cache
+def _function(name: str) -> Any:
+    function = getattr(host_library("experts"), f"v41k_{name}")
+    function.restype, *function.argtypes = _SIGNATURES[name]
+    return function

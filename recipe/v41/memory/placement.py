@@ -1,0 +1,89 @@
+"""Where each expert lies. `placement.h` describes the methods; this class needs neither weights nor a GPU."""
+
+import ctypes
+import weakref
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from v41.memory.native import call, view
+from v41.memory.pools import StorePlan
+
+NOWHERE = -1
+
+MOVE = np.dtype(
+    [("gpu", "i8"), ("other", "i8"), ("bytes", "i8"), ("kind", "i4"), ("expert", "i4"), ("evicted", "i4")], align=True
+)
+"""As in lane_protocol.h."""
+
+_COUNTERS = ("hits", "misses", "write_backs", "swaps", "admissions", "loaded_bytes", "written_bytes")
+
+
+class MoveKind(IntEnum):
+    LOAD = 0
+    SWAP = 1
+    WRITE_BACK = 2
+    RELOCATE = 3
+
+
+class Placement:
+    """`gpu_offsets`, `host_offsets` and `scores` are live views [layers, experts]."""
+
+    def __init__(self, plan: StorePlan, profile: np.ndarray | None = None) -> None:
+        shape = self._shape = len(plan.expert_bytes), plan.experts
+        layer_pools = np.empty(shape[0], dtype=np.int64)
+        for index, pool in enumerate(plan.pools):
+            layer_pools[list(pool.layers)] = index
+        self.handle = ctypes.c_void_p()
+        call(
+            "placement_create",
+            *shape,
+            plan.round_experts,
+            layer_pools,
+            len(plan.pools),
+            np.array([pool.slot_bytes for pool in plan.pools], dtype=np.int64),
+            len(plan.gpu_layout),
+            plan.gpu_layout,
+            len(plan.host_layout),
+            plan.host_layout,
+            None if profile is None else np.ascontiguousarray(profile, dtype=np.float32).reshape(shape),
+            ctypes.byref(self.handle),
+        )
+        weakref.finalize(self, call, "placement_destroy", self.handle)
+        self.gpu_offsets = view(call("placement_gpu_offsets", self.handle), np.int64, *shape)
+        self.host_offsets = view(call("placement_host_offsets", self.handle), np.int64, *shape)
+        self.scores = view(call("placement_scores", self.handle), np.float32, *shape)
+        self._counters = view(call("placement_counters", self.handle), np.int64, len(_COUNTERS))
+        self._moves = np.empty(shape[0] * shape[1], dtype=MOVE)
+
+    def counters(self) -> dict[str, int]:
+        return dict(zip(_COUNTERS, self._counters.tolist(), strict=True))
+
+    def route(self, layer: int, picks: ArrayLike) -> np.ndarray:
+        return self._moves_of("placement_route", *self._checked(layer, picks))
+
+    def end_prompt(self, layer: int, picks: ArrayLike) -> None:
+        call("placement_end_prompt", self.handle, *self._checked(layer, picks))
+
+    def start_background(self, limit: int) -> np.ndarray:
+        return self._moves_of("placement_start_background", limit)
+
+    def finish_background(self) -> None:
+        call("placement_finish_background", self.handle)
+
+    def lend(self, offset: int, idle_layer: int) -> np.ndarray:
+        return self._moves_of("placement_lend", offset, idle_layer)
+
+    def give_back(self) -> None:
+        call("placement_give_back", self.handle)
+
+    def _moves_of(self, function: str, *arguments: object) -> np.ndarray:
+        return self._moves[: call(function, self.handle, *arguments, self._moves)].copy()
+
+    def _checked(self, layer: int, picks: ArrayLike) -> tuple[int, np.ndarray, int]:
+        flat = np.ascontiguousarray(picks, dtype=np.int32).ravel()
+        layers, experts = self._shape
+        if not 0 <= layer < layers or flat.view(np.uint32).max(initial=0) >= experts:
+            raise ValueError(f"picks must be of layers below {layers} and experts below {experts}")
+        return layer, flat, len(flat)
