@@ -1,7 +1,9 @@
 #include "placement.h"
 
 #include <algorithm>
+#include <iterator>
 #include <stdexcept>
+#include <utility>
 
 Placement::Placement(const PlacementSpec& spec, const float* profile)
     : layers_(spec.layers),
@@ -117,7 +119,7 @@ void Placement::admit(int id) {
   } else {
     move.evicted = coldest_resident(pool, [&](int other) { return host_[other] != NOWHERE; });
     if (move.evicted < 0 || !colder(move.evicted, id)) return;
-    std::swap(move.gpu, gpu_[move.evicted]);
+    move.gpu = std::exchange(gpu_[move.evicted], NOWHERE);
   }
   transit_[id] = Transit::ARRIVING;
   ++pool.in_transit, ++counters_.admissions, counters_.loaded_bytes += pool.slot_bytes;

@@ -4,6 +4,7 @@
 // free. Callers make the returned moves before anything reads the slots that they name.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <set>
