@@ -1,0 +1,1 @@
+"""`v41 bench cache`: synthetic routing, and its replay through the expert cache and its rivals."""
