@@ -80,6 +80,7 @@ def test_spellings_of_a_number(text):
         ("tp", "-1", "--tp is '-1'; it must be a whole number from 1 up"),
         ("port", "65536", "from 1 to 65,535"),
         ("max_model_len", "9" * 5000, "--max-model-len is"),
+        *(("offload", raw, "auto, or a fraction from 0 to 1") for raw in ("40", "1.5", "-0.1", "nan", "0,4", "101%")),
         ("phase", "1", "--phase is '1'; it must be one of 2, 3"),
         ("device", "gpu", "one of auto, cpu, cuda"),
         ("host", " ", "--host is ' '; it must be one line of text"),
@@ -95,6 +96,13 @@ def test_bad_values_are_refused_by_name(name, raw, message):
     assert message in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("text", "share"), [("0.4", 0.4), (".4", 0.4), ("40 %", 0.4), ("83.3%", 0.833), ("0", 0), ("Auto", "auto")]
+)
+def test_spellings_of_an_offload(text, share):
+    assert gather({"offload": text})["offload"].value == share
+
+
 def test_a_bad_value_is_refused_even_when_overridden(config):
     with pytest.raises(InputError, match="line 1: port is 'eighty'"):
         gather({"port": "80"}, config("port: eighty"))
@@ -102,6 +110,7 @@ def test_a_bad_value_is_refused_even_when_overridden(config):
 
 def test_settings_survive_json_and_leave_the_key_behind(config):
     flags = {"model": "/m", "device": "cpu", "tp": "2", "api_key": "hunter2", "vllm_args": ["--root-path", "/a b"]}
+    flags |= {"offload": "0.4", "state_dir": "/state"}
     settings = to_settings(gather(flags, config("switches: {decoder_skip: 0}")), demo=False)
     assert (settings.model, settings.tp, settings.switches.decoder_skip) == (Path("/m"), 2, False)
     assert settings.api_key.get_secret_value() == "hunter2"

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from v41.errors import FaultError
-from v41.settings.paths import cache_dir, host_compiler
+from v41.settings.paths import cache_dir, default_state_dir, host_compiler
 
 
 def test_cache_dir_precedence(monkeypatch, tmp_path):
@@ -16,6 +16,14 @@ def test_cache_dir_precedence(monkeypatch, tmp_path):
     assert cache_dir() == Path("/var/cache/v41")
     monkeypatch.setenv("V41_CACHE_DIR", "here")
     assert cache_dir() == tmp_path / "here"
+
+
+def test_the_state_follows_xdg(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    monkeypatch.setenv("XDG_STATE_HOME", "")
+    assert default_state_dir() == Path("/home/someone/.local/state/v41")
+    monkeypatch.setenv("XDG_STATE_HOME", "/var/lib")
+    assert default_state_dir() == Path("/var/lib/v41")
 
 
 def test_host_compiler(monkeypatch, tmp_path):

@@ -19,13 +19,16 @@ def build(
     ] = "sm_70",
     json_output: JsonOption = False,
 ) -> None:
-    """Compile the CUDA kernels and report what each takes on a V100. Needs no GPU and no CUDA toolkit."""
+    """Compile the kernels and the host libraries, and report what each kernel takes on a V100. Needs no GPU."""
     from v41.ops.toolchain.build import ensure_built
     from v41.ops.toolchain.cache import kernel_cache_dir
+    from v41.ops.toolchain.host import build_host_libraries
 
     built = ensure_built(arch, progress=_print_progress)
     kernels = [asdict(kernel) for kernel in built.resources]
     print(f"{len(kernels)} kernels are ready in {kernel_cache_dir()}", file=sys.stderr)
+    for library in build_host_libraries():
+        print(f"{library} is ready", file=sys.stderr)
     if json_output:
         print(json.dumps({"arch": built.target, "kernels": kernels}, indent=2))
     else:

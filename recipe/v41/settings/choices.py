@@ -47,8 +47,11 @@ def phase_defaults(phase: int) -> Choices:
 def to_settings(choices: Choices, *, demo: bool) -> ServeSettings:
     """Needs choices that have been fitted to the machine and the model."""
     values = {name: choices[name].value for name in SETTING_NAMES}
-    switches = Switches(**{name: choices[name].value for name in SWITCH_NAMES})
-    return ServeSettings(**values, demo=demo, switches=switches)
+    return ServeSettings(**values, demo=demo, switches=to_switches(choices))
+
+
+def to_switches(choices: Choices) -> Switches:
+    return Switches(**{name: choices[name].value for name in SWITCH_NAMES})
 
 
 def flag_name(setting: str) -> str:

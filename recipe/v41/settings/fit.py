@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 from v41.errors import InputError
 from v41.settings.choices import Choice, Choices
 from v41.settings.gpus import find_gpus
+from v41.settings.paths import default_state_dir
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +29,20 @@ def fit_to_machine(choices: Choices) -> Choices:
             if tp.value is not None and tp.value > gpus.count:
                 logger.warning("%d ranks will share cards, which is only good for tests: %s", tp.value, gpus.evidence)
     return choices | {"device": device, "tp": natural_tp if tp.value is None else tp}
+
+
+def fit_to_cards(choices: Choices, cards: int) -> Choices:
+    """As `fit_to_machine`, for a machine that the user describes."""
+    tp = Choice(cards, "machine", "a rank for each GPU") if choices["tp"].value is None else choices["tp"]
+    return choices | {"device": Choice("cuda", "flag", "--gpus"), "tp": tp}
+
+
+def settle_paths(choices: Choices) -> Choices:
+    """Gives `state_dir` its default, and makes every path absolute."""
+    if choices["state_dir"].value is None:
+        choices = choices | {"state_dir": Choice(default_state_dir(), "default")}
+    paths = {name: choice for name, choice in choices.items() if isinstance(choice.value, Path)}
+    return choices | {name: replace(choice, value=choice.value.absolute()) for name, choice in paths.items()}
 
 
 def fit_to_model(choices: Choices, context_length: int, check_tp: Callable[[int], object]) -> Choices:

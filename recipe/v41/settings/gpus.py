@@ -1,5 +1,7 @@
 """Finds the GPUs through NVML. Asking CUDA would initialise it, and workers forked after that could not use it."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pynvml
@@ -12,8 +14,12 @@ _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_
 
 @dataclass(frozen=True)
 class Gpus:
-    count: int
+    uuids: tuple[str, ...]  # in the order of CUDA's device numbers
     evidence: str  # for messages: "4 GPUs are visible", or why none is
+
+    @property
+    def count(self) -> int:
+        return len(self.uuids)
 
 
 def find_gpus() -> Gpus:
@@ -22,42 +28,57 @@ def find_gpus() -> Gpus:
         uuids = _installed_uuids()
     except pynvml.NVMLError as error:
         if error.value in _NO_DRIVER:
-            return Gpus(0, "no NVIDIA driver is loaded")
+            return Gpus((), "no NVIDIA driver is loaded")
         raise FaultError(f"the NVIDIA driver cannot list its GPUs: {error}. Mend it, or pass --device cpu.") from None
     if not uuids:
-        return Gpus(0, "the NVIDIA driver finds no GPU")
+        return Gpus((), "the NVIDIA driver finds no GPU")
     selection = visible_devices()
     if selection is None:
-        return Gpus(len(uuids), f"the NVIDIA driver finds {_in_words(len(uuids))}")
-    count = _count_selected(selection, uuids)
-    return Gpus(count, f"CUDA_VISIBLE_DEVICES={selection!r} selects {count} of {_in_words(len(uuids))}")
+        return Gpus(uuids, f"the NVIDIA driver finds {_in_words(len(uuids))}")
+    selected = _selected(selection, uuids)
+    return Gpus(selected, f"CUDA_VISIBLE_DEVICES={selection!r} selects {len(selected)} of {_in_words(len(uuids))}")
 
 
-def _installed_uuids() -> list[str]:
+def free_bytes(uuids: Sequence[str]) -> list[int]:
+    try:
+        with _nvml():
+            return [pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).free for uuid in uuids]
+    except pynvml.NVMLError as error:
+        raise FaultError(f"the NVIDIA driver cannot tell the free memory of {', '.join(uuids)}: {error}") from None
+
+
+@contextmanager
+def _nvml() -> Iterator[None]:
     pynvml.nvmlInit()
     try:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+        yield
     finally:
         pynvml.nvmlShutdown()
 
 
-def _count_selected(selection: str, uuids: list[str]) -> int:
+def _installed_uuids() -> tuple[str, ...]:
+    with _nvml():
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return tuple(pynvml.nvmlDeviceGetUUID(handle) for handle in handles)
+
+
+def _selected(selection: str, uuids: Sequence[str]) -> tuple[str, ...]:
     """CUDA's rules: the list ends at its first entry that names no one GPU, and a repeat voids all of it."""
+    entries = [entry.strip() for entry in selection.split(",")]
     if selection.startswith("MIG-"):
-        return 1  # A process gets one instance, however many are listed.
-    selected: set[int] = set()
-    for entry in selection.split(","):
-        index = _index_of(entry.strip(), uuids)
+        return (entries[0],)  # A process gets one instance, however many are listed.
+    selected: list[str] = []
+    for entry in entries:
+        index = _index_of(entry, uuids)
         if index is None:
             break
-        if index in selected:
-            return 0
-        selected.add(index)
-    return len(selected)
+        if uuids[index] in selected:
+            return ()
+        selected.append(uuids[index])
+    return tuple(selected)
 
 
-def _index_of(entry: str, uuids: list[str]) -> int | None:
+def _index_of(entry: str, uuids: Sequence[str]) -> int | None:
     if entry.isdecimal():
         return int(entry) if int(entry) < len(uuids) else None
     matches = [index for index, uuid in enumerate(uuids) if entry.startswith("GPU-") and uuid.startswith(entry)]

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
-from v41.errors import FaultError
+from v41.errors import FaultError, InputError
 from v41.settings.environment import variable
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -16,6 +16,14 @@ def cache_dir() -> Path:
     if chosen := variable("V41_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     return Path(variable("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "v41"
+
+
+def default_state_dir() -> Path:
+    """The folder for what a server learns and keeps for its next start. It may not exist yet."""
+    try:
+        return Path(variable("XDG_STATE_HOME") or "~/.local/state").expanduser().absolute() / "v41"
+    except RuntimeError:
+        raise InputError("this user has no home folder for v41's state; pass --state-dir DIR") from None
 
 
 def resource_dir(name: Literal["csrc", "configs"]) -> Path:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from v41.settings.switches import Switches
-from v41.settings.values import OnOff, Secret, Text, UserPath, one_of, whole_number
+from v41.settings.values import FractionOrAuto, OnOff, Secret, Text, UserPath, one_of, whole_number
 
 PHASES = (2, 3)
 MAX_CHUNK = 16_384
@@ -41,6 +41,9 @@ class ServeOptions(BaseModel):
     served_model_name: Text = "deepseek-v4.1-flash"
     max_model_len: _Count | None = None
     chunk: Annotated[int, whole_number(1, MAX_CHUNK)] = 8192
+    offload: FractionOrAuto = "auto"
+    state_dir: UserPath | None = None
+    record_trace: UserPath | None = None
     thinking: OnOff = True
     vllm_args: Annotated[tuple[str, ...], BeforeValidator(_arguments)] = Field(default=(), repr=False)
     switches: Switches = Switches()

@@ -7,8 +7,9 @@ completes the sentence "it must be ...".
 import difflib
 import re
 from collections.abc import Iterable
+from fractions import Fraction
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, SecretStr, TypeAdapter, ValidationError
 
@@ -18,6 +19,7 @@ _TRUE_WORDS = ("1", "on", "true", "yes")
 _FALSE_WORDS = ("0", "off", "false", "no")
 _NUMBER = re.compile(r"(?P<digits>[0-9]{1,18}|[0-9]{1,3}(?:[,_][0-9]{3}){1,5}) ?(?P<suffix>[KM]?)")
 _SUFFIXES = {"": 1, "K": 2**10, "M": 2**20}
+_FRACTION = re.compile(r"(?P<number>[0-9]{1,3}|[0-9]{0,3}\.[0-9]{1,20}) ?(?P<percent>%?)")
 
 
 def _on_or_off(raw: object) -> bool:
@@ -50,6 +52,18 @@ def _path(raw: object) -> str:
         raise ValueError("a path whose ~ stands for a known user's home") from None
 
 
+def _fraction_or_auto(raw: object) -> float | str:
+    word = str(raw).strip().lower()
+    if word == "auto":
+        return word
+    if match := _FRACTION.fullmatch(word):
+        fraction = Fraction(match["number"]) / (100 if match["percent"] else 1)
+        if fraction <= 1:
+            return float(fraction)
+    raise ValueError("auto, or a fraction from 0 to 1, such as 0.4 or 40%")
+
+
+FractionOrAuto = Annotated[float | Literal["auto"], BeforeValidator(_fraction_or_auto)]
 OnOff = Annotated[bool, BeforeValidator(_on_or_off)]
 Text = Annotated[str, BeforeValidator(_text)]
 Secret = Annotated[SecretStr, BeforeValidator(_secret)]
