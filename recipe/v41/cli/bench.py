@@ -6,11 +6,13 @@ from dataclasses import asdict
 
 import typer
 
+from v41.cli.bench_engram import engram
 from v41.cli.options import JsonOption
 from v41.cli.selftest import FilterOption
 from v41.errors import FaultError
 
 app = typer.Typer(no_args_is_help=True, help="Time parts of v41 on this machine.")
+app.command()(engram)
 
 _HEADING = (
     f"{'median µs':>10} {'spread':>8} {'GB/s':>7} {'TFLOP/s':>8}  case [kernels]; * marks operands that stay in L2"

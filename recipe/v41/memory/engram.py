@@ -1,47 +1,132 @@
-"""Reads a pass's Engram rows from the table on disk."""
+"""Reads a pass's Engram rows from the table on disk, a chunk ahead when told which comes next."""
 
-import os
+import logging
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from v41.checkpoint.engram import EngramHash, EngramTable
-from v41.errors import FaultError
+from v41.memory.row_file import RowFile, row_file_bytes
+from v41.settings.serve import MAX_CHUNK
 
-READERS = 16
+logger = logging.getLogger(__name__)
+
+READERS = 64
+CACHE_BYTES = 64 << 20
+
+_HASH_TILE_TOKENS = 1024  # the hash makes every rank's columns, so its scratch is bounded by tiling
+_FIXED_BYTES = 3 << 20  # that scratch, at the release's 48 rows a token; the code; the prefetching thread
+_LIVE_PASSES = 2  # the one whose rows the caller holds, and the one being read
+_OFFSET_BYTES = np.dtype(np.int64).itemsize
+_TOKEN_BYTES = 40  # a Python integer in a list
+
+
+def engram_host_bytes(row_bytes: int, rows_per_token: int, max_tokens: int, readers: int, cache_bytes: int) -> int:
+    """The most RAM that one reader takes, with the result that its caller holds.
+
+    `rows_per_token` is the reader's own: its columns times the Engram layers.
+    """
+    rows = rows_per_token * max_tokens
+    passes = _LIVE_PASSES * (rows * row_bytes + max_tokens * _TOKEN_BYTES) + rows * _OFFSET_BYTES
+    return row_file_bytes(row_bytes, readers, cache_bytes, rows) + passes + _FIXED_BYTES
+
+
+class _Excerpt(NamedTuple):
+    """All that a pass's rows depend on: its tokens, from `start` on, and before them those its n-grams reach."""
+
+    tokens: list[int]
+    start: int
+
+
+class _Prefetch(NamedTuple):
+    excerpt: _Excerpt
+    blocks: Future[NDArray[np.uint8]]
 
 
 class EngramReader:
-    """A rank reads only its own hash `columns`, so a row is read once on the machine."""
+    """A rank reads only its own hash `columns`, so a row is read once on the machine. For one calling thread."""
 
-    def __init__(self, hashing: EngramHash, table: EngramTable, columns: range) -> None:
+    def __init__(
+        self,
+        hashing: EngramHash,
+        table: EngramTable,
+        columns: range,
+        *,
+        readers: int = READERS,
+        cache_bytes: int = CACHE_BYTES,
+        max_tokens: int = MAX_CHUNK,
+    ) -> None:
+        if readers < 1 or cache_bytes < 0:
+            raise ValueError(f"{readers} readers and {cache_bytes} bytes of cache: the least are 1 and 0")
         self._hashing = hashing
         self._table = table
-        self._columns = slice(columns.start, columns.stop)
-        self._descriptor = os.open(table.path, os.O_RDONLY)
-        os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        self._pool = ThreadPoolExecutor(READERS, thread_name_prefix="engram")
+        self._columns = columns
+        self._max_tokens = max_tokens
+        self._layers, self._max_ngram = hashing.multipliers.shape
+        max_rows = self._layers * max_tokens * len(columns)
+        self.file = RowFile(table.path, table.row_bytes, depth=readers, cache_bytes=cache_bytes, max_rows=max_rows)
+        self._background = ThreadPoolExecutor(1, thread_name_prefix="engram")
+        self._prefetch: _Prefetch | None = None
+        if self.file.refusal:
+            logger.warning("Reading %s through the page cache, which is slower: %s", table.path, self.file.refusal)
+        elif columns.start == 0:  # one rank speaks for all
+            logger.info("Reading Engram rows with O_DIRECT, in sectors of %d bytes", self.file.block_bytes)
 
     def read(self, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.uint8]:
-        """ggml blocks [Engram layers, stop - start, bytes], each token's rows joined in column order."""
-        rows = self._hashing.rows(tokens, start, stop)[:, :, self._columns].transpose(1, 0, 2)
-        distinct, places = np.unique(rows, return_inverse=True)
-        batches = np.array_split(self._table.byte_offsets(distinct), min(READERS, len(distinct)))
-        data = np.frombuffer(b"".join(self._pool.map(self._read_rows, batches)), dtype=np.uint8)
-        return data.reshape(len(distinct), -1)[places.ravel()].reshape(*rows.shape[:2], -1)
+        """ggml blocks [Engram layers, stop - start, bytes], each token's rows joined in column order.
+
+        Takes the rows of a prefetch of the same tokens, and cancels any other: read a chunk, then prefetch the next.
+        """
+        excerpt = self._excerpt(tokens, start, stop)
+        if self._prefetch and self._prefetch.excerpt == excerpt:
+            blocks = self._prefetch.blocks
+            wait([blocks])  # if this is interrupted, the prefetch must still be there to cancel
+            self._prefetch = None
+            return blocks.result()
+        self._cancel_prefetch()
+        return self._gather(excerpt)
+
+    def prefetch(self, tokens: Sequence[int], start: int, stop: int) -> None:
+        """Starts on the rows of the next `read`, in place of any other prefetch. Only that `read` sees a failure."""
+        excerpt = self._excerpt(tokens, start, stop)
+        if self._prefetch and self._prefetch.excerpt == excerpt:
+            return
+        self._cancel_prefetch()
+        self._prefetch = _Prefetch(excerpt, self._background.submit(self._gather, excerpt))
+
+    def counters(self) -> dict[str, int]:
+        """Since the start. A row counts once in a pass, however often the pass uses it."""
+        return {"engram_reads": self.file.counts.disk_reads, "engram_cache_hits": self.file.counts.cache_hits}
 
     def close(self) -> None:
-        self._pool.shutdown()
-        os.close(self._descriptor)
+        self._cancel_prefetch()
+        self._background.shutdown()
+        self.file.close()
 
-    def _read_rows(self, offsets: NDArray[np.int64]) -> bytes:
-        row_bytes = self._table.row_bytes
-        try:
-            data = b"".join(os.pread(self._descriptor, row_bytes, offset) for offset in offsets.tolist())
-        except OSError as error:
-            raise FaultError(f"cannot read the Engram table {self._table.path}: {error.strerror}") from error
-        if len(data) != row_bytes * len(offsets):
-            raise FaultError(f"the Engram table {self._table.path} was cut short after it was opened")
-        return data
+    def _excerpt(self, tokens: Sequence[int], start: int, stop: int) -> _Excerpt:
+        if not 0 <= start <= stop <= len(tokens) or stop - start > self._max_tokens:
+            raise ValueError(
+                f"positions {start} to {stop} are not at most {self._max_tokens} within {len(tokens)} tokens"
+            )
+        first = max(start - (self._max_ngram - 1), 0)
+        return _Excerpt(list(tokens[first:stop]), start - first)
+
+    def _cancel_prefetch(self) -> None:
+        if self._prefetch:
+            self.file.set_cancelled(True)
+            wait([self._prefetch.blocks])
+            self.file.set_cancelled(False)
+            self._prefetch = None
+
+    def _gather(self, excerpt: _Excerpt) -> NDArray[np.uint8]:
+        tokens, start = excerpt
+        count, columns = len(tokens) - start, self._columns
+        offsets = np.empty((self._layers, count, len(columns)), dtype=np.int64)
+        for first in range(0, count, _HASH_TILE_TOKENS):
+            stop = min(first + _HASH_TILE_TOKENS, count)
+            rows = self._hashing.rows(tokens, start + first, start + stop)[:, :, columns.start : columns.stop]
+            offsets[:, first:stop] = self._table.byte_offsets(rows).transpose(1, 0, 2)
+        return self.file.gather(offsets).reshape(self._layers, count, len(columns) * self._table.row_bytes)
