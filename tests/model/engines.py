@@ -4,29 +4,54 @@ import numpy as np
 import torch
 
 from tests.shim.launcher import ShimLauncher
+from v41.checkpoint.reader import RankReader
 from v41.comm.group import LoopbackGroup
 from v41.engine.engine import Engine
-from v41.engine.footprint import gpu_footprint
+from v41.engine.plan import make_plan
 from v41.memory.workspace import StackWorkspace
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.reference.backend import ReferenceOps
+from v41.settings.machine import Machine
 from v41.settings.switches import Switches
 
 CPU = torch.device("cpu")
 ALONE = LoopbackGroup(CPU)
 MAX_LENGTH = 2048
+PLENTY = 1 << 50
 
 
-def reference_engine(checkpoint, chunk=MAX_LENGTH, wide=torch.float32, group=ALONE, length=MAX_LENGTH, **switches):
+def plan_for(checkpoint, group, kernels, chunk, length, offload, switches):
+    machine = Machine(PLENTY if kernels else None, PLENTY)
+    return make_plan(
+        checkpoint,
+        machine,
+        world_size=group.world_size,
+        max_model_len=length,
+        chunk=chunk,
+        offload=offload,
+        switches=switches,
+    )
+
+
+def engine_on(ops, checkpoint, group, chunk, length, offload, switches):
+    plan = plan_for(checkpoint, group, isinstance(ops, CudaOps), chunk, length, offload, switches)
+    with RankReader(checkpoint, group.rank, group.world_size, down_rows=switches.down_rows) as reader:
+        return Engine(checkpoint, reader, group, ops, plan, switches)
+
+
+def reference_engine(
+    checkpoint, chunk=MAX_LENGTH, wide=torch.float32, group=ALONE, length=MAX_LENGTH, offload=0, **switches
+):
     ops = ReferenceOps(checkpoint.geometry, group.device, wide)
-    return Engine(checkpoint, group, ops, max_model_len=length, chunk=chunk, switches=Switches(**switches))
+    return engine_on(ops, checkpoint, group, chunk, length, offload, Switches(**switches))
 
 
-def shim_engine(checkpoint, chunk, group=ALONE):
-    """The cuda backend on the CPU, with exactly the workspace that a GPU would get. All unwritten memory is NaN."""
-    size = gpu_footprint(checkpoint, group.rank, group.world_size, MAX_LENGTH, chunk)["workspace"]
-    ops = CudaOps(checkpoint.geometry, ShimLauncher(), StackWorkspace(torch.full((size,), 0xFF, dtype=torch.uint8)))
-    return poison_kv(Engine(checkpoint, group, ops, max_model_len=MAX_LENGTH, chunk=chunk, switches=Switches()))
+def shim_engine(checkpoint, chunk, group=ALONE, offload=0, **switches):
+    """The cuda backend on the CPU, with exactly the memory that a GPU would get. Unwritten rows are NaN."""
+    ops = CudaOps(checkpoint.geometry, ShimLauncher(), StackWorkspace(), Switches(**switches))
+    engine = engine_on(ops, checkpoint, group, chunk, MAX_LENGTH, offload, Switches(**switches))
+    engine.experts.decode_memory.fill_(0xFF)
+    return poison_kv(engine)
 
 
 def poison_kv(engine):

@@ -58,7 +58,7 @@ def test_the_release_frequencies(tiny_dir):
 def test_the_skip_equals_a_full_prefill_and_decoding_goes_on_exactly(synth, tokens, one_shot, chunk, outputs):
     engine = exact_engine(synth)
     prefilled = prompt_logits(engine, tokens[:PROMPT], chunk, logits_from=PROMPT - outputs)
-    assert engine.token_layers == 3 * PROMPT + 255 + 128 + 1 + 3 * (outputs - 1)
+    assert engine.counters()["token_layers"] == 3 * PROMPT + 255 + 128 + 1 + 3 * (outputs - 1)
     ours = np.concatenate([prefilled, decode_logits(engine, tokens, PROMPT, rows=5)])
     assert position_errors(ours, one_shot[PROMPT - outputs :]).max() < SAME
 
@@ -77,7 +77,7 @@ def test_a_tail_one_token_too_short_is_not_exact(synth, tokens, one_shot, monkey
 def test_without_the_skip_every_layer_sees_every_token(synth, tokens):
     engine = reference_engine(synth, decoder_skip=False)
     assert len(prompt_logits(engine, tokens[:140], 100, logits_from=139)) == 1
-    assert engine.token_layers == 140 * synth.geometry.layers
+    assert engine.counters()["token_layers"] == 140 * synth.geometry.layers
 
 
 def test_the_release_decoder_costs_a_fixed_number_of_token_layers():

@@ -13,6 +13,7 @@ from v41.checks.ops.guards import GuardedWorkspace
 from v41.checks.ops.table import CASES, QUICK_CASES, TIMED_CASES, matching
 from v41.checks.ops.table.experts import ExpertsUp, Picks
 from v41.checks.ops.tensors import by_path, mapped
+from v41.comm.peer import peer_kernels
 from v41.errors import InputError
 from v41.ops.interface import Ops
 from v41.ops.matrix import Layout
@@ -30,6 +31,11 @@ def launched_by(cases):
     return set(rig.launcher.launched)
 
 
+def op_kernels():
+    """The collectives need several ranks and the lane's kernels a lane, so both have tests of their own."""
+    return kernel_table().keys() - peer_kernels().keys() - {"publish_picks", "fetch_experts"}
+
+
 def families(kernels):
     return {FORMAT_SUFFIX.sub("", kernel) for kernel in kernels}
 
@@ -44,11 +50,11 @@ def test_every_op_has_a_case(cases):
 
 
 def test_the_quick_cases_launch_every_kernel():
-    assert launched_by(QUICK_CASES) == set(kernel_table())
+    assert launched_by(QUICK_CASES) == op_kernels()
 
 
 def test_every_family_of_kernels_is_timed():
-    assert families(launched_by(TIMED_CASES)) == families(kernel_table())
+    assert families(launched_by(TIMED_CASES)) == families(op_kernels())
 
 
 def test_the_wrappers_accept_the_cases_that_only_a_gpu_runs():

@@ -2,7 +2,7 @@
 //
 // The grid is (tiles of weight rows, picks). On Volta the cost is the instructions that unpack the weights, so the
 // first pick of an expert works for all the tokens that chose it, and the others' blocks leave at once.
-// One build for each integer weight format.
+// One build for each weight format.
 #include "formats.cuh"
 
 constexpr int THREADS = 256;
@@ -21,25 +21,43 @@ DEVICE float dot16(const uint32_t* codes, const int4& x) {
   return __int_as_float(sum) - __int_as_float(BIAS_BITS);
 }
 
-// Spelled with fmaf, so that every unrolled copy rounds alike and a token's result cannot depend on its place.
+// Float formats are multiplied as they are.
 template <class Format>
-DEVICE float dot_group(const Unpacked& weights, const int4& first, const int4& second) {
-  float sum = __fmul_rn(weights.scales[0], dot16(weights.codes, first));
-  sum = fmaf(weights.scales[1], dot16(weights.codes + 4, second), sum);
-  if constexpr (Format::HAS_OFFSET) {
-    const uint32_t ones[4] = {0x01010101u, 0x01010101u, 0x01010101u, 0x01010101u};
-    sum = fmaf(-weights.offset, dot16(ones, first) + dot16(ones, second), sum);
+DEVICE auto decode(const typename Format::Raw& raw, int group, const uint32_t* codebook) {
+  if constexpr (Format::INTEGER) return Format::unpack(raw, group, codebook);
+  else return raw;
+}
+
+// Spelled with fmaf, so that every unrolled copy rounds alike and a token's result cannot depend on its place.
+template <class Format, class Weights>
+DEVICE float dot_group(const Weights& weights, const int4& first, const int4& second) {
+  float sum = 0.0f;
+  if constexpr (Format::INTEGER) {
+    sum = __fmul_rn(weights.scales[0], dot16(weights.codes, first));
+    sum = fmaf(weights.scales[1], dot16(weights.codes + 4, second), sum);
+    if constexpr (Format::HAS_OFFSET) {
+      const uint32_t ones[4] = {0x01010101u, 0x01010101u, 0x01010101u, 0x01010101u};
+      sum = fmaf(-weights.offset, dot16(ones, first) + dot16(ones, second), sum);
+    }
+  } else {
+    const int words[GROUP_WORDS] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+#pragma unroll
+    for (int i = 0; i < GROUP; ++i) {
+      sum = fmaf(Format::value(weights, i), static_cast<int8_t>(byte_of(words[i / 4], i % 4)), sum);
+    }
   }
   return sum;
 }
 
-// Pick i = token x k + place chose experts[i], and reads row i / picks_per_row of the activations.
+// Pick i = token x k + place chose experts[i], and reads row i / picks_per_row of the activations. The picks of an
+// expert without a slot are left for a later launch.
 KERNEL(expert_gemv, THREADS, 1)(const int8_t* __restrict__ x_codes, const float* __restrict__ x_scales,
                                 int picks_per_row, const int* __restrict__ experts, int tokens, int k,
                                 const uint8_t* __restrict__ arena, const int64_t* __restrict__ slots, int64_t offset,
                                 int rows, int columns, const uint32_t* __restrict__ codebook, float* out) {
   __shared__ int picks[DECODE_ROWS];  // each token's pick of this expert, or -1
   const int expert = experts[blockIdx.y], groups = columns / GROUP;
+  if (slots[expert] < 0) return;
   if (threadIdx.x < DECODE_ROWS) {
     int found = -1;
     for (int pick = threadIdx.x * k; pick < min(static_cast<int>(threadIdx.x) + 1, tokens) * k; ++pick) {
@@ -69,12 +87,12 @@ KERNEL(expert_gemv, THREADS, 1)(const int8_t* __restrict__ x_codes, const float*
 
   float sums[DECODE_ROWS][ROWS_PER_LANE] = {};
   for (int group = first_group; group < groups; group += ROW_LANES) {
-    Unpacked weights[ROWS_PER_LANE];
+    decltype(decode<FORMAT>(raw[0], group, staged)) weights[ROWS_PER_LANE];
 #pragma unroll
     for (int row = 0; row < ROWS_PER_LANE; ++row) {
       const FORMAT::Raw current = raw[row];
       if (group + ROW_LANES < groups) raw[row] = FORMAT::load(planes, group_at(row, group + ROW_LANES));
-      weights[row] = FORMAT::unpack(current, group, staged);
+      weights[row] = decode<FORMAT>(current, group, staged);
     }
 #pragma unroll
     for (int token = 0; token < DECODE_ROWS; ++token) {

@@ -45,35 +45,50 @@ KERNEL(route, WARP, 1)(const float* __restrict__ logits, const float* __restrict
   }
 }
 
-// Lists the picks by expert, a block for each expert. Their order within an expert varies, and changes no result.
-KERNEL(group_picks, THREADS, 1)(const int* __restrict__ experts, int picks, int* order, int* starts) {
-  __shared__ int cursor;
-  const int expert = blockIdx.x;
-  if (threadIdx.x == 0) cursor = 0;
+// A stable sort of the picks by expert, so every rank finds the same `order`; `places` is its inverse. A block works for
+// one expert, and each of its warps for a run of picks.
+KERNEL(sort_picks, THREADS, 1)(const int* __restrict__ experts, int picks, int* order, int* places, int* starts) {
+  __shared__ int of_earlier_experts, of_warp[THREADS / WARP];
+  const int expert = blockIdx.x, run = ceil_div(picks, THREADS) * WARP;
+  const int start = warp_id() * run, stop = min(start + run, picks);
+  if (threadIdx.x == 0) of_earlier_experts = 0;
+  if (lane_id() == 0) of_warp[warp_id()] = 0;
   __syncthreads();
-  int earlier = 0;
+  int earlier = 0, own = 0;
 #pragma unroll 8
-  for (int pick = threadIdx.x; pick < picks; pick += THREADS) earlier += experts[pick] < expert;
-  atomicAdd(&cursor, earlier);
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    starts[expert] = cursor;
-    if (expert == gridDim.x - 1) starts[expert + 1] = picks;
+  for (int pick = start + lane_id(); pick < stop; pick += WARP) {
+    earlier += experts[pick] < expert;
+    own += experts[pick] == expert;
   }
+  atomicAdd(&of_earlier_experts, earlier);
+  atomicAdd(&of_warp[warp_id()], own);
   __syncthreads();
-#pragma unroll 8
-  for (int pick = threadIdx.x; pick < picks; pick += THREADS) {
-    if (experts[pick] == expert) order[atomicAdd(&cursor, 1)] = pick;
+
+  int place = of_earlier_experts;
+  if (threadIdx.x == 0) starts[expert] = place;
+  if (threadIdx.x == 0 && expert == gridDim.x - 1) starts[expert + 1] = picks;
+  for (int warp = 0; warp < warp_id(); ++warp) place += of_warp[warp];
+#pragma unroll 4
+  for (int first = start; first < stop; first += WARP) {
+    const int pick = first + lane_id();
+    const bool chose = pick < stop && experts[pick] == expert;
+    const uint32_t lanes = __ballot_sync(ALL_LANES, chose);
+    if (chose) order[places[pick] = place + __popc(lanes & ((1u << lane_id()) - 1))] = pick;
+    place += __popc(lanes);
   }
 }
 
 // 8-bit activations for expert_gemv, with a scale for each block of 32. A row's codes are the first 16 of every
 // block, then the second 16 of every block, so that lanes on neighbouring blocks load neighbouring bytes.
-KERNEL(quantize_rows, THREADS, 1)(const half* __restrict__ x, int columns, int8_t* codes, float* scales) {
+// x supplies `inputs` columns from `first_input` on, and the others are zero.
+KERNEL(quantize_rows, THREADS, 1)(const half* __restrict__ x, int first_input, int inputs, int columns, int8_t* codes,
+                                  float* scales) {
   constexpr int HALF_BLOCK = QUANTIZED_BLOCK / 2;
   const int column = blockIdx.x * THREADS + threadIdx.x, row_start = blockIdx.y * columns;
   if (column >= columns) return;  // whole warps
-  const float value = __half2float(x[row_start + column]), largest = lanes_max(fabsf(value));
+  const int input = column - first_input;
+  const float value = input >= 0 && input < inputs ? __half2float(x[blockIdx.y * inputs + input]) : 0.0f;
+  const float largest = lanes_max(fabsf(value));
   const int block = column / QUANTIZED_BLOCK, lane = lane_id();
   const int place = lane / HALF_BLOCK * (columns / 2) + block * HALF_BLOCK + lane % HALF_BLOCK;
   codes[row_start + place] = static_cast<int8_t>(largest > 0.0f ? __float2int_rn(value * (127.0f / largest)) : 0);
@@ -107,4 +122,20 @@ KERNEL(sum_experts, THREADS, 1)(const float* __restrict__ outputs, const float* 
     sum = fmaf(weights[token * k + place], outputs[(token * k + place) * width + column], sum);
   }
   out[token * width + column] = sum + outputs[(tokens * k + token) * width + column];
+}
+
+// Adds a tile's `count` outputs, those from `first_place` on in sorted order, to their tokens' totals. A block for each
+// token. Tiles come by rising expert, so where they are cut changes no bit of a total.
+KERNEL(add_picks, THREADS, 1)(const float* __restrict__ outputs, int first_place, int count,
+                              const int* __restrict__ places, const float* __restrict__ weights, int k, int width,
+                              float* __restrict__ totals) {
+  const int64_t token = blockIdx.x;
+  for (int pick = token * k; pick < (token + 1) * k; ++pick) {
+    const int64_t row = places[pick] - first_place;
+    if (row < 0 || row >= count) continue;
+#pragma unroll 5
+    for (int column = threadIdx.x; column < width; column += THREADS) {
+      totals[token * width + column] = fmaf(weights[pick], outputs[row * width + column], totals[token * width + column]);
+    }
+  }
 }

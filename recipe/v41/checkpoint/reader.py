@@ -43,9 +43,14 @@ class RankReader:
     """`on_bytes` hears of each piece read. Once every slice has been read, its arguments add up to `total_bytes`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, rank: int, world_size: int, on_bytes: Callable[[int], None] | None = None
+        self,
+        checkpoint: Checkpoint,
+        rank: int,
+        world_size: int,
+        on_bytes: Callable[[int], None] | None = None,
+        down_rows: bool = True,
     ) -> None:
-        self.slices = rank_slices(checkpoint, rank, world_size)
+        self.slices = rank_slices(checkpoint, rank, world_size, down_rows)
         self.total_bytes = sum(part.nbytes for part in self.slices.values())
         self._world_size = world_size
         self._on_bytes = on_bytes

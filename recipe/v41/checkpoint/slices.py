@@ -10,7 +10,7 @@ from v41.checkpoint.geometry import Geometry
 from v41.checkpoint.header import TensorInfo
 from v41.errors import InputError
 
-# `down` is split by output rows like the others: its rows are too few blocks long to be cut on block edges.
+# `down` is split by output rows unless asked otherwise: its rows are too few blocks long to be cut on block edges.
 _SPLIT_BY_ROWS = {
     "token_embd",
     "output",
@@ -63,7 +63,7 @@ def check_world_size(geometry: Geometry, world_size: int) -> None:
         )
 
 
-def rank_slices(checkpoint: Checkpoint, rank: int, world_size: int) -> dict[str, TensorSlice]:
+def rank_slices(checkpoint: Checkpoint, rank: int, world_size: int, down_rows: bool = True) -> dict[str, TensorSlice]:
     """A slice of each of `checkpoint.tensors`. No rank holds any of `checkpoint.unused_tensors`."""
     geometry = checkpoint.geometry
     check_world_size(geometry, world_size)
@@ -74,7 +74,9 @@ def rank_slices(checkpoint: Checkpoint, rank: int, world_size: int) -> dict[str,
         height, width = (1, *tensor.shape)[-2:]
         rows, columns = range(height), range(width)
         kind = kind_of(name)
-        if kind in _SPLIT_BY_ROWS:
+        if kind.startswith("ffn_down_") and not down_rows:
+            columns = share(width, rank, world_size)
+        elif kind in _SPLIT_BY_ROWS:
             rows = share(height, rank, world_size)
         elif kind in _SPLIT_BY_COLUMNS:
             columns = share(width, rank, world_size)

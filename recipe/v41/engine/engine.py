@@ -3,22 +3,26 @@
 import logging
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.progress import loading_bar
 from v41.checkpoint.reader import RankReader
-from v41.checkpoint.slices import share
+from v41.checkpoint.slices import rank_slices, share
 from v41.comm.group import Group
 from v41.engine.backend import choose_ops
 from v41.engine.footprint import LOGIT_ROWS
 from v41.engine.inputs import StepInputs
+from v41.engine.plan import Plan, engram_readers
 from v41.memory.engram import EngramReader
+from v41.memory.experts import ExpertStore
 from v41.memory.kv import KvStore, Span
-from v41.model.loading import WeightLoader
+from v41.model.loading import WeightLoader, WeightSource, expert_layouts
 from v41.model.step import skipping_pass, whole_pass
 from v41.model.transformer import Transformer
+from v41.ops.cuda.backend import CudaOps
 from v41.ops.interface import Ops
 from v41.ops.operands import DECODE_ROWS
 from v41.settings.switches import Switches
@@ -35,53 +39,71 @@ class Engine:
     logit_rows = LOGIT_ROWS
 
     def __init__(
-        self, checkpoint: Checkpoint, group: Group, ops: Ops, *, max_model_len: int, chunk: int, switches: Switches
+        self,
+        checkpoint: Checkpoint,
+        source: WeightSource,
+        group: Group,
+        ops: Ops,
+        plan: Plan,
+        switches: Switches,
+        profile: np.ndarray | None = None,
     ) -> None:
         geometry = self._geometry = checkpoint.geometry
         self.device = group.device
-        self.token_layers = 0
-        self._max_model_len = max_model_len
-        self._chunk = chunk
+        self._plan = plan
+        self._footprint = plan.ranks[group.rank].footprint
         self._switches = switches
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._token_layers = 0
+        self._warm_up_counts: dict[str, float] = {}
 
-        total_bytes = RankReader(checkpoint, group.rank, group.world_size).total_bytes
-        with (
-            loading_bar(total_bytes, "Loading weights", enabled=group.rank == 0) as advance,
-            RankReader(checkpoint, group.rank, group.world_size, advance) as reader,
-        ):
-            weights = WeightLoader(reader, geometry, self.device).load()
-        self.model = Transformer(weights, KvStore(geometry, 1, max_model_len, self.device, ops.wide), ops, group)
-        engram_columns = share(geometry.engram_columns, group.rank, group.world_size)
-        self._engram = EngramReader(checkpoint.engram_hash, checkpoint.engram_table, engram_columns)
-        self._inputs = StepInputs(checkpoint, engram_columns, max(chunk, DECODE_ROWS), self.device)
+        launcher = ops.launcher if isinstance(ops, CudaOps) else None
+        layouts = expert_layouts(source.slices, geometry)
+        self.experts = ExpertStore(plan.ranks[group.rank].store, layouts, self.device, switches, launcher, profile)
+        kv = KvStore(geometry, 1, plan.max_model_len, self.device, ops.wide)
+        columns, most_tokens = (
+            share(geometry.engram_columns, group.rank, group.world_size),
+            max(plan.chunk, DECODE_ROWS),
+        )
+        self._inputs = StepInputs(checkpoint, columns, most_tokens, self.device)
+        weights = WeightLoader(source, self.experts, geometry, self.device).load()
+        self.model = Transformer(weights, kv, self.experts, ops, group, switches)
+        readers = engram_readers(switches, group.world_size)
+        self._engram = EngramReader(
+            checkpoint.engram_hash, checkpoint.engram_table, columns, readers=readers, max_tokens=most_tokens
+        )
 
     @classmethod
     def load(
-        cls, checkpoint: Checkpoint, group: Group, *, max_model_len: int, chunk: int, switches: Switches
+        cls, checkpoint: Checkpoint, group: Group, plan: Plan, switches: Switches, profile: np.ndarray | None = None
     ) -> "Engine":
-        """An engine on the backend that suits the group's device."""
-        chunk = min(chunk, max_model_len)
-        ops = choose_ops(checkpoint, group, max_model_len, chunk)
-        return cls(checkpoint, group, ops, max_model_len=max_model_len, chunk=chunk, switches=switches)
+        """An engine with the checkpoint's weights, on the backend that suits the group's device."""
+        ops = choose_ops(checkpoint.geometry, group, switches)
+        slices = rank_slices(checkpoint, group.rank, group.world_size, switches.down_rows)
+        with (
+            loading_bar(sum(part.nbytes for part in slices.values()), "Loading weights", group.rank == 0) as advance,
+            RankReader(checkpoint, group.rank, group.world_size, advance, switches.down_rows) as reader,
+        ):
+            return cls(checkpoint, reader, group, ops, plan, switches, profile)
 
     def warm_up(self) -> None:
         """Runs a prefill and each size of decode step, and captures the latter. Replaces the sequence."""
         if self.device.type != "cuda":
             return
-        counted = self.token_layers
-        tokens = list(range(min(self._chunk, self._geometry.vocab_size, 2 * self._geometry.window)))
+        profile = self.experts.scores()
+        tokens = list(range(min(self._plan.chunk, self._geometry.vocab_size, 2 * self._geometry.window)))
         self.logits(self.prefill(tokens, 0, len(tokens), logits_from=0)[: self.logit_rows])
         capture = self._switches.cuda_graphs and self.model.group.capturable
-        for count in range(1, min(DECODE_ROWS, self._max_model_len) + 1):
+        for count in range(1, min(DECODE_ROWS, self._plan.max_model_len) + 1):
             self.decode([0] * count, 0)
             if capture:
                 graph = torch.cuda.CUDAGraph()
                 # NCCL's watchdog thread polls events meanwhile, which the default mode would take as an error.
                 with torch.cuda.graph(graph, capture_error_mode="thread_local"):
                     self._graphs[count] = graph, self._decode_pass(count)
-        torch.cuda.synchronize()
-        self.token_layers = counted
+        self.experts.restart(profile)
+        torch.cuda.empty_cache()
+        self._warm_up_counts = self.counters()
         if self.model.group.rank == 0:
             if capture:
                 logger.info("A decode step is one CUDA graph")
@@ -94,16 +116,22 @@ class Engine:
 
         `logits_from` decides what the decoder may skip, so it must be the same for all chunks of a prompt.
         """
-        span = self._write_inputs(tokens, start, stop, self._chunk)
-        count = stop - start
+        span, count = self._write_inputs(tokens, start, stop, self._plan.chunk), stop - start
+        if stop < len(tokens):
+            self._engram.prefetch(tokens, stop, min(stop + self._plan.chunk, len(tokens)))
+        if 0 < self._switches.empty_cache_tokens <= count and self.device.type == "cuda":
+            torch.cuda.empty_cache()
         if self._switches.decoder_skip:
             tails = skipping_pass(self._geometry, span.positions, logits_from)
         else:
             tails = whole_pass(self._geometry, count)
-        self.token_layers += sum(tail.full for tail in tails)
-        outputs = len(range(max(start, logits_from), stop))
-        self.model.ops.workspace.reset()
-        return self.model.forward(self._inputs.step(count, stop, span, tails, outputs))
+        layer_tokens = [tail.full for tail in tails]
+        self._token_layers += sum(layer_tokens)
+        step = self._inputs.step(count, stop, span, tails, outputs=len(range(max(start, logits_from), stop)))
+        ends_prompt_of = len(tokens) if stop == len(tokens) else None
+        with self.experts.prefill(self._footprint.workspace_for(count), layer_tokens, ends_prompt_of) as memory:
+            self.model.ops.workspace.begin_pass(memory)
+            return self.model.forward(step)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For at most `logit_rows` rows of a prefill's result. The logits last until the next call."""
@@ -117,26 +145,36 @@ class Engine:
         """
         count = len(tokens) - start
         self._write_inputs(tokens, start, len(tokens), DECODE_ROWS)
-        self.token_layers += count * self._geometry.layers
-        if count not in self._graphs:
-            return self._decode_pass(count)
-        graph, logits = self._graphs[count]
-        graph.replay()
+        self._token_layers += count * self._geometry.layers
+        with self.experts.round(count, self._geometry.experts_per_token):
+            if count in self._graphs:
+                graph, logits = self._graphs[count]
+                graph.replay()
+            else:
+                logits = self._decode_pass(count)
+        self.model.group.check()
         return logits
+
+    def counters(self) -> dict[str, float]:
+        """Running totals, without the warm-up."""
+        totals = {"token_layers": self._token_layers, **self.experts.counters(), **self._engram.counters()}
+        return {name: total - self._warm_up_counts.get(name, 0) for name, total in totals.items()}
 
     def close(self) -> None:
         self._graphs.clear()  # NCCL cannot shut down while a graph holds its work
+        self.experts.close()
         self._engram.close()
 
     def _decode_pass(self, count: int) -> Tensor:
-        step = self._inputs.step(count, self._max_model_len, None, whole_pass(self._geometry, count), count)
-        self.model.ops.workspace.reset()
-        return self.model.logits(self.model.forward(step))
+        step = self._inputs.step(count, self._plan.max_model_len, None, whole_pass(self._geometry, count), count)
+        self.model.ops.workspace.begin_pass(self.experts.decode_memory)
+        with self.model.group.decoding():
+            return self.model.logits(self.model.forward(step))
 
     def _write_inputs(self, tokens: Sequence[int], start: int, stop: int, limit: int) -> Span:
-        if not 0 < stop - start <= limit or stop > self._max_model_len:
+        if not 0 < stop - start <= limit or stop > self._plan.max_model_len:
             raise ValueError(
-                f"positions {start} to {stop} are not 1 to {limit} tokens within a context of {self._max_model_len}"
+                f"positions {start} to {stop} are not 1 to {limit} tokens within a context of {self._plan.max_model_len}"
             )
         span = Span(SLOT, range(start, stop))
         self._inputs.write(tokens, span, self._engram.read(tokens, start, stop))

@@ -1,6 +1,10 @@
-"""What a rank keeps on its GPU, found by running the real passes on tensors that have shapes but no memory."""
+"""What a rank needs beside its experts, found by running the real passes on tensors that have shapes but no memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.reader import RankReader
@@ -8,39 +12,95 @@ from v41.checkpoint.slices import share
 from v41.comm.group import LoopbackGroup
 from v41.engine.inputs import StepInputs
 from v41.memory.kv import KvStore, Span
+from v41.memory.staging import tile_picks
 from v41.memory.workspace import StackWorkspace
-from v41.model.loading import WeightLoader
+from v41.model.loading import WeightLoader, expert_layouts
 from v41.model.step import whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.cuda.backend import CudaOps
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.matrix import ExpertLayout, RoutedExperts
+from v41.ops.operands import DECODE_ROWS, ExpertTile, Routing, SortedPicks
 from v41.ops.toolchain.launcher import DryLauncher
+from v41.settings.switches import Switches
 
 LOGIT_ROWS = 64
 """Logits are made for this many tokens at a time: those of a whole chunk would take gigabytes."""
 
+SHORT_CHUNKS = (128, 512, 2048)
+"""Sizes below the full chunk whose workspace is measured too, so that a short prompt borrows little."""
 
-def gpu_footprint(checkpoint: Checkpoint, rank: int, world_size: int, max_model_len: int, chunk: int) -> dict[str, int]:
-    """Bytes by item."""
-    geometry, meta = checkpoint.geometry, torch.device("meta")
-    loader = WeightLoader(RankReader(checkpoint, rank, world_size), geometry, meta)
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    expert_bytes: tuple[int, ...]  # of one expert, by layer
+    dense_bytes: int
+    kv_bytes: int
+    input_bytes: int
+    decode_bytes: int
+    prefill_bytes: tuple[tuple[int, int], ...]  # up to so many tokens need so much workspace, rising
+
+    def workspace_for(self, tokens: int) -> int:
+        return next(nbytes for most, nbytes in self.prefill_bytes if tokens <= most)
+
+
+class _WorstCaseExperts:
+    """An `ExpertSource` without experts, whose one tile is as large as a tile can be."""
+
+    def __init__(self, layouts: Sequence[ExpertLayout], experts: int) -> None:
+        self._experts = experts
+        arena, slots = (
+            torch.empty(0, dtype=torch.uint8, device=_META),
+            torch.empty(experts, dtype=torch.int64, device=_META),
+        )
+        self.layers = [RoutedExperts(layout, arena, slots) for layout in layouts]
+
+    def put(self, layer: int, expert: int, packed: Tensor) -> None:
+        pass
+
+    def publish(self, layer: int, routing: Routing) -> None:
+        pass
+
+    def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
+        yield ExpertTile(range(self._experts), range(tile_picks(*routing.experts.shape))), self.layers[layer]
+
+
+def measure(
+    checkpoint: Checkpoint,
+    rank: int,
+    world_size: int,
+    max_model_len: int,
+    chunk: int,
+    switches: Switches,
+    kernels: bool,
+) -> Footprint:
+    """Without `kernels`, for the reference backend, which takes its temporaries from torch."""
+    geometry = checkpoint.geometry
+    reader = RankReader(checkpoint, rank, world_size, down_rows=switches.down_rows)
+    layouts = expert_layouts(reader.slices, geometry)
+    experts = _WorstCaseExperts(layouts, geometry.experts)
+    loader = WeightLoader(reader, experts, geometry, _META)
     weights = loader.load()
-    kv = KvStore(geometry, 1, max_model_len, meta, torch.float32)
-    inputs = StepInputs(checkpoint, share(geometry.engram_columns, rank, world_size), max(chunk, DECODE_ROWS), meta)
+    kv = KvStore(geometry, 1, max_model_len, _META, torch.float32)
+    inputs = StepInputs(checkpoint, share(geometry.engram_columns, rank, world_size), max(chunk, DECODE_ROWS), _META)
+    launcher = DryLauncher() if kernels else None
 
     def peak_bytes(count: int, span: Span | None) -> int:
+        if launcher is None:
+            return 0
         workspace = StackWorkspace.for_measuring()
-        ops = CudaOps(geometry, DryLauncher(), workspace)
-        model = Transformer(weights, kv, ops, LoopbackGroup(meta, rank, world_size))
+        group = LoopbackGroup(_META, rank, world_size)
+        model = Transformer(weights, kv, experts, CudaOps(geometry, launcher, workspace), group, switches)
         hidden = model.forward(inputs.step(count, max_model_len, span, whole_pass(geometry, count), count))
         model.logits(hidden[:LOGIT_ROWS])
         return workspace.peak_bytes
 
-    # A sum, because a chunk's skipped tail can be short enough for the decode kernels, which have scratch of their own.
-    workspace_bytes = peak_bytes(chunk, Span(0, range(chunk))) + peak_bytes(DECODE_ROWS, None)
-    return {
-        "routed experts": loader.store.nbytes,
-        "dense weights": loader.dense_bytes,
-        "KV": kv.nbytes,
-        "workspace": workspace_bytes,
-    }
+    decode_bytes = peak_bytes(DECODE_ROWS, None)
+    # A sum, because a chunk's last tile can be short enough for the decode kernels, which have scratch of their own.
+    prefill_bytes = tuple(
+        (tokens, peak_bytes(tokens, Span(0, range(tokens))) + decode_bytes)
+        for tokens in (*(size for size in SHORT_CHUNKS if size < chunk), chunk)
+    )
+    expert_bytes = tuple(layout.nbytes for layout in layouts)
+    return Footprint(expert_bytes, loader.dense_bytes, kv.nbytes, inputs.nbytes, decode_bytes, prefill_bytes)

@@ -22,6 +22,10 @@ class StepInputs:
         engram_bytes = len(self._engram_layers) * self._engram_layout(max_tokens).nbytes
         self._engram_bytes = torch.zeros(engram_bytes, dtype=torch.uint8, device=device)
 
+    @property
+    def nbytes(self) -> int:
+        return self._numbers.nbytes + self._engram_bytes.nbytes
+
     def write(self, tokens: Sequence[int], span: Span, engram_blocks: np.ndarray) -> None:
         positions = span.positions
         numbers = np.empty((3, len(positions)), dtype=np.int32)

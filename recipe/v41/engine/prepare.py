@@ -2,17 +2,16 @@
 
 import logging
 
-from v41.checkpoint.files import Checkpoint
-from v41.ops.cuda.backend import check_geometry
 from v41.ops.toolchain.build import ensure_built, visible_targets
+from v41.ops.toolchain.host import build_host_libraries
 
 logger = logging.getLogger(__name__)
 
 
-def prepare_backend(checkpoint: Checkpoint, device_type: str) -> None:
+def prepare_backend(device_type: str) -> None:
+    build_host_libraries()
     if device_type != "cuda":
         return
-    check_geometry(checkpoint.geometry)
     for target in visible_targets():
         ensure_built(
             target, progress=lambda unit, done, total: logger.info("Compiled %s (%d of %d)", unit, done, total)

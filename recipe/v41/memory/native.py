@@ -25,6 +25,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the argum
     "placement_finish_background": (c_int, _P),
     "placement_lend": (c_int, _P, c_int64, c_int, _P),
     "placement_give_back": (c_int, _P),
+    "placement_reseed": (None, _P, _P),
     "max_picks": (c_int,),
     "mailbox_bytes": (c_int64, c_int),
     "mailbox_picks": (None, _P, c_int, c_int, _P),

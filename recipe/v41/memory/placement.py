@@ -78,6 +78,9 @@ class Placement:
     def give_back(self) -> None:
         call("placement_give_back", self.handle)
 
+    def reseed(self, profile: np.ndarray) -> None:
+        call("placement_reseed", self.handle, np.ascontiguousarray(profile, dtype=np.float32).reshape(self._shape))
+
     def _moves_of(self, function: str, *arguments: object) -> np.ndarray:
         return self._moves[: call(function, self.handle, *arguments, self._moves)].copy()
 

@@ -25,9 +25,8 @@ class Workspace(ABC):
     @abstractmethod
     def scope(self) -> AbstractContextManager[None]: ...
 
-    @abstractmethod
-    def reset(self) -> None:
-        """Gives back everything, at the start of a pass."""
+    def begin_pass(self, memory: Tensor) -> None:  # noqa: B027 (a workspace with memory of its own needs nothing)
+        """Gives back everything, and offers `memory` for the next pass."""
 
 
 class HeapWorkspace(Workspace):
@@ -42,22 +41,21 @@ class HeapWorkspace(Workspace):
     def scope(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def reset(self) -> None:
-        pass
-
 
 class StackWorkspace(Workspace):
     """A stack in one buffer. The same pass gets the same addresses, which is what a CUDA graph needs."""
 
-    def __init__(self, buffer: Tensor) -> None:
-        self._buffer = buffer
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0, dtype=torch.uint8)
         self._top = 0
         self.peak_bytes = 0
 
     @classmethod
     def for_measuring(cls) -> "StackWorkspace":
         """A workspace without memory or limit: run a pass on it, then read `peak_bytes`."""
-        return cls(torch.empty(1 << 48, dtype=torch.uint8, device="meta"))
+        workspace = cls()
+        workspace.begin_pass(torch.empty(1 << 48, dtype=torch.uint8, device="meta"))
+        return workspace
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         start = self._top
@@ -78,5 +76,5 @@ class StackWorkspace(Workspace):
         finally:
             self._top = top
 
-    def reset(self) -> None:
-        self._top = 0
+    def begin_pass(self, memory: Tensor) -> None:
+        self._buffer, self._top = memory, 0

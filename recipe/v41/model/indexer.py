@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from v41.memory.kv import GlobalRows
-from v41.model.step import last
 from v41.model.weights import CompressorWeights, IndexerWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import DECODE_ROWS, Rounding, Rows
@@ -27,8 +26,7 @@ class Choices:
         widths = (ops.geometry.index_top_k, ops.geometry.candidate_blocks)
         return cls(*(ops.workspace.take((tokens, width), torch.int32) for width in widths))
 
-    def tail(self, count: int) -> "Choices":
-        part = last(count, len(self.selection))
+    def __getitem__(self, part: slice) -> "Choices":
         return Choices(self.selection[part], self.candidates[part])
 
 

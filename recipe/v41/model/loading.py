@@ -1,14 +1,16 @@
 """From a checkpoint's tensors to one rank's weights."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from v41.checkpoint.geometry import Geometry
-from v41.checkpoint.reader import RankReader
+from v41.checkpoint.reader import Blocks
 from v41.checkpoint.slices import TensorSlice
-from v41.memory.experts import ExpertStore
+from v41.memory.experts import ExpertSource
 from v41.model.rope import compressed_frequencies, window_frequencies
 from v41.model.weights import (
     AttentionWeights,
@@ -22,19 +24,32 @@ from v41.model.weights import (
 from v41.ops.matrix import ExpertLayout, Layout, Matrix, RoutedExperts
 from v41.ops.operands import Experts, Mixer
 
-EXPERT_BATCH_BYTES = 64 << 20
+EXPERT_BATCH_BYTES = 32 << 20
+
+
+class WeightSource(Protocol):
+    """As `RankReader`."""
+
+    @property
+    def slices(self) -> Mapping[str, TensorSlice]: ...
+
+    def floats(self, name: str) -> np.ndarray: ...
+
+    def matrix(self, name: str) -> Blocks: ...
+
+    def experts(self, name: str, experts: range) -> Blocks: ...
 
 
 class WeightLoader:
     """On the meta device nothing is read: the weights have their shapes and sizes, and no values."""
 
-    def __init__(self, reader: RankReader, geometry: Geometry, device: torch.device) -> None:
+    def __init__(self, reader: WeightSource, store: ExpertSource, geometry: Geometry, device: torch.device) -> None:
         self._reader = reader
         self._geometry = geometry
         self._device = device
         self._reads = device.type != "meta"
+        self._store = store
         self.dense_bytes = 0
-        self.store = ExpertStore(expert_layouts(reader.slices, geometry), geometry.experts, device)
 
     def load(self) -> ModelWeights:
         head = self._reader.slices["output.weight"]
@@ -94,13 +109,20 @@ class WeightLoader:
         return LayerWeights(engram, mixer("attn"), attention, mixer("ffn"), moe)
 
     def _routed_experts(self, layer: int) -> RoutedExperts:
-        routed = self.store.layers[layer]
+        routed = self._store.layers[layer]
         if self._reads:
             experts = range(self._geometry.experts)
             step = max(1, EXPERT_BATCH_BYTES // routed.layout.nbytes)
             for batch in (experts[start : start + step] for start in experts[::step]):
-                parts = (self._reader.experts(name, batch) for name in _expert_names(layer))
-                self.store.fill(layer, batch, *(torch.from_numpy(part.data) for part in parts))
+                gate, up, down = (
+                    torch.from_numpy(self._reader.experts(name, batch).data).to(self._device)
+                    for name in _expert_names(layer)
+                )
+                slots = torch.empty((len(batch), routed.layout.nbytes), dtype=torch.uint8, device=self._device)
+                routed.layout.gate_up.pack(torch.cat([gate, up], dim=1), slots)
+                routed.layout.down.pack(down, slots[:, routed.layout.down_offset :])
+                for expert, slot in zip(batch, slots, strict=True):
+                    self._store.put(layer, expert, slot)
         return routed
 
     def _floats(self, name: str) -> Tensor:
@@ -119,15 +141,15 @@ class WeightLoader:
         if self._reads:
             layout.pack(torch.from_numpy(self._reader.matrix(name).data), data)
         self.dense_bytes += layout.nbytes
-        first = part.columns.start - part.stored_columns.start
-        return Matrix(layout, data, range(first, first + len(part.columns)))
+        return Matrix(layout, data, _inputs(part))
 
 
 def expert_layouts(slices: Mapping[str, TensorSlice], geometry: Geometry) -> list[ExpertLayout]:
     layouts = []
     for layer in range(geometry.layers):
-        gate, up, down = (_layout(slices[name]) for name in _expert_names(layer))
-        layouts.append(ExpertLayout(Layout(gate.type, gate.rows + up.rows, gate.columns), down))
+        gate, up, down = (slices[name] for name in _expert_names(layer))
+        gate_up = Layout(gate.tensor.type, len(gate.rows) + len(up.rows), len(gate.columns))
+        layouts.append(ExpertLayout(gate_up, _layout(down), _inputs(down)))
     return layouts
 
 
@@ -137,3 +159,8 @@ def _expert_names(layer: int) -> list[str]:
 
 def _layout(part: TensorSlice) -> Layout:
     return Layout(part.tensor.type, len(part.rows), len(part.stored_columns))
+
+
+def _inputs(part: TensorSlice) -> range:
+    first = part.columns.start - part.stored_columns.start
+    return range(first, first + len(part.columns))

@@ -54,3 +54,9 @@ def skipping_pass(geometry: Geometry, positions: range, logits_from: int) -> tup
 def last(count: int, total: int) -> slice:
     """The last `count` of `total` rows; unlike `-count:`, also right for none."""
     return slice(total - count, total)
+
+
+def tiles(total: int, size: int) -> list[slice]:
+    """Cuts `total` rows into runs of `size`; 0 is all of them."""
+    size = size or total
+    return [slice(start, start + size) for start in range(0, total, size)]

@@ -42,7 +42,7 @@ class AttentionWeights:
 class MoeWeights:
     router: Matrix
     router_bias: Tensor
-    experts: Experts  # by output rows
+    experts: Experts  # by output rows; with DOWN_ROWS off, `down` by input
 
 
 @dataclass(frozen=True)

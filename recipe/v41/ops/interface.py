@@ -2,18 +2,19 @@
 
 Tensors are FP32 unless marked. *Narrow* ones are bounded by a norm or a clamp, so a backend may hold them in FP16.
 Results come from the backend's workspace, and last until the scope that was open at the call closes. A cache is
-FP16 [slots, capacity, n], with row j of a sequence at j % capacity.
+FP16 [slots, capacity, n]. A window is a ring, with position p at p % capacity; global rows never wrap.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from v41.checkpoint.geometry import Geometry
 from v41.memory.workspace import Workspace
-from v41.ops.matrix import Matrix
-from v41.ops.operands import Experts, Mixer, Rounding, Routing, Rows, Selection, Stream
+from v41.ops.matrix import Matrix, RoutedExperts
+from v41.ops.operands import Experts, ExpertTile, Mixer, Rounding, Routing, Rows, Selection, SortedPicks, Stream
 
 
 class Ops(ABC):
@@ -42,8 +43,8 @@ class Ops(ABC):
     # The residual stream
 
     @abstractmethod
-    def expand_stream(self, embedding: Tensor) -> Stream:
-        """The stream at the start: four copies of `embedding` [T, D], and the mix (1, 0, 0, 0)."""
+    def expand_stream(self, embedding: Tensor, stream: Stream) -> None:
+        """Starts `stream` as four copies of `embedding` [T, D], with the mix (1, 0, 0, 0)."""
 
     @abstractmethod
     def mix_stream(self, stream: Stream, mixer: Mixer) -> tuple[Tensor, Tensor]:
@@ -132,10 +133,42 @@ class Ops(ABC):
     def route(self, logits: Tensor, bias: Tensor) -> Routing:
         """Each token's experts and their weights, from the router's `logits` [T, E]."""
 
+    # A decode step's experts, all at once. F and D stand for this rank's share of them.
+
     @abstractmethod
-    def experts_up(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
-        """The narrow SwiGLU outputs [T·k + T, F / ranks]: k rows for each token, then the shared expert's T rows."""
+    def experts_up(
+        self, x: Tensor, routing: Routing, experts: Experts, fetch: Callable[[], Tensor] | None = None
+    ) -> Tensor:
+        """The narrow SwiGLU outputs [T·k + T, F]: k rows for each token, then the shared expert's T rows.
+
+        Experts that have a slot go first. `fetch` then brings in the others, and returns the slots of those alone.
+        """
 
     @abstractmethod
     def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
-        """For narrow `hidden` [T·k + T, F], the weighted sum [T, D / ranks]: by rising expert, the shared one last."""
+        """For narrow `hidden` [T·k + T, F], the weighted sum [T, D]: by rising expert, the shared one last."""
+
+    # A prefill's experts, a tile at a time. Where the tiles are cut changes no bit of the result.
+
+    @abstractmethod
+    def sort_picks(self, routing: Routing) -> SortedPicks: ...
+
+    @abstractmethod
+    def shared_up(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+        """The shared expert's narrow SwiGLU output [T, F]."""
+
+    @abstractmethod
+    def tile_up(self, x: Tensor, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Tensor:
+        """The narrow SwiGLU outputs of the tile's picks, [places, F]."""
+
+    @abstractmethod
+    def tile_down(
+        self,
+        hidden: Tensor,
+        weights: Tensor,
+        picks: SortedPicks,
+        tile: ExpertTile,
+        routed: RoutedExperts,
+        total: Tensor,
+    ) -> None:
+        """Adds the outputs for narrow `hidden` [places, F], times `weights` [T, k], to `total` [T, D], in place order."""

@@ -87,11 +87,27 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class ExpertPart:
+    layout: Layout
+    offset: int  # within the slot
+    inputs: range
+
+
+@dataclass(frozen=True)
 class ExpertLayout:
     """One routed expert's slot: `gate` stacked on `up`, then `down`."""
 
     gate_up: Layout
     down: Layout
+    down_inputs: range  # as `Matrix.inputs`
+
+    @property
+    def gate_up_part(self) -> ExpertPart:
+        return ExpertPart(self.gate_up, 0, range(self.gate_up.columns))
+
+    @property
+    def down_part(self) -> ExpertPart:
+        return ExpertPart(self.down, self.down_offset, self.down_inputs)
 
     @property
     def down_offset(self) -> int:
@@ -108,4 +124,4 @@ class RoutedExperts:
 
     layout: ExpertLayout
     arena: Tensor  # uint8
-    slots: Tensor  # int64 [E], byte offsets into the arena
+    slots: Tensor  # int64 [E], byte offsets into the arena; negative for an expert that is not there

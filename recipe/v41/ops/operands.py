@@ -79,8 +79,25 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class SortedPicks:
+    """A prefill's picks by expert, then by token. Pick t·k + i is token t's i-th expert."""
+
+    order: Tensor  # int32 [T·k], the pick at each place
+    places: Tensor  # int32 [T, k], the place of each pick
+    starts: Tensor  # int32 [E + 1], each expert's first place
+
+
+@dataclass(frozen=True)
+class ExpertTile:
+    """Consecutive experts, and the places of all their picks. There is at least one."""
+
+    experts: range
+    places: range
+
+
+@dataclass(frozen=True)
 class Experts:
-    """This rank's output rows of every expert of a layer."""
+    """This rank's share of every expert of a layer."""
 
     routed: RoutedExperts
     shared_gate: Matrix

@@ -71,6 +71,8 @@ int v41k_placement_give_back(Placement* placement) {
   return guarded([&] { return placement->give_back(), 0; });
 }
 
+void v41k_placement_reseed(Placement* placement, const float* profile) { placement->reseed(profile); }
+
 int v41k_max_picks() { return MAX_PICKS; }
 int64_t v41k_mailbox_bytes(int layers) { return sizeof(Mailbox) + layers * sizeof(Exchange); }
 

@@ -203,6 +203,11 @@ void Placement::give_back() {
   }
 }
 
+void Placement::reseed(const float* profile) {
+  policy_.seed(profile);
+  wanted_.clear();
+}
+
 // Equal scores go by the expert's number before its layer, so that an empty profile spreads evenly over the layers.
 bool Placement::colder(int a, int b) const {
   const std::vector<float>& score = policy_.scores();

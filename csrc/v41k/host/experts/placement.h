@@ -49,6 +49,9 @@ class Placement {
   std::vector<Move> lend(int64_t offset, int idle_layer);
   void give_back();
 
+  // Replaces the scores, and forgets the last prompt. No expert moves.
+  void reseed(const float* profile);
+
   const std::vector<int64_t>& gpu_offsets() const { return gpu_; }
   const std::vector<int64_t>& host_offsets() const { return host_; }
   const std::vector<float>& scores() const { return policy_.scores(); }

@@ -8,17 +8,22 @@ from v41.memory.workspace import Workspace
 from v41.ops.cuda.codebooks import device_codebooks
 from v41.ops.interface import Ops
 from v41.ops.toolchain.launcher import Launcher
+from v41.settings.switches import Switches
 
 VECTOR_BYTES = 16
+_DEFAULTS = Switches()
 
 
 class KernelOps(Ops):
     wide = torch.float32
 
-    def __init__(self, geometry: Geometry, launcher: Launcher, workspace: Workspace) -> None:
+    def __init__(
+        self, geometry: Geometry, launcher: Launcher, workspace: Workspace, switches: Switches = _DEFAULTS
+    ) -> None:
         self.geometry = geometry
         self.launcher = launcher
         self.workspace = workspace
+        self._activation_blocks = switches.act_programs
         self._codebooks = device_codebooks(launcher.device)
 
     def _wide(self, *shape: int) -> Tensor:

@@ -8,13 +8,11 @@ from v41.ops.operands import COEFFICIENTS, Mixer, Stream
 
 
 class StreamOps(KernelOps):
-    def expand_stream(self, embedding: Tensor) -> Stream:
-        tokens, width = embedding.shape
-        stream = Stream(self._wide(tokens, STREAMS, width), self._wide(tokens, STREAMS))
+    def expand_stream(self, embedding: Tensor, stream: Stream) -> None:
+        tokens, _, width = stream.copies.shape
         self.launcher.launch(
             "expand_stream", (tokens,), embedding=packed(embedding, tokens, width), **_operands(stream)
         )
-        return stream
 
     def mix_stream(self, stream: Stream, mixer: Mixer) -> tuple[Tensor, Tensor]:
         tokens, _, width = stream.copies.shape

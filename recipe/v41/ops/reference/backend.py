@@ -1,6 +1,7 @@
 """Every op in plain torch, written to be read beside docs/model.md."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from cachetools import LRUCache
@@ -10,8 +11,8 @@ from torch.nn.functional import pad, silu, softplus
 from v41.checkpoint.geometry import STREAMS, Geometry
 from v41.memory.workspace import HeapWorkspace
 from v41.ops.interface import Ops
-from v41.ops.matrix import Layout, Matrix
-from v41.ops.operands import Experts, Mixer, Rounding, Routing, Rows, Selection, Stream
+from v41.ops.matrix import ExpertPart, Matrix, RoutedExperts
+from v41.ops.operands import Experts, ExpertTile, Mixer, Rounding, Routing, Rows, Selection, SortedPicks, Stream
 from v41.ops.reference.formats import dequantize
 from v41.ops.reference.rounding import apply_rounding
 
@@ -44,10 +45,10 @@ class ReferenceOps(Ops):
         held = wanted.clamp(0, table.layout.rows - 1)
         return torch.where((held == wanted)[:, None], dequantize(table.layout, table.data, held), 0).to(self.wide)
 
-    def expand_stream(self, embedding: Tensor) -> Stream:
-        pending = embedding.new_zeros(len(embedding), STREAMS)
-        pending[:, 0] = 1
-        return Stream(embedding[:, None].repeat(1, STREAMS, 1), pending)
+    def expand_stream(self, embedding: Tensor, stream: Stream) -> None:
+        stream.copies.copy_(embedding[:, None])
+        stream.pending.zero_()
+        stream.pending[:, 0] = 1
 
     def mix_stream(self, stream: Stream, mixer: Mixer) -> tuple[Tensor, Tensor]:
         eta = self.geometry.mixing_eps
@@ -68,8 +69,11 @@ class ReferenceOps(Ops):
 
     def update_stream(self, stream: Stream, y: Tensor, coefficients: Tensor) -> None:
         pre, post, matrix = coefficients.split([STREAMS, STREAMS, STREAMS * STREAMS], dim=1)
-        mixed = matrix.unflatten(1, (STREAMS, STREAMS)).mT @ stream.copies
-        stream.copies.copy_(post[:, :, None] * y[:, None] + mixed)
+        updated = post[:, :, None] * y[:, None]
+        # Not a matrix product, whose bits could depend on how many tokens are updated together.
+        for shares, source in zip(matrix.split(STREAMS, dim=1), stream.copies.split(1, dim=1), strict=True):
+            updated += shares[:, :, None] * source
+        stream.copies.copy_(updated)
         stream.pending.copy_(pre)
 
     def collapse_stream(self, stream: Stream, norm: Tensor) -> Tensor:
@@ -95,7 +99,9 @@ class ReferenceOps(Ops):
         completes = (rows.positions + 1) % ratio == 0
         groups = rows.positions[completes] // ratio
         stored = apply_rounding(_rotated(self.rms_norm(x[completes], norm), groups * ratio, frequencies), rounding)
-        cache[rows.slots[completes], groups % cache.shape[1]] = stored.to(cache.dtype)
+        slots = rows.slots[completes]
+        for slot in slots.unique().tolist():  # a wide ring serves all slots, and torch will not index such a view
+            cache[slot][groups[slots == slot] % cache.shape[1]] = stored[slots == slot].to(cache.dtype)
 
     def pool_pairs(self, values: Tensor, gates: Tensor, rows: Rows, waiting: Tensor) -> Tensor:
         capacity = waiting.shape[1]
@@ -183,19 +189,58 @@ class ReferenceOps(Ops):
         weights = affinity.gather(1, chosen)
         return Routing(chosen.int(), self.geometry.routed_scale * weights / (weights.sum(1, keepdim=True) + 1e-20))
 
-    def experts_up(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+    # Each expert is computed by itself, so that no bit depends on which others are resident or in its tile.
+
+    def experts_up(
+        self, x: Tensor, routing: Routing, experts: Experts, fetch: Callable[[], Tensor] | None = None
+    ) -> Tensor:
+        routed, picks = experts.routed, routing.experts.flatten()
         inputs = x.repeat_interleave(routing.experts.shape[1], dim=0)
-        routed = self._routed_linear(inputs, routing, experts, experts.routed.layout.gate_up, 0)
-        shared = torch.cat([self.linear(x, experts.shared_gate), self.linear(x, experts.shared_up)], dim=1)
-        gate, up = torch.cat([routed, shared]).chunk(2, dim=1)
-        limit = self.geometry.swiglu_limit
-        return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+        hidden = x.new_full((len(picks), routed.layout.gate_up.rows // 2), math.nan, dtype=self.wide)
+
+        def compute(slots: Tensor) -> None:
+            for slot, chose in _present(picks, slots):
+                hidden[chose] = self._expert_up(inputs[chose], routed, slot)
+
+        compute(routed.slots)
+        shared = self.shared_up(x, experts.shared_gate, experts.shared_up)
+        if fetch is not None:
+            compute(fetch())
+        return torch.cat([hidden, shared])
 
     def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
-        layout, picks = experts.routed.layout, routing.experts.numel()
-        routed = self._routed_linear(hidden[:picks], routing, experts, layout.down, layout.down_offset)
-        weighted = routing.weights[..., None] * routed.unflatten(0, routing.weights.shape)
-        return weighted.sum(1) + self.linear(hidden[picks:], experts.shared_down)
+        routed, picks = experts.routed, routing.experts.flatten()
+        outputs = hidden.new_full((len(picks), routed.layout.down.rows), math.nan, dtype=self.wide)
+        for slot, chose in _present(picks, routed.slots):
+            outputs[chose] = self._expert_linear(hidden[: len(picks)][chose], routed, slot, routed.layout.down_part)
+        weighted = routing.weights[..., None] * outputs.unflatten(0, routing.weights.shape)
+        return weighted.sum(1) + self.linear(hidden[len(picks) :], experts.shared_down)
+
+    def sort_picks(self, routing: Routing) -> SortedPicks:
+        experts, order = routing.experts.flatten().sort(stable=True)
+        starts = torch.searchsorted(experts, torch.arange(self.geometry.experts + 1, device=experts.device))
+        return SortedPicks(order.int(), order.argsort().int().view_as(routing.experts), starts.int())
+
+    def shared_up(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+        return self._swiglu(self.linear(x, gate), self.linear(x, up))
+
+    def tile_up(self, x: Tensor, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Tensor:
+        k = picks.places.shape[1]
+        return torch.cat([self._expert_up(x[own // k], routed, slot) for slot, own in _in_tile(picks, tile, routed)])
+
+    def tile_down(
+        self,
+        hidden: Tensor,
+        weights: Tensor,
+        picks: SortedPicks,
+        tile: ExpertTile,
+        routed: RoutedExperts,
+        total: Tensor,
+    ) -> None:
+        for slot, own in _in_tile(picks, tile, routed):
+            own_hidden = hidden[picks.places.flatten()[own] - tile.places.start]
+            outputs = self._expert_linear(own_hidden, routed, slot, routed.layout.down_part)
+            total[own // weights.shape[1]] += weights.flatten()[own, None] * outputs
 
     def _weight(self, matrix: Matrix) -> Tensor:
         values = self._dequantized.get(matrix)
@@ -205,15 +250,16 @@ class ReferenceOps(Ops):
                 self._dequantized[matrix] = values
         return values[:, matrix.inputs.start : matrix.inputs.stop]
 
-    def _routed_linear(self, x: Tensor, routing: Routing, experts: Experts, layout: Layout, offset: int) -> Tensor:
-        """Row i of `x` through the matrix at `offset` in the slot of the i-th pick."""
-        picks = routing.experts.flatten()
-        out = torch.empty(len(picks), layout.rows, dtype=self.wide, device=x.device)
-        for expert in picks.unique().tolist():
-            start = int(experts.routed.slots[expert]) + offset
-            weight = dequantize(layout, experts.routed.arena[start : start + layout.nbytes])
-            out[picks == expert] = x[picks == expert].to(self.wide) @ weight.to(self.wide).T
-        return out
+    def _expert_linear(self, x: Tensor, routed: RoutedExperts, slot: int, part: ExpertPart) -> Tensor:
+        weight = dequantize(part.layout, routed.arena[slot + part.offset :][: part.layout.nbytes])
+        return x.to(self.wide) @ weight[:, part.inputs.start : part.inputs.stop].to(self.wide).T
+
+    def _expert_up(self, x: Tensor, routed: RoutedExperts, slot: int) -> Tensor:
+        return self._swiglu(*self._expert_linear(x, routed, slot, routed.layout.gate_up_part).chunk(2, dim=1))
+
+    def _swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        limit = self.geometry.swiglu_limit
+        return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
     def _rms(self, x: Tensor) -> Tensor:
         return (x.square().mean(-1, keepdim=True) + self.geometry.norm_eps).sqrt()
@@ -228,6 +274,21 @@ class ReferenceOps(Ops):
             columns = (candidates[:, :, None] * size + within).flatten(1)[:, : columns.shape[1]]
         live = (columns >= 0) & (columns < visible)
         return columns.masked_fill(~live, 0), live
+
+
+def _present(picks: Tensor, slots: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """The slot of each picked expert that has one, and which picks chose it."""
+    for expert in picks.unique().tolist():
+        if (slot := int(slots[expert])) >= 0:
+            yield slot, picks == expert
+
+
+def _in_tile(picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Iterator[tuple[int, Tensor]]:
+    """The slot and the picks of each of the tile's experts that has any."""
+    starts, slots = picks.starts.tolist(), routed.slots.tolist()
+    for expert in tile.experts:
+        if starts[expert] < starts[expert + 1]:
+            yield slots[expert], picks.order[starts[expert] : starts[expert + 1]]
 
 
 def _rotated(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:

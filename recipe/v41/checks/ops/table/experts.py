@@ -9,15 +9,17 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from v41.checkpoint.formats import SUPPORTED_TYPES, block_values
+from v41.checkpoint.formats import SUPPORTED_TYPES
 from v41.checkpoint.geometry import Geometry
 from v41.checkpoint.synth import RELEASE
 from v41.checks.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Operands, Work
 from v41.checks.ops.draw import Draw
 from v41.checks.ops.rules import EXACT, FP16, FP32, INT8, Rule
 from v41.checks.ops.table.sizes import RANKS, TIMED, release_cost
-from v41.ops.matrix import MATRIX_ALIGNMENT, ExpertLayout, Layout, RoutedExperts
-from v41.ops.operands import DECODE_ROWS, Experts, Routing
+from v41.memory.staging import TILE_EXPERTS
+from v41.ops.matrix import MATRIX_ALIGNMENT, ExpertLayout, Layout, Matrix, RoutedExperts
+from v41.ops.operands import DECODE_ROWS, Experts, ExpertTile, Routing
+from v41.ops.reference.backend import ReferenceOps
 
 _NEAR_TIE = 1e-4  # two backends may rank scores this close differently, and both be right
 _NAN_BYTE = 0xFF  # as the scale of any block, and as any float
@@ -88,12 +90,47 @@ class Route(_MoeCase):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ExpertsCase(_MoeCase):
+class _RoutedCase(_MoeCase):
+    picks: Picks = Picks.RANDOM
+
+    @property
+    def _pick_count(self) -> int:
+        return self.tokens * self.picks_of[0]
+
+    def _routing(self, draw: Draw) -> Routing:
+        k, experts = self.picks_of
+        if self.picks is Picks.DISJOINT:
+            chosen = draw.arange(self._pick_count).view(self.tokens, k) % experts
+        else:
+            merit = draw.uniform(1 if self.picks is Picks.SAME else self.tokens, experts)
+            merit[:, -1] += self.picks is Picks.SKEWED
+            chosen = merit.topk(k).indices.expand(self.tokens, k)
+        return Routing(chosen.sort().values.int().contiguous(), draw.uniform(self.tokens, k) / 2 + 0.1)
+
+
+class SortPicks(_RoutedCase):
+    op = "sort_picks"
+    per_token = ()
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {"result.order": EXACT, "result.places": EXACT, "result.starts": EXACT}
+
+    @property
+    def work(self) -> Work:
+        return Work(3 * self._pick_count * FP32_BYTES, 0)
+
+    def operands(self, draw: Draw) -> Operands:
+        return {"routing": self._routing(draw)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ExpertsCase(_RoutedCase):
     type: Type
     shared: Type = Type.Q5_K
     shape: tuple[int, int] = (RELEASE.expert_width, RELEASE.hidden_size)  # F and D
     ranks: int = RANKS
-    picks: Picks = Picks.RANDOM
+    by_input: bool = False  # `down` is the second rank's columns, which start inside a block
     distinct: int | None = None  # experts share this many slots, to save memory
     far: bool = False  # slots lie past 2³¹ and 2³² bytes
     large: bool = False
@@ -107,54 +144,27 @@ class _ExpertsCase(_MoeCase):
         return _HELD_COPIES * _FAR_ARENA_BYTES if self.far else 0
 
     @property
-    def rules(self) -> dict[str, Rule]:
-        on_dp4a = self.tokens <= DECODE_ROWS and block_values(self.type) > 1
-        return {"result": INT8 if on_dp4a else FP16}
-
-    def copies(self, operands: Operands, count: int) -> list[Operands]:
-        """The arena is far larger than any cache, so it is shared, and each call goes to the next experts in it."""
-        experts, routing = operands["experts"], operands["routing"]
-        routed, step = experts.routed, routing.experts.numel()
-        copies = super().copies(operands | {"experts": replace(experts, routed=None)}, count)
-        for index, copy in enumerate(copies):
-            copy["experts"] = replace(copy["experts"], routed=replace(routed, slots=routed.slots.roll(index * step)))
-        return copies
-
-    @property
     def _layout(self) -> ExpertLayout:
         width, hidden = self.shape
-        return ExpertLayout(
-            Layout(self.type, 2 * width // self.ranks, hidden), Layout(self.type, hidden // self.ranks, width)
-        )
+        gate_up, own = Layout(self.type, 2 * width // self.ranks, hidden), width // self.ranks
+        if self.by_input:
+            return ExpertLayout(gate_up, Layout(self.type, hidden, width), range(own, 2 * own))
+        return ExpertLayout(gate_up, Layout(self.type, hidden // self.ranks, width), range(width))
 
     @property
-    def _pick_count(self) -> int:
-        return self.tokens * self.picks_of[0]
+    def _up_gain(self) -> float:
+        return RELEASE.swiglu_limit if self.large else 1.0  # a third of the large ones reach a clamp
 
-    def _work(self, layout: Layout, activation_bytes: int) -> Work:
-        """If the picks reach as many experts as they can, which those of the timed cases do."""
-        weights = min(self._pick_count, self.picks_of[1]) * layout.nbytes + replace(layout, type=self.shared).nbytes
-        return Work(weights + activation_bytes, 2 * (self._pick_count + self.tokens) * layout.rows * layout.columns)
+    @property
+    def _down_gain(self) -> float:
+        return 4096.0 if self.large else 1.0  # each expert's output passes FP16's range
 
-    def _hidden_rows_of(self, token: int, hidden: Tensor) -> Tensor:
-        k = self.picks_of[0]
-        return torch.cat([hidden[token * k : (token + 1) * k], hidden[self._pick_count + token][None]])
+    def _hidden(self, draw: Draw, rows: int) -> Tensor:
+        return draw.narrow(rows, len(self._layout.down_inputs), std=25.0 if self.large else 1.0)
 
-    def _routing_and_experts(self, draw: Draw, gain: float) -> Operands:
-        routing, layout = self._routing(draw), self._layout
-        half = replace(layout.gate_up, type=self.shared, rows=layout.gate_up.rows // 2)
-        shared = (draw.matrix(each, gain) for each in (half, half, replace(layout.down, type=self.shared)))
-        return {"routing": routing, "experts": Experts(self._routed(draw, routing, gain), *shared)}
-
-    def _routing(self, draw: Draw) -> Routing:
-        k, experts = self.picks_of
-        if self.picks is Picks.DISJOINT:
-            chosen = draw.arange(self._pick_count).view(self.tokens, k) % experts
-        else:
-            merit = draw.uniform(1 if self.picks is Picks.SAME else self.tokens, experts)
-            merit[:, -1] += self.picks is Picks.SKEWED
-            chosen = merit.topk(k).indices.expand(self.tokens, k)
-        return Routing(chosen.sort().values.int().contiguous(), draw.uniform(self.tokens, k) / 2 + 0.1)
+    def _shared_half(self, draw: Draw, gain: float) -> Matrix:
+        gate_up = self._layout.gate_up
+        return draw.matrix(replace(gate_up, type=self.shared, rows=gate_up.rows // 2), gain)
 
     def _routed(self, draw: Draw, routing: Routing, gain: float) -> RoutedExperts:
         """Slots in a scrambled order, with gaps. The first is NaN, and stands for each expert that no token picks."""
@@ -173,7 +183,55 @@ class _ExpertsCase(_MoeCase):
         return RoutedExperts(layout, arena.flatten(), places * picked * stride)
 
 
-class ExpertsUp(_ExpertsCase):
+class SharedUp(_ExpertsCase):
+    op = "shared_up"
+    per_token = ("x",)
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {"result": FP16}
+
+    @property
+    def work(self) -> Work:
+        layout = replace(self._layout.gate_up, type=self.shared)
+        values = self.tokens * (layout.columns + layout.rows // 2)
+        return Work(layout.nbytes + values * FP16_BYTES, 2 * self.tokens * layout.rows * layout.columns)
+
+    def operands(self, draw: Draw) -> Operands:
+        gate, up = (self._shared_half(draw, self._up_gain) for _ in range(2))
+        return {"x": draw.narrow(self.tokens, self.shape[1]), "gate": gate, "up": up}
+
+
+class _DecodeCase(_ExpertsCase):
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {"result": INT8}
+
+    def copies(self, operands: Operands, count: int) -> list[Operands]:
+        """The arena is far larger than any cache, so it is shared, and each call goes to the next experts in it."""
+        experts = operands["experts"]
+        copies = super().copies(operands | {"experts": replace(experts, routed=None)}, count)
+        for index, copy in enumerate(copies):
+            copy["experts"] = replace(copy["experts"], routed=_rolled(experts.routed, index * self._pick_count))
+        return copies
+
+    def _work(self, layout: Layout, activation_bytes: int) -> Work:
+        """If the picks reach as many experts as they can, which those of the timed cases do."""
+        weights = min(self._pick_count, self.picks_of[1]) * layout.nbytes + replace(layout, type=self.shared).nbytes
+        return Work(weights + activation_bytes, 2 * (self._pick_count + self.tokens) * layout.rows * layout.columns)
+
+    def _hidden_rows_of(self, token: int, hidden: Tensor) -> Tensor:
+        k = self.picks_of[0]
+        return torch.cat([hidden[token * k : (token + 1) * k], hidden[self._pick_count + token][None]])
+
+    def _routing_and_experts(self, draw: Draw, gain: float) -> Operands:
+        routing, layout = self._routing(draw), self._layout
+        gate, up = (self._shared_half(draw, gain) for _ in range(2))
+        down = replace(draw.matrix(replace(layout.down, type=self.shared), gain), inputs=layout.down_inputs)
+        return {"routing": routing, "experts": Experts(self._routed(draw, routing, gain), gate, up, down)}
+
+
+class ExpertsUp(_DecodeCase):
     op = "experts_up"
     per_token = ("x", "routing")
 
@@ -184,14 +242,13 @@ class ExpertsUp(_ExpertsCase):
         return self._work(layout, values * FP16_BYTES)
 
     def operands(self, draw: Draw) -> Operands:
-        gain = RELEASE.swiglu_limit if self.large else 1.0  # a third of the large ones reach a clamp
-        return {"x": draw.narrow(self.tokens, self.shape[1]), **self._routing_and_experts(draw, gain)}
+        return {"x": draw.narrow(self.tokens, self.shape[1]), **self._routing_and_experts(draw, self._up_gain)}
 
     def share_of(self, token: int, path: str, tensor: Tensor) -> Tensor:
         return self._hidden_rows_of(token, tensor) if path == "result" else super().share_of(token, path, tensor)
 
 
-class ExpertsDown(_ExpertsCase):
+class ExpertsDown(_DecodeCase):
     op = "experts_down"
     per_token = ("hidden", "routing")
 
@@ -202,71 +259,146 @@ class ExpertsDown(_ExpertsCase):
         return self._work(layout, read + self.tokens * layout.rows * FP32_BYTES)
 
     def operands(self, draw: Draw) -> Operands:
-        std, gain = (25.0, 4096.0) if self.large else (1.0, 1.0)  # each expert's output passes FP16's range
-        hidden = draw.narrow(self._pick_count + self.tokens, self.shape[0], std=std)
-        return {"hidden": hidden, **self._routing_and_experts(draw, gain)}
+        hidden = self._hidden(draw, self._pick_count + self.tokens)
+        return {"hidden": hidden, **self._routing_and_experts(draw, self._down_gain)}
 
     def share_of(self, token: int, path: str, tensor: Tensor) -> Tensor:
         return self._hidden_rows_of(token, tensor) if path == "hidden" else super().share_of(token, path, tensor)
 
 
+class _TileCase(_ExpertsCase):
+    """The tile is the last experts, and leaves out at least the first."""
+
+    per_token = ()
+
+    @property
+    def _experts(self) -> range:
+        return range(1, self.picks_of[1])[-TILE_EXPERTS:]
+
+    def copies(self, operands: Operands, count: int) -> list[Operands]:
+        copies = super().copies(operands | {"routed": None}, count)
+        return [
+            copy | {"routed": _rolled(operands["routed"], index * TILE_EXPERTS)} for index, copy in enumerate(copies)
+        ]
+
+    def _work(self, layout: Layout, bytes_per_pick: int) -> Work:
+        """For the tile's expected share of random picks."""
+        picks = self._pick_count * len(self._experts) // self.picks_of[1]
+        return Work(
+            len(self._experts) * layout.nbytes + picks * bytes_per_pick, 2 * picks * layout.rows * layout.columns
+        )
+
+    def _tile(self, draw: Draw, routing: Routing, gain: float) -> Operands:
+        picks = ReferenceOps(self.geometry, draw.device).sort_picks(routing)
+        places = range(int(picks.starts[self._experts.start]), self._pick_count)
+        return {"picks": picks, "tile": ExpertTile(self._experts, places), "routed": self._routed(draw, routing, gain)}
+
+
+class TileUp(_TileCase):
+    op = "tile_up"
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {"result": FP16}
+
+    @property
+    def work(self) -> Work:
+        layout = self._layout.gate_up
+        return self._work(layout, (layout.columns + layout.rows // 2) * FP16_BYTES)
+
+    def operands(self, draw: Draw) -> Operands:
+        return {"x": draw.narrow(self.tokens, self.shape[1]), **self._tile(draw, self._routing(draw), self._up_gain)}
+
+
+class TileDown(_TileCase):
+    op = "tile_down"
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {"total": FP16}
+
+    @property
+    def work(self) -> Work:
+        layout = self._layout.down
+        return self._work(layout, layout.columns * FP16_BYTES + 2 * layout.rows * FP32_BYTES)
+
+    def operands(self, draw: Draw) -> Operands:
+        routing = self._routing(draw)
+        tile = self._tile(draw, routing, self._down_gain)
+        total = draw.normal(self.tokens, self._layout.down.rows, std=0.1)
+        return {
+            "hidden": self._hidden(draw, len(tile["tile"].places)),
+            "weights": routing.weights,
+            **tile,
+            "total": total,
+        }
+
+
+def _rolled(routed: RoutedExperts, experts: int) -> RoutedExperts:
+    return replace(routed, slots=routed.slots.roll(experts))
+
+
 _IQ_TYPES = [type for type in SUPPORTED_TYPES if type.name.startswith("IQ")]
 _RELEASE_TYPES = (Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS)
-_FEW = (2, 4)  # with these, up to 64 tokens take the short tile
-_ONE_SIZE_A_KERNEL = (3, 19, 67)
+_FEW = (2, 4)  # with these, up to about 64 tokens take the short tile
 _SMALL = (256, 256)
 
 
-def _cases_of(kind: type[ExpertsUp] | type[ExpertsDown]) -> list[Case]:
-    small = kind(type=Type.IQ2_XXS, shape=_SMALL, picks_of=_FEW, tokens=1)
-    release = kind(type=Type.IQ2_XXS, tokens=1)
+def _common_cases(small: _ExpertsCase, one_size_a_kernel: tuple[int, ...], timed: list[int]) -> list[Case]:
+    release = type(small)(type=Type.IQ2_XXS, tokens=one_size_a_kernel[0])
+    # Even loads would fill every tile of a prefill exactly, and flatter it.
+    timed_picks = Picks.DISJOINT if isinstance(small, _DecodeCase) else Picks.RANDOM
+    of_each_kernel = [replace(small, tokens=tokens) for tokens in one_size_a_kernel]
     return [
         *(
-            replace(small, type=type, shared=type, tokens=tokens, cost=Cost.QUICK)
-            for type in SUPPORTED_TYPES
-            for tokens in _ONE_SIZE_A_KERNEL
+            replace(case, type=each, shared=each, cost=Cost.QUICK)
+            for each in SUPPORTED_TYPES
+            for case in of_each_kernel
         ),
         # Several blocks in a row, and rows that fill no tile.
-        *(
-            replace(small, type=type, shape=(768, 768), ranks=8, tokens=tokens)
-            for type in _IQ_TYPES
-            for tokens in (2, 9)
-        ),
-        *(
-            replace(small, type=Type.IQ4_NL, shared=Type.Q8_0, shape=(160, 352), tokens=tokens)
-            for tokens in _ONE_SIZE_A_KERNEL
-        ),
-        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (1, DECODE_ROWS, 7, 32, 33, 64, 65, 128, 129)),
-        *(replace(small, picks=Picks.SKEWED, picks_of=(3, 19), tokens=tokens) for tokens in (DECODE_ROWS, 70, 259)),
-        *(replace(small, picks_of=release.picks_of, tokens=tokens) for tokens in (DECODE_ROWS, 33)),
-        *(replace(small, picks_of=(4, 4), ranks=1, tokens=tokens) for tokens in _ONE_SIZE_A_KERNEL),
-        *(replace(small, large=True, tokens=tokens) for tokens in _ONE_SIZE_A_KERNEL),
-        *(replace(release, type=type, distinct=3) for type in _RELEASE_TYPES),
-        replace(release, picks=Picks.SAME, distinct=3, tokens=7),
-        *(
-            replace(release, picks=picks, distinct=16, tokens=tokens, cost=Cost.GPU)
-            for picks in (Picks.SAME, Picks.SKEWED)
-            for tokens in (DECODE_ROWS, 100, 2100)
-        ),
-        *(
-            replace(release, ranks=1, picks_of=(6, 12), tokens=tokens, cost=Cost.GPU)
-            for tokens in (DECODE_ROWS, 40, 300)
-        ),
+        *(replace(of_each_kernel[0], type=each, shape=(768, 768), ranks=8) for each in _IQ_TYPES),
+        *(replace(case, type=Type.IQ4_NL, shared=Type.Q8_0, shape=(160, 352)) for case in of_each_kernel),
+        *(replace(case, picks_of=(4, 4), ranks=1) for case in of_each_kernel),
+        *(replace(case, large=True) for case in of_each_kernel),
+        *(replace(case, shape=(768, 256), by_input=True) for case in of_each_kernel),
         *(
             replace(release, picks_of=(6, 12), picks=Picks.DISJOINT, far=True, tokens=tokens, cost=Cost.GPU)
-            for tokens in _ONE_SIZE_A_KERNEL
+            for tokens in one_size_a_kernel
         ),
         *(
-            replace(release, type=type, picks=_timed_picks(tokens), tokens=tokens, cost=Cost.GPU, timed=True)
-            for type in _IQ_TYPES
-            for tokens in TIMED
+            replace(release, type=each, picks=timed_picks, tokens=tokens, cost=Cost.GPU, timed=True)
+            for each in _IQ_TYPES
+            for tokens in timed
         ),
     ]
 
 
-def _timed_picks(tokens: int) -> Picks:
-    """Even loads would fill every tile of a prefill exactly, and flatter it."""
-    return Picks.DISJOINT if tokens <= DECODE_ROWS else Picks.RANDOM
+def _decode_cases(kind: type[ExpertsUp] | type[ExpertsDown]) -> list[Case]:
+    small = kind(type=Type.IQ2_XXS, shape=_SMALL, picks_of=_FEW, tokens=DECODE_ROWS)
+    release = kind(type=Type.IQ2_XXS, tokens=DECODE_ROWS)
+    return [
+        *_common_cases(small, (3,), [tokens for tokens in TIMED if tokens <= DECODE_ROWS]),
+        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (1, DECODE_ROWS)),
+        replace(small, picks=Picks.SKEWED, picks_of=(3, 19)),
+        replace(small, picks_of=release.picks_of),
+        *(replace(release, type=type, distinct=3, tokens=1) for type in _RELEASE_TYPES),
+        *(replace(release, picks=picks, distinct=16, cost=Cost.GPU) for picks in (Picks.SAME, Picks.SKEWED)),
+        replace(release, ranks=1, picks_of=(6, 12), cost=Cost.GPU),
+    ]
+
+
+def _tile_cases(kind: type[TileUp] | type[TileDown]) -> list[Case]:
+    small = kind(type=Type.IQ2_XXS, shape=_SMALL, picks_of=_FEW, tokens=33)
+    release = kind(type=Type.IQ2_XXS, tokens=7)
+    return [
+        *_common_cases(small, (19, 83), [tokens for tokens in TIMED if tokens > DECODE_ROWS]),
+        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (7, 32, 33, 64, 65, 128, 129)),
+        *(replace(small, picks=Picks.SKEWED, picks_of=(3, 19), tokens=tokens) for tokens in (70, 259)),
+        replace(small, picks_of=release.picks_of),
+        replace(release, picks=Picks.SAME, picks_of=(2, 12), distinct=2),
+        *(replace(release, picks=Picks.SKEWED, distinct=16, tokens=tokens, cost=Cost.GPU) for tokens in (100, 2100)),
+        *(replace(release, ranks=1, picks_of=(6, 12), tokens=tokens, cost=Cost.GPU) for tokens in (40, 300)),
+    ]
 
 
 CASES: list[Case] = [
@@ -274,6 +406,14 @@ CASES: list[Case] = [
     *(Route(tokens=tokens, logits=logits) for logits in Logits for tokens in (5, 67)),
     *(Route(tokens=9, picks_of=picks_of) for picks_of in ((2, 4), (6, 6), (3, 37), (3, 128))),
     *(Route(tokens=tokens, cost=release_cost(tokens), timed=True) for tokens in TIMED),
-    *_cases_of(ExpertsUp),
-    *_cases_of(ExpertsDown),
+    SortPicks(tokens=173, picks_of=(3, 19), cost=Cost.QUICK),
+    *(SortPicks(tokens=tokens, picks=picks) for picks in Picks for tokens in (7, 259)),
+    *(SortPicks(tokens=tokens, cost=Cost.GPU, timed=True) for tokens in TIMED if tokens > DECODE_ROWS),
+    SharedUp(type=Type.Q5_K, shape=_SMALL, tokens=19, large=True, cost=Cost.QUICK),
+    SharedUp(type=Type.Q5_K, tokens=7),
+    *(SharedUp(type=Type.Q5_K, tokens=tokens, cost=Cost.GPU, timed=True) for tokens in TIMED if tokens > DECODE_ROWS),
+    *_decode_cases(ExpertsUp),
+    *_decode_cases(ExpertsDown),
+    *_tile_cases(TileUp),
+    *_tile_cases(TileDown),
 ]

@@ -47,18 +47,18 @@ class _StreamCase(Case):
 
 class ExpandStream(_StreamCase):
     op = "expand_stream"
-    per_token = ("embedding",)
+    per_token = ("embedding", "stream")
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return {"result.copies": EXACT, "result.pending": EXACT}
+        return {"stream.copies": EXACT, "stream.pending": EXACT}
 
     @property
     def work(self) -> Work:
         return Work((1 + STREAMS) * self._values * FP32_BYTES, 0)
 
     def operands(self, draw: Draw) -> Operands:
-        return {"embedding": self._vectors(draw)}
+        return {"embedding": self._vectors(draw), "stream": self._stream(draw)}
 
 
 class MixStream(_StreamCase):

@@ -1,0 +1,222 @@
+"""The memory plan: what each card and the host will hold. A rank allocates what its plan says, once."""
+
+import math
+
+from pydantic import BaseModel, ConfigDict
+
+from v41.checkpoint.files import Checkpoint
+from v41.checkpoint.slices import rank_slices, share
+from v41.comm.peer import peer_memory_bytes
+from v41.engine import allowances
+from v41.engine.footprint import Footprint, measure
+from v41.memory.engram import CACHE_BYTES, engram_host_bytes
+from v41.memory.pools import SPARE_SHARE, StorePlan, largest_offload, plan_store
+from v41.ops.cuda.backend import check_geometry
+from v41.settings.machine import GIB, Machine
+from v41.settings.switches import Switches
+
+_OFFLOAD_STEPS = 1000  # an automatic offload is a multiple of a thousandth
+
+
+class RankPlan(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    footprint: Footprint
+    store: StorePlan
+
+
+class Plan(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    max_model_len: int
+    chunk: int
+    offload: float
+    ranks: tuple[RankPlan, ...]
+    gpu_bytes: dict[str, int]  # of the fullest card; empty on a CPU
+    host_bytes: dict[str, int]  # of all ranks together
+    problem: str | None
+
+    @property
+    def fits(self) -> bool:
+        return self.problem is None
+
+    @property
+    def resident_expert_fraction(self) -> float:
+        """By bytes, in decode."""
+        return min(rank.store.resident_fraction for rank in self.ranks)
+
+    def summary(self) -> str:
+        card = f"{_gib(sum(self.gpu_bytes.values()))} on each card, " if self.gpu_bytes else ""
+        return (
+            f"{self.resident_expert_fraction:.1%} of the routed experts resident, {card}"
+            f"{_gib(sum(self.host_bytes.values()))} of host memory, {self.max_model_len:,} tokens of context"
+        )
+
+
+def make_plan(
+    checkpoint: Checkpoint,
+    machine: Machine,
+    *,
+    world_size: int,
+    max_model_len: int,
+    chunk: int,
+    offload: float | None,
+    switches: Switches,
+) -> Plan:
+    """Without `offload`, the least that fits the cards. It never initialises CUDA."""
+    planner = _Planner(checkpoint, machine, world_size, max_model_len, min(chunk, max_model_len), switches)
+    least = planner.least_offload()
+    plan = planner.plan(least if offload is None else offload)
+    problems = []
+    if planner.card_excess(plan) > 0:
+        problems.append(planner.card_problem(plan, least))
+    if planner.host_excess(plan) > 0:
+        problems.append(planner.host_problem(plan, least))
+    return plan.model_copy(update={"problem": " ".join(problems) or None})
+
+
+class _Planner:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        machine: Machine,
+        world_size: int,
+        max_model_len: int,
+        chunk: int,
+        switches: Switches,
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._geometry = checkpoint.geometry
+        self._machine = machine
+        self._max_model_len = max_model_len
+        self._chunk = chunk
+        self._switches = switches
+        self._on_gpus = machine.gpu_bytes is not None
+        if self._on_gpus:
+            check_geometry(self._geometry)
+        # Ranks usually hold slices of the same shapes, and measuring takes a second.
+        by_shapes: dict[object, Footprint] = {}
+        self._footprints = []
+        for rank in range(world_size):
+            slices = rank_slices(checkpoint, rank, world_size, switches.down_rows).values()
+            shapes = tuple((len(part.rows), len(part.columns), part.nbytes) for part in slices)
+            if shapes not in by_shapes:
+                by_shapes[shapes] = measure(checkpoint, rank, world_size, max_model_len, chunk, switches, self._on_gpus)
+            self._footprints.append(by_shapes[shapes])
+
+    def plan(self, offload: float) -> Plan:
+        """Spare host slots only save time, so they are the first thing to go."""
+        plan = self._plan(offload, SPARE_SHARE)
+        return plan if self.host_excess(plan) <= 0 else self._plan(offload, 0)
+
+    def least_offload(self) -> float:
+        """With which the cards suffice, or else the largest."""
+        low, high = 0, round(largest_offload(self._geometry) * _OFFLOAD_STEPS)
+        if self.card_excess(self._plan(0, 0)) <= 0:
+            return 0
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (
+                (middle, high) if self.card_excess(self._plan(middle / _OFFLOAD_STEPS, 0)) > 0 else (low, middle)
+            )
+        return high / _OFFLOAD_STEPS
+
+    def card_excess(self, plan: Plan) -> int:
+        return sum(plan.gpu_bytes.values()) - (self._machine.gpu_bytes or 0)
+
+    def host_excess(self, plan: Plan) -> int:
+        return sum(plan.host_bytes.values()) - self._machine.host_bytes
+
+    def card_problem(self, plan: Plan, least: float) -> str:
+        remedy = f"--offload {least:g} or auto would fit"
+        if self.card_excess(self._plan(least, 0)) > 0:
+            remedy = (
+                "No offload is enough: use more or larger cards, or lower --max-model-len (KV) or --chunk (workspace)"
+            )
+        return f"A card needs {_itemised(plan.gpu_bytes)} and has {_gib(self._machine.gpu_bytes or 0)}. {remedy}."
+
+    def host_problem(self, plan: Plan, least: float) -> str:
+        excess = self.host_excess(plan)
+        remedy = f"It would fit with {_gib(excess)} more RAM"
+        if plan.offload > least and self.host_excess(self.plan(least)) <= 0:
+            remedy += f", or with --offload {least:g} or auto"
+        elif self._on_gpus and excess < sum(rank.store.host_bytes for rank in plan.ranks):
+            remedy += f", or about {_gib(math.ceil(excess / len(plan.ranks)))} more on each card"
+        return f"The host needs {_itemised(plan.host_bytes)} and allows {_gib(self._machine.host_bytes)}. {remedy}."
+
+    def _plan(self, offload: float, spare_share: float) -> Plan:
+        ranks = tuple(
+            RankPlan(
+                footprint=footprint,
+                store=plan_store(
+                    self._geometry,
+                    footprint.expert_bytes,
+                    offload,
+                    decode_bytes=footprint.decode_bytes,
+                    prefill_bytes=max(nbytes for _, nbytes in footprint.prefill_bytes),
+                    stage_slots=self._switches.stage_slots,
+                    lend=self._switches.lend_workspace,
+                    spare_share=spare_share,
+                ),
+            )
+            for footprint in self._footprints
+        )
+        held = [_held_by(rank) for rank in ranks]
+        host = {
+            "offloaded experts": sum(rank.store.host_bytes for rank in ranks),
+            "Engram readers": sum(self._engram_bytes(rank) for rank in range(len(ranks))),
+            "processes": allowances.process_bytes(len(ranks), self._on_gpus),
+        }
+        gpu = {}
+        if self._on_gpus:
+            gpu = max(held, key=lambda items: sum(items.values())) | self._card_allowances(len(ranks))
+        else:
+            host = {item: sum(items[item] for items in held) for item in held[0]} | host
+        return Plan(
+            max_model_len=self._max_model_len,
+            chunk=self._chunk,
+            offload=offload,
+            ranks=ranks,
+            gpu_bytes=gpu,
+            host_bytes=host,
+            problem=None,
+        )
+
+    def _card_allowances(self, world_size: int) -> dict[str, int]:
+        peers = world_size > 1 and self._switches.peer_comm
+        message = allowances.decode_message_bytes(self._geometry, world_size)
+        return {
+            "peer buffers": peer_memory_bytes(world_size, message) if peers else 0,
+            "room for the drafter": allowances.drafter_bytes(self._geometry, world_size),
+            "context, NCCL and graphs": allowances.CONTEXT_BYTES,
+            "margin": allowances.MARGIN_BYTES,
+        }
+
+    def _engram_bytes(self, rank: int) -> int:
+        geometry, world_size = self._geometry, len(self._footprints)
+        rows = len(share(geometry.engram_columns, rank, world_size)) * len(geometry.engram_layers)
+        readers = engram_readers(self._switches, world_size)
+        return engram_host_bytes(self._checkpoint.engram_table.row_bytes, rows, self._chunk, readers, CACHE_BYTES)
+
+
+def engram_readers(switches: Switches, world_size: int) -> int:
+    """One rank's share."""
+    return max(1, switches.engram_readers // world_size)
+
+
+def _held_by(rank: RankPlan) -> dict[str, int]:
+    return {
+        "resident experts": rank.store.gpu_slot_bytes,
+        "dense weights": rank.footprint.dense_bytes,
+        "KV": rank.footprint.kv_bytes,
+        "workspace": rank.store.dedicated_bytes + rank.footprint.input_bytes,
+    }
+
+
+def _gib(nbytes: int) -> str:
+    return f"{nbytes / GIB:.2f} GiB"
+
+
+def _itemised(items: dict[str, int]) -> str:
+    listed = ", ".join(f"{item} {nbytes / GIB:.2f}" for item, nbytes in items.items())
+    return f"{_gib(sum(items.values()))} ({listed})"

@@ -1,0 +1,50 @@
+"""The mixture of experts on one rank, which holds a share of the rows of every expert's `gate` and `up`.
+
+With `down_rows` it also holds a share of the rows of `down`: the ranks gather the hidden values, and later the outputs.
+Otherwise it holds the columns of `down` that meet its own hidden values, and the ranks add up their outputs.
+"""
+
+from torch import Tensor
+
+from v41.comm.group import Group
+from v41.memory.experts import ExpertSource
+from v41.model.weights import MoeWeights
+from v41.ops.interface import Ops
+from v41.ops.operands import Experts, Routing
+
+
+class MixtureOfExperts:
+    def __init__(self, source: ExpertSource, ops: Ops, group: Group, down_rows: bool) -> None:
+        self._source = source
+        self._ops = ops
+        self._group = group
+        self._down_rows = down_rows
+
+    def own_output(self, layer: int, w: MoeWeights, x: Tensor, decoding: bool) -> Tensor:
+        """What `whole_output` needs, of which any rows can be taken by themselves."""
+        routing = self._ops.route(self._ops.linear(x, w.router), w.router_bias)
+        y = (self._at_once if decoding else self._by_tiles)(layer, w.experts, x, routing)
+        return y if self._down_rows else self._group.all_reduce(y)
+
+    def whole_output(self, own: Tensor) -> Tensor:
+        return self._gathered(own)
+
+    def _at_once(self, layer: int, experts: Experts, x: Tensor, routing: Routing) -> Tensor:
+        fetch = self._source.publish(layer, routing)
+        hidden = self._gathered(self._ops.experts_up(x, routing, experts, fetch))
+        return self._ops.experts_down(hidden, routing, experts)
+
+    def _by_tiles(self, layer: int, experts: Experts, x: Tensor, routing: Routing) -> Tensor:
+        ops = self._ops
+        picks = ops.sort_picks(routing)
+        total = ops.linear(
+            self._gathered(ops.shared_up(x, experts.shared_gate, experts.shared_up)), experts.shared_down
+        )
+        for tile, routed in self._source.tiles(layer, routing, picks):
+            with ops.workspace.scope():
+                hidden = self._gathered(ops.tile_up(x, picks, tile, routed))
+                ops.tile_down(hidden, routing.weights, picks, tile, routed, total)
+        return total
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        return self._group.gather_columns(own, self._ops.workspace) if self._down_rows else own
