@@ -14,13 +14,27 @@ FilterOption = Annotated[
     str, typer.Option("--filter", metavar="REGEX", show_default=False, help="Only cases whose name has a match.")
 ]
 
+RanksOption = Annotated[
+    int | None,
+    typer.Option(
+        "--ranks",
+        metavar="N",
+        min=1,
+        max=8,
+        show_default=False,
+        help="Check collectives between N ranks, which may share cards. Default: one a GPU, or none with --filter.",
+    ),
+]
+
 
 def selftest(
     pattern: FilterOption = "",
     quick: Annotated[bool, typer.Option("--quick", help="Only the small cases, which launch every kernel.")] = False,
+    ranks: RanksOption = None,
     json_output: JsonOption = False,
 ) -> None:
-    """Check the kernels against plain torch, on each visible GPU."""
+    """Check the kernels against plain torch, on each visible GPU, and the collectives between them."""
+    from v41.checks import collectives
     from v41.checks import selftest as checks
     from v41.checks.ops import gpu
     from v41.checks.ops.table import CASES, QUICK_CASES, matching
@@ -43,7 +57,14 @@ def selftest(
         print(f"{rig.device}: {counts}; {report.kernels} kernels ran, in {report.seconds} s", file=text, flush=True)
 
     faulty = [report.device for report in reports if report.failed]
+    between_ranks = None
+    if (ranks := ranks or (1 if pattern else len(reports))) > 1:
+        between_ranks = collectives.check_collectives(ranks)
+        print(between_ranks, file=text, flush=True)
+        if between_ranks.problems:
+            faulty.append("the collectives")
     if json_output:
-        print(json.dumps({"ok": not faulty, "gpus": [asdict(report) for report in reports]}, indent=2))
+        summary = {"ok": not faulty, "gpus": [asdict(report) for report in reports]}
+        print(json.dumps(summary | {"collectives": between_ranks and asdict(between_ranks)}, indent=2))
     if faulty:
         raise FaultError(f"the selftest failed on {', '.join(faulty)}")

@@ -1,27 +1,61 @@
-"""The ranks that share one model, and their collectives over gloo or NCCL."""
+"""The ranks that share one model, and their collectives over gloo, NCCL or peer memory."""
 
 import logging
+import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from v41.comm.agreement import AgreedFailure
+from v41.comm.peer import PeerCollectives
+from v41.comm.peer_link import PeerLink, cuda_ipc_for
+from v41.comm.sharing import Sharing
 from v41.errors import FaultError
 from v41.memory.workspace import Workspace
+from v41.ops.toolchain.launcher import Launcher
 
 logger = logging.getLogger(__name__)
 
 # Ranks finish loading at different times, and the first to finish waits in a collective.
 _TIMEOUT = timedelta(hours=1)
+_GIGABYTE = 1e9
 
 
 class Group(ABC):
     rank: int
     world_size: int
     device: torch.device
-    capturable: bool  # whether the collectives can be part of a CUDA graph
+    capturable: bool  # whether the collectives within `decoding` can be part of a CUDA graph
+    _decoding = False
+
+    @abstractmethod
+    def connect(self) -> None:
+        """Has NCCL connect and allocate now, not at a first collective after the weights have filled the card."""
+
+    @abstractmethod
+    def use_peer_memory(self, launcher: Launcher, max_bytes: int) -> None:
+        """Replaces `connect`, and like it comes before any collective. A decode message has at most `max_bytes`.
+
+        If the GPUs cannot reach each other, all ranks stay on NCCL or gloo, and rank 0 logs why.
+        """
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Within this, collectives use peer memory if the group has it."""
+        before, self._decoding = self._decoding, True
+        try:
+            yield
+        finally:
+            self._decoding = before
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises FaultError if a peer collective that has finished on the GPU gave up waiting."""
 
     @abstractmethod
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -44,6 +78,11 @@ class Group(ABC):
             return x
         rows, columns = x.shape
         joined = workspace.take((rows, self.world_size, columns), x.dtype)
+        self._join_columns(x, joined, workspace)
+        return joined.flatten(1)
+
+    def _join_columns(self, x: Tensor, joined: Tensor, workspace: Workspace) -> None:
+        rows, columns = x.shape
         if rows == 1:
             self._all_gather(x, joined.view(self.world_size, rows, columns))
         else:
@@ -51,7 +90,6 @@ class Group(ABC):
                 by_rank = workspace.take((self.world_size, rows, columns), x.dtype)
                 self._all_gather(x, by_rank)
                 joined.copy_(by_rank.transpose(0, 1))
-        return joined.flatten(1)
 
 
 class LoopbackGroup(Group):
@@ -60,6 +98,15 @@ class LoopbackGroup(Group):
     def __init__(self, device: torch.device, rank: int = 0, world_size: int = 1) -> None:
         self.rank, self.world_size, self.device = rank, world_size, device
         self.capturable = True
+
+    def connect(self) -> None:
+        pass
+
+    def use_peer_memory(self, launcher: Launcher, max_bytes: int) -> None:
+        pass
+
+    def check(self) -> None:
+        pass
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
@@ -79,15 +126,44 @@ class ProcessGroup(Group):
 
     def __init__(self, init_method: str, rank: int, world_size: int, device: torch.device, nccl: bool) -> None:
         self.rank, self.world_size, self.device = rank, world_size, device
-        self.capturable = nccl
+        self.capturable = self._nccl = nccl
+        self.peer_link: PeerLink | None = None
+        self.peer_failure: str | None = None  # why `use_peer_memory` left the group without a link
         dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size, timeout=_TIMEOUT)
         self._tensors = dist.new_group(backend="nccl", timeout=_TIMEOUT) if nccl else dist.group.WORLD
-        # NCCL connects and allocates at its first call: better now than after the weights have filled the card.
-        self.all_reduce(torch.zeros(1, device=device))
+
+    def connect(self) -> None:
+        dist.all_reduce(torch.zeros(1, device=self.device), group=self._tensors)
+
+    def use_peer_memory(self, launcher: Launcher, max_bytes: int, sharing: Sharing | None = None) -> None:
+        sharing = sharing or cuda_ipc_for(launcher)
+        try:
+            self.peer_link = PeerLink(sharing, launcher, self.rank, self.world_size, max_bytes)
+        except AgreedFailure as failure:
+            self._do_without_peers(str(failure))
+        else:
+            self.capturable = True
+            if self.rank == 0:
+                speeds = self.peer_link.speeds.items()
+                pairs = ", ".join(f"{sender}>{to} {speed / _GIGABYTE:.1f}" for (sender, to), speed in speeds)
+                logger.info("Decode's collectives use peer memory. GB/s from rank to rank: %s", pairs)
+        self.connect()
+
+    def check(self) -> None:
+        if self.peer_link is not None:
+            self.peer_link.collectives.check()
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        if (peers := self._active_peers()) is not None:
+            return peers.all_reduce(x)
         dist.all_reduce(x, group=self._tensors)
         return x
+
+    def _join_columns(self, x: Tensor, joined: Tensor, workspace: Workspace) -> None:
+        if (peers := self._active_peers()) is not None:
+            peers.gather_columns(x, joined)
+        else:
+            super()._join_columns(x, joined, workspace)
 
     def _all_gather(self, x: Tensor, out: Tensor) -> None:
         dist.all_gather_into_tensor(out.view(-1), x.view(-1), group=self._tensors)
@@ -98,7 +174,23 @@ class ProcessGroup(Group):
         return int(message)
 
     def close(self) -> None:
+        if self.peer_link is not None:
+            self.peer_link.close()
         dist.destroy_process_group()
+
+    def _active_peers(self) -> PeerCollectives | None:
+        return self.peer_link.collectives if self._decoding and self.peer_link is not None else None
+
+    def _do_without_peers(self, failure: str) -> None:
+        self.peer_failure = failure
+        transport = "gloo"
+        if self._nccl:
+            # NCCL would take the path that has just failed, and hang there. It reads this when it first connects.
+            transport = f"NCCL, with NCCL_P2P_DISABLE={os.environ.setdefault('NCCL_P2P_DISABLE', '1')}"
+        if self.rank == 0:
+            logger.warning(
+                "Peer memory is off, because %s. All collectives use %s, which is slower", failure, transport
+            )
 
 
 def join(init_method: str, rank: int, world_size: int, device_type: str) -> Group:

@@ -1,0 +1,102 @@
+"""Sharing through CUDA IPC. A probe imports this, so it must not import torch, which would take seconds."""
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver
+
+from v41.comm.sharing import Sharing
+from v41.errors import FaultError
+
+_HANDLE_BYTES = 64
+_DYNAMIC_SHARED_BYTES = 0
+_DEFAULT_STREAM = 0
+_NO_EXTRA_OPTIONS = 0
+
+
+@dataclass(frozen=True)
+class CopyKernel:
+    """`peer_copy`, compiled."""
+
+    image: bytes
+    symbol: str
+    threads: int
+    chunk_bytes: int
+
+
+@dataclass(frozen=True)
+class CudaIpc(Sharing):
+    """Allocates from the driver: IPC cannot export torch's expandable segments, and exports its other blocks whole."""
+
+    device_index: int
+    copy_kernel: CopyKernel
+
+    def allocate(self, nbytes: int) -> tuple[int, bytes]:
+        address = int(self._call(driver.cuMemAlloc, nbytes))
+        try:
+            self._call(driver.cuMemsetD8, address, 0, nbytes)
+            self.synchronize()  # or the zeros could land on a peer's first message
+            handle = self._call(driver.cuIpcGetMemHandle, address)
+        except FaultError:
+            self.free(address)
+            raise
+        # Through the pointer, because later cuda-bindings hide the handle's field.
+        return address, ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
+
+    def free(self, address: int) -> None:
+        self._call(driver.cuMemFree, address)
+
+    def open(self, handle: bytes) -> int:
+        theirs = driver.CUipcMemHandle()
+        ctypes.memmove(theirs.getPtr(), handle, _HANDLE_BYTES)
+        flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
+        return int(self._call(driver.cuIpcOpenMemHandle, theirs, flags))
+
+    def close(self, address: int) -> None:
+        self._call(driver.cuIpcCloseMemHandle, address)
+
+    def write(self, address: int, content: bytes) -> None:
+        buffer = ctypes.create_string_buffer(content, len(content))
+        self._call(driver.cuMemcpyHtoD, address, ctypes.addressof(buffer), len(content))
+        self.synchronize()
+
+    def read(self, address: int, nbytes: int) -> bytes:
+        buffer = ctypes.create_string_buffer(nbytes)
+        self._call(driver.cuMemcpyDtoH, ctypes.addressof(buffer), address, nbytes)
+        return buffer.raw
+
+    def copy(self, to_address: int, from_address: int, nbytes: int) -> None:
+        values = ctypes.c_int64(to_address), ctypes.c_int64(from_address)
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        grid, block = (nbytes // self.copy_kernel.chunk_bytes, 1, 1), (self.copy_kernel.threads, 1, 1)
+        options = _DYNAMIC_SHARED_BYTES, driver.CUstream(_DEFAULT_STREAM), ctypes.addressof(pointers), _NO_EXTRA_OPTIONS
+        self._call(driver.cuLaunchKernel, self._copy_function, *grid, *block, *options)
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        self._call(driver.cuCtxSynchronize)
+
+    @functools.cached_property
+    def _copy_function(self) -> Any:
+        module = self._call(driver.cuModuleLoadData, self.copy_kernel.image)
+        return self._call(driver.cuModuleGetFunction, module, self.copy_kernel.symbol.encode())
+
+    def _call(self, function: Any, *arguments: object) -> Any:
+        _result_of(driver.cuCtxSetCurrent, _primary_context(self.device_index))
+        return _result_of(function, *arguments)
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    """In a rank, the context that torch uses."""
+    _result_of(driver.cuInit, 0)
+    return _result_of(driver.cuDevicePrimaryCtxRetain, _result_of(driver.cuDeviceGet, index))
+
+
+def _result_of(function: Any, *arguments: object) -> Any:
+    status, *values = function(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise FaultError(f"{function.__name__} failed with {status.name}")
+    return values[0] if values else None

@@ -1,0 +1,89 @@
+"""Proves that each GPU can write to each other one.
+
+Broken peer access can hang a kernel or a driver call, and a hung context cannot be recovered. So the transfers run in a
+child of each rank, which can be killed, and the ranks themselves only talk over gloo.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import permutations
+from multiprocessing import Pipe
+from typing import Any
+
+from v41.comm import probe_child
+from v41.comm.agreement import on_all_ranks
+from v41.comm.probe_child import Transfers
+from v41.comm.sharing import Sharing
+from v41.errors import FaultError
+
+PROBE_SECONDS = 40.0
+"""For the whole proof, including the children's start."""
+TRANSFER_BYTES = 16 << 20
+_REAP_SECONDS = 5
+
+Speeds = dict[tuple[int, int], float]
+"""Bytes a second, by sender and receiver."""
+
+
+def prove_pairs(sharing: Sharing, rank: int, world_size: int) -> Speeds:
+    """One pair at a time, so that a failure has one suspect. Raises AgreedFailure at the first."""
+    on_all_ranks("begin", lambda: None)  # so that all deadlines fall together
+    probe = _Probe(time.monotonic() + PROBE_SECONDS)
+
+    def on_one_rank(asked: int, action: str, method: Callable[..., Any], *arguments: object) -> Any:
+        return on_all_ranks(action, lambda: probe.ask(method, *arguments) if rank == asked else None)[asked]
+
+    try:
+        handles = on_all_ranks("share its memory", partial(probe.start, sharing))
+        speeds = {}
+        for seed, (sender, receiver) in enumerate(permutations(range(world_size), 2)):
+            action = f"write to rank {receiver}"
+            speeds[sender, receiver] = on_one_rank(sender, action, Transfers.send, handles[receiver], seed)
+            on_one_rank(receiver, f"read what rank {sender} wrote", Transfers.verify, seed)
+        return speeds
+    finally:
+        probe.kill()
+
+
+class _Probe:
+    """Uses subprocess because a rank is a daemonic process, to which multiprocessing denies children."""
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._pipe, self._childs_end = Pipe()
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def start(self, sharing: Sharing) -> bytes:
+        with self._childs_end as end:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", probe_child.__name__, str(end.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[end.fileno()],
+            )
+        handle: bytes = self.ask(Transfers.start, sharing, TRANSFER_BYTES)
+        return handle
+
+    def ask(self, method: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            self._pipe.send((method, arguments))
+            if not self._pipe.poll(max(self._deadline - time.monotonic(), 0)):
+                raise FaultError(f"its probe had not answered after {PROBE_SECONDS:g} s")
+            result, failure = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise FaultError("its probe died") from None
+        if failure is not None:
+            raise FaultError(failure)
+        return result
+
+    def kill(self) -> None:
+        self._pipe.close()
+        if self._child is not None:
+            self._child.kill()
+            with suppress(subprocess.TimeoutExpired):  # a process stuck in the driver may outlast any wait
+                self._child.wait(_REAP_SECONDS)

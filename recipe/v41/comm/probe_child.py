@@ -1,0 +1,59 @@
+"""The process that touches other GPUs on a rank's behalf. Its argument is the descriptor of a pipe to that rank."""
+
+import random
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from v41.comm.sharing import Sharing
+from v41.errors import FaultError
+
+_PATTERN_PERIOD = 65_521  # a prime, so that a page in the wrong place shows
+
+
+class Transfers:
+    """The requests that a probe answers. `start` comes first."""
+
+    def start(self, sharing: Sharing, nbytes: int) -> bytes:
+        """Returns the handle of the buffer that peers send to."""
+        self._sharing, self._nbytes = sharing, nbytes
+        self._outgoing, _ = sharing.allocate(nbytes)
+        self._incoming, handle = sharing.allocate(nbytes)
+        return handle
+
+    def send(self, handle: bytes, seed: int) -> float:
+        """Returns the bytes a second."""
+        sharing = self._sharing
+        sharing.write(self._outgoing, self._pattern(seed))
+        theirs = sharing.open(handle)
+        sharing.copy(theirs, self._outgoing, self._nbytes)  # the first use of a mapping is slow
+        started = time.perf_counter()
+        sharing.copy(theirs, self._outgoing, self._nbytes)
+        seconds = time.perf_counter() - started
+        sharing.close(theirs)
+        return self._nbytes / seconds
+
+    def verify(self, seed: int) -> None:
+        if self._sharing.read(self._incoming, self._nbytes) != self._pattern(seed):
+            raise FaultError("the data arrived wrong")
+
+    def _pattern(self, seed: int) -> bytes:
+        return (random.Random(seed).randbytes(_PATTERN_PERIOD) * (self._nbytes // _PATTERN_PERIOD + 1))[: self._nbytes]
+
+
+def answer_requests(pipe: Connection) -> None:
+    """A request is a method of `Transfers` and its arguments; the reply is its result and its error, if any."""
+    transfers = Transfers()
+    with suppress(EOFError, ConnectionError):  # the rank has gone
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                result, failure = method(transfers, *arguments), None
+            except Exception as error:
+                result, failure = None, str(error) or type(error).__name__
+            pipe.send((result, failure))
+
+
+if __name__ == "__main__":
+    answer_requests(Connection(int(sys.argv[1])))

@@ -1,0 +1,174 @@
+"""Three processes over gloo, with the kernels on the shim. They are started once, and the tests read their findings."""
+
+import logging
+import os
+import random
+import time
+from contextlib import nullcontext
+from functools import partial
+from logging.handlers import BufferingHandler
+from unittest.mock import patch
+
+import psutil
+import pytest
+import torch
+
+from tests.comm import fakes
+from tests.shim.compiler import load_unit
+from tests.shim.launcher import ShimLauncher
+from v41.checks.collectives import Message, eager_problems
+from v41.comm import peer_link, probe
+from v41.comm.peer import peer_kernels
+from v41.comm.spawn import run_ranks
+from v41.errors import FaultError
+from v41.ops.toolchain.sources import kernels_by_unit
+
+RANKS = 3
+FAULTY_RANK = 1
+MESSAGES = (
+    Message(False, 6, 512),
+    Message(True, 1, 1, torch.float16),
+    Message(True, 5, 1237, torch.float16),
+    Message(False, 1, 3),
+    Message(True, 3, 1024),
+    Message(False, 0, 8),
+    Message(False, 3, 343),
+    Message(True, 6, 12, torch.float16),
+    Message(True, 3, 345),
+)
+MAX_BYTES = max(message.nbytes for message in MESSAGES)
+FAULTS = {
+    "no IPC": (fakes.NoSharing, "rank 1 could not share its memory: not supported"),
+    "refused": (fakes.Refusing, "rank 1 could not write to rank 0: no peer access"),
+    "wrong data": (fakes.LosingWrites, "rank 0 could not read what rank 1 wrote: the data arrived wrong"),
+    "crash": (fakes.Crashing, "rank 1 could not write to rank 0: its probe died"),
+    "silence": (fakes.Hanging, "its probe had not answered after 2 s"),
+    "refused later": (
+        partial(fakes.OnlyInTheRank, faulty=fakes.Refusing),
+        "rank 1 could not open its peers' mailboxes: no peer access",
+    ),
+    "silence later": (
+        partial(fakes.OnlyInTheRank, faulty=fakes.LosingWrites),
+        "rank 0 could not complete a trial collective: rank 0 waited 0.5 s in a peer collective",
+    ),
+}
+SHORT_WAITS = {"silence": (probe, "PROBE_SECONDS", 2), "silence later": (peer_link, "TRIAL_WAIT_SECONDS", 0.5)}
+
+
+def fall_back(group, launcher, folder, fault):
+    sharing = (FAULTS[fault][0] if group.rank == FAULTY_RANK else fakes.FileSharing)(folder)
+    with patch.object(*SHORT_WAITS[fault]) if fault in SHORT_WAITS else nullcontext():
+        group.use_peer_memory(launcher, MAX_BYTES, sharing)
+    before = launcher.launched.total()
+    with group.decoding():
+        total = group.all_reduce(torch.tensor([group.rank + 1.0])).item()
+    group.check()
+    left_behind = len(fakes.MAPPINGS), len(psutil.Process().children())
+    return group.peer_failure, (total, launcher.launched.total() - before, group.capturable), left_behind
+
+
+def skewed_problems(group):
+    pauses, problems = random.Random(group.rank), []
+    for seed in range(3):
+        messages = random.Random(seed).sample(MESSAGES, len(MESSAGES))
+        time.sleep(pauses.uniform(0, 0.02))
+        problems += eager_problems(group, messages, seed, decoding=True)
+    return problems
+
+
+def between_guards(group):
+    """Operands that start off any 16-byte boundary."""
+    summed, joined = torch.full((9,), -1.0), torch.full((2 + 2 * RANKS * 8,), -1.0, dtype=torch.float16)
+    summed[1:-1] = group.rank
+    group.peer_link.collectives.all_reduce(summed[1:-1])
+    x = torch.full((17,), group.rank, dtype=torch.float16)[1:].view(2, 8)
+    group.peer_link.collectives.gather_columns(x, joined[1:-1].view(2, RANKS, 8))
+    return summed.tolist(), joined.tolist()
+
+
+def check_after_a_peer_stops(group):
+    group.check()
+    group.peer_link.collectives.wait_seconds = 0.05
+    if group.rank != FAULTY_RANK:
+        with group.decoding():
+            group.all_reduce(torch.ones(4))
+    try:
+        group.check()
+    except FaultError as error:
+        return str(error)
+
+
+def findings_of_rank(folder, group):
+    log, launcher = BufferingHandler(100), ShimLauncher(peer_kernels())
+    logging.getLogger("v41").addHandler(log)
+    logging.getLogger("v41").setLevel(logging.INFO)
+    probe.TRANSFER_BYTES, peer_link.TRIAL_WAIT_SECONDS = 8192, 20
+    load_unit(*kernels_by_unit(launcher.kernels).popitem())  # compiles, before the short waits
+
+    findings = {"plain": eager_problems(group, MESSAGES[:5], 0, decoding=False)}
+    findings |= {fault: fall_back(group, launcher, folder, fault) for fault in FAULTS}
+    with patch.object(group, "_nccl", True), patch.dict(os.environ):
+        os.environ.pop("NCCL_P2P_DISABLE", None)
+        with patch.object(group, "connect", lambda: findings.update(p2p_disable=os.environ.get("NCCL_P2P_DISABLE"))):
+            fall_back(group, launcher, folder, "no IPC")
+
+    group.use_peer_memory(launcher, MAX_BYTES, fakes.FileSharing(folder))
+    findings["linked"] = group.capturable, psutil.Process().children(), sorted(group.peer_link.speeds)
+    launcher.launched.clear()
+    findings["prefill"] = eager_problems(group, MESSAGES[:5], 0, decoding=False), launcher.launched.total()
+    findings["decode"] = skewed_problems(group), launcher.launched.total()
+    findings["guards"] = between_guards(group)
+    findings["stopped"] = check_after_a_peer_stops(group)
+    return findings | {"log": [(record.levelname, record.getMessage()) for record in log.buffer]}
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return run_ranks(RANKS, "cpu", partial(findings_of_rank, tmp_path_factory.mktemp("shared")))
+
+
+def of_all(ranks, finding):
+    """A finding on which the ranks must agree."""
+    assert all(rank[finding] == ranks[0][finding] for rank in ranks)
+    return ranks[0][finding]
+
+
+def test_collectives_work_straight_after_joining(ranks):
+    assert of_all(ranks, "plain") == []
+
+
+def test_each_ordered_pair_is_proved_and_logged(ranks):
+    assert of_all(ranks, "linked") == (True, [], [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)])
+    level, message = ranks[0]["log"][-1]
+    assert (level, message.count(">")) == ("INFO", 6)
+
+
+def test_decode_gives_the_bits_of_rank_order_in_one_launch_each(ranks):
+    assert of_all(ranks, "decode") == ([], 3 * sum(message.nbytes > 0 for message in MESSAGES))
+
+
+def test_prefill_stays_off_peer_memory(ranks):
+    assert of_all(ranks, "prefill") == ([], 0)
+
+
+def test_unaligned_operands_keep_their_neighbours(ranks):
+    row = [0] * 8 + [1] * 8 + [2] * 8
+    assert of_all(ranks, "guards") == ([-1, *[3] * 7, -1], [-1, *row, *row, -1])
+
+
+def test_a_peer_that_stops_fails_the_others(ranks):
+    for rank in (0, 2):
+        assert ranks[rank]["stopped"].startswith(f"rank {rank} waited 0.05 s in a peer collective")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_on_one_rank_keeps_all_on_gloo(ranks, fault):
+    reason, decode, left_behind = of_all(ranks, fault)
+    assert FAULTS[fault][1] in reason
+    assert (decode, left_behind) == ((6.0, 0, False), (0, 0))
+    assert any(level == "WARNING" and reason in message for level, message in ranks[0]["log"])
+    assert ranks[1]["log"] == []
+
+
+def test_nccl_connects_without_its_own_peer_access_after_a_fault(ranks):
+    assert of_all(ranks, "p2p_disable") == "1"
