@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 
 _DEADLINE_SECONDS = 180.0
 _REAP_SECONDS = 5
+_STDOUT, _STDERR = 1, 2
 
 
 def run_ranks(
@@ -76,6 +77,7 @@ def _run_rank(
     work: Callable[[ProcessGroup], object],
 ) -> None:
     torch.set_num_threads(1)  # a fork has none of the threads that OpenMP may have started
+    os.dup2(_STDERR, _STDOUT)  # gloo prints as it connects, which would spoil the caller's JSON
     for interface in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(interface, "lo")
     try:
