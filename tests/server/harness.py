@@ -1,5 +1,6 @@
 """A real `v41 serve` on loopback."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -18,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 MODEL = "deepseek-v4.1-flash"
 PATIENCE_SECONDS = 900  # only so that a hang ends; no test is about speed
 READY = "v41 is serving"
+_PR_SET_PDEATHSIG = 1
 
 
 def free_port():
@@ -49,6 +51,7 @@ class Server:
         self._seen = set()
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
         own_flags = ["--port", self.port, *(["--api-key", key] if key else [])]
+        prctl = ctypes.CDLL(None).prctl
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "v41", "serve", *map(str, [*own_flags, *flags])],
@@ -57,6 +60,7 @@ class Server:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # stops even if pytest is killed
             )
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_SECONDS, trust_env=False)
@@ -105,6 +109,10 @@ class Server:
         assert response.status_code == 200, response.text
         (choice,) = response.json()["choices"]
         return choice
+
+    def encode(self, text):
+        body = {"model": MODEL, "prompt": text, "add_special_tokens": False}
+        return self.http.post("/tokenize", json=body).json()["tokens"]
 
     def metric(self, name):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

@@ -101,8 +101,10 @@ def test_every_openai_effort_is_accepted(server, effort, same_as):
 def test_a_json_schema_is_obeyed(server):
     properties = {"answer": {"enum": ["yes", "no"]}}
     schema = {"type": "object", "properties": properties, "required": ["answer"], "additionalProperties": False}
-    constraint = {"structured_outputs": {"json": schema, "disable_any_whitespace": True}}
-    reply = chat(server, max_tokens=200, seed=0, extra_body=constraint).choices[0]
+    response_format = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": schema}}
+    # The grammar allows any amount of white space, which a random model would go on with for ever.
+    no_white_space = {str(token): 100 for letter in '{}":answeryo' for token in server.encode(letter)}
+    reply = chat(server, max_tokens=30, seed=0, response_format=response_format, logit_bias=no_white_space).choices[0]
     assert json.loads(reply.message.content)["answer"] in ("yes", "no")
 
 

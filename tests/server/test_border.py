@@ -1,5 +1,6 @@
 """What we assume of vLLM, checked against the pinned one without a server."""
 
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -65,6 +66,21 @@ def test_every_field_of_sampling_params_has_a_fate():
     from vllm.sampling_params import SamplingParams
 
     assert sorted(SamplingParams.__struct_fields__) == sorted([*SAMPLED, *REFUSED, *DONE_BY_VLLM])
+
+
+def test_every_field_of_a_grammar_has_a_fate():
+    from vllm.exceptions import VLLMValidationError
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    from v41.plugin.sampling_fields import check_request
+
+    kinds = {"json", "regex", "choice", "grammar", "json_object", "structural_tag"}
+    options = {field.name for field in dataclasses.fields(StructuredOutputsParams) if field.init} - kinds
+    assert options
+    for name in options:
+        grammar = StructuredOutputsParams(json_object=True, **{name: "1"})
+        with pytest.raises(VLLMValidationError, match=name):
+            check_request(TOKEN_PROMPT, SamplingParams(structured_outputs=grammar), VOCAB)
 
 
 @pytest.mark.parametrize("field", SAMPLED)

@@ -39,7 +39,7 @@ def test_the_demo_chats_and_ctrl_c_stops_it_in_mid_reply(tmp_path):
             server.press_ctrl_c()
             assert server.wait_for_exit() == 0
         assert server.leftovers() == []
-        assert "KeyboardInterrupt" not in server.log
+        assert "AttributeError" not in server.log and "KeyboardInterrupt" not in server.log
 
 
 def test_an_exception_on_a_later_rank_ends_the_server(two_ranks, tmp_path):
@@ -86,7 +86,7 @@ def test_a_signal_during_loading(two_ranks, tmp_path, number, status):
 
 def test_a_port_is_taken_from_the_start_and_ctrl_c_works_then_too(two_ranks):
     with launched(*two_ranks) as first:
-        wait_until(lambda: any(first.temporary.glob("v41-*")) and first.processes())
+        first.wait_for_log("Starting the server")
         with launched(*two_ranks, port=first.port) as second:
             assert second.wait_for_exit() == 2
             assert f"Port {first.port} is in use" in second.log

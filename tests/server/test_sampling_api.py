@@ -26,11 +26,6 @@ def tokens(server, prompt=PROMPT, **fields):
     return server.complete(prompt, **fields)["token_ids"]
 
 
-def encode(server, text):
-    body = {"model": MODEL, "prompt": text, "add_special_tokens": False}
-    return server.http.post("/tokenize", json=body).json()["tokens"]
-
-
 def scored(server, prompt=PROMPT, **fields):
     return server.complete(prompt, return_tokens_as_token_ids=True, **fields)
 
@@ -71,15 +66,15 @@ def test_the_repetition_penalty_counts_prompt_and_reply(server):
 
 
 def test_bad_words(server):
-    (x,), (y,) = encode(server, "#"), encode(server, "$")
+    (x,), (y,) = server.encode("#"), server.encode("$")
     bias = {"logit_bias": {str(x): 100, str(y): 50}, "max_tokens": 4}
     assert tokens(server, **bias, bad_words=["#"]) == [y] * 4
-    assert encode(server, "##") == [x, x]
+    assert server.encode("##") == [x, x]
     assert tokens(server, **bias, bad_words=["##"]) == [x, y, x, y]
 
 
 def test_stopping(server, checkpoint):
-    eos, (sign,) = checkpoint.eos_token_id, encode(server, "#")
+    eos, (sign,) = checkpoint.eos_token_id, server.encode("#")
     wants_to_end = {"logit_bias": {str(eos): 100}}
     assert tokens(server, **wants_to_end) == [eos] * 6
     assert tokens(server, **wants_to_end, ignore_eos=False) == [eos]
@@ -98,13 +93,13 @@ def test_grammars(server):
 
 
 def test_a_grammar_starts_where_thinking_ends(server):
-    (start,), (end,), (x,), (y,) = (encode(server, text) for text in ("<think>", "</think>", "#", "$"))
+    (start,), (end,), (x,), (y,) = (server.encode(text) for text in ("<think>", "</think>", "#", "$"))
     request = {"logit_bias": {str(x): 100}, "thinking_token_budget": 2, "structured_outputs": {"choice": ["$"]}}
     assert tokens(server, [*PROMPT, start], **request, ignore_eos=False)[:4] == [x, x, end, y]
 
 
 def test_a_thinking_budget_ends_the_thinking(server):
-    (end,) = encode(server, "</think>")
+    (end,) = server.encode("</think>")
     fields = {"thinking_token_budget": 3, "allowed_token_ids": [70], "return_token_ids": True}
     reply = server.openai.chat.completions.create(
         model=MODEL, messages=CHAT, max_tokens=6, reasoning_effort="low", extra_body=fields
@@ -170,6 +165,7 @@ OUT_OF_RANGE = 1 << 20
         ({"length_penalty": 2}, "length_penalty"),
         ({"best_of": 2}, "best_of"),
         ({"guided_regex": "a"}, "guided_regex"),
+        ({"structured_outputs": {"json_object": True, "disable_any_whitespace": True}}, "disable_any_whitespace"),
         ({"suffix": "the end"}, "suffix"),
         ({"watermarking": True}, "watermarking"),
         ({"vllm_xargs": {"a": 1}}, "vllm_xargs"),

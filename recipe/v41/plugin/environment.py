@@ -22,6 +22,7 @@ _DEFAULTS = {
 _CPU_DEFAULTS = {
     # vLLM takes a step of five minutes for a hang. That suits a GPU, but a CPU can need longer for a chunk.
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": _ONE_DAY_SECONDS,
+    "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads make a step several times slower once the cores are shared
 }
 _WITHHELD = (
     "VLLM_API_KEY",  # the API server gets the key on its standard input, and no other process needs it

@@ -22,6 +22,8 @@ _REFUSED = {
 }
 """With the reason that the client is given."""
 
+_SERVER_WIDE_GRAMMAR_OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
+
 MAX_LOGPROB_ENTRIES = 1 << 22
 """For one request. The API server makes Python objects of them, at some hundreds of bytes each."""
 
@@ -38,6 +40,13 @@ def check_request(inputs: EngineInput, params: SamplingParams | PoolingParams, v
     for name, reason in _REFUSED.items():
         if _is_set(getattr(params, name)):
             raise VLLMValidationError(f"{name} is not supported: {reason}.", parameter=name)
+    for name in _SERVER_WIDE_GRAMMAR_OPTIONS:
+        if params.structured_outputs is not None and getattr(params.structured_outputs, name):
+            raise VLLMValidationError(
+                f"structured_outputs.{name} is not supported: vLLM's grammars take their options from the server's "
+                "--structured-outputs-config, not from a request.",
+                parameter="structured_outputs",
+            )
     if not 1 / _REPETITION_PENALTY_LIMIT <= params.repetition_penalty <= _REPETITION_PENALTY_LIMIT:
         raise VLLMValidationError(
             f"repetition_penalty must be from {1 / _REPETITION_PENALTY_LIMIT} to {_REPETITION_PENALTY_LIMIT}.",

@@ -1,7 +1,7 @@
-"""Lets vLLM 0.35 be imported on torch 2.10, the last PyPI build that supports Volta.
+"""Lets vLLM 0.35 run on torch 2.10, the last PyPI build that supports Volta.
 
-At import, vLLM declares an opaque type for torch.compile with an interface that came in torch 2.11. v41 compiles
-nothing that way, so an inert stand-in is enough. Delete this module when v41 requires torch 2.11 or later.
+vLLM uses two newer interfaces of torch, for nothing that v41 needs, so inert stand-ins are enough. Delete this module
+when v41 requires a torch that has both.
 """
 
 import os
@@ -10,6 +10,7 @@ import types
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from torch._library import opaque_object
 
 _BASE_MODULE = "torch._opaque_base"
@@ -17,7 +18,13 @@ _RENAMED_BASE_MODULE = "torch._custom_class_base"
 
 
 def apply_torch_shim() -> None:
-    """Call before anything imports `vllm.config`. A second call does nothing, and nor does one on a newer torch."""
+    """Call before anything imports `vllm.config`. It adds only what is missing, so a second call does nothing."""
+    _add_opaque_types()
+    vars(torch.accelerator).setdefault("empty_host_cache", lambda: None)  # called as a process is about to exit
+
+
+def _add_opaque_types() -> None:
+    """At import, vLLM declares an opaque type for torch.compile, in the way of torch 2.11."""
     if _BASE_MODULE in sys.modules or find_spec(_BASE_MODULE) or find_spec(_RENAMED_BASE_MODULE):
         return
     stand_in = types.ModuleType(_BASE_MODULE)
