@@ -5,11 +5,22 @@ import pytest
 import torch
 
 from tests.conformance_rule import FP16, OUTLIER, PROMPTS, assert_conforms, position_errors
-from tests.model.engines import decode_logits, golden_run, poison_kv, prompt_logits, random_tokens, reference_engine
+from tests.model.engines import (
+    decode_logits,
+    golden_run,
+    plan_for,
+    poison_kv,
+    prompt_logits,
+    random_tokens,
+    reference_engine,
+)
+from tests.model.test_offload import PLACEMENTS
 from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.synth import release_shapes, write_checkpoint
 from v41.comm.group import LoopbackGroup, ProcessGroup
 from v41.engine.engine import Engine
+from v41.errors import FaultError
+from v41.memory.pools import largest_offload
 from v41.settings.switches import Switches
 
 pytestmark = pytest.mark.gpu
@@ -17,9 +28,11 @@ pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
 
 
-def gpu_engine(checkpoint, group=None, chunk=301, length=2048, **switches):
-    group = group or LoopbackGroup(GPU)
-    engine = Engine.load(checkpoint, group, max_model_len=length, chunk=chunk, switches=Switches(**switches))
+def gpu_engine(checkpoint, group=None, chunk=301, length=2048, offload=0, **switches):
+    group, switches = group or LoopbackGroup(GPU), Switches(**switches)
+    engine = Engine.load(
+        checkpoint, group, plan_for(checkpoint, group, True, chunk, length, offload, switches), switches
+    )
     engine.warm_up()
     return poison_kv(engine)
 
@@ -40,7 +53,27 @@ def test_neither_graphs_nor_the_rows_in_a_step_change_a_bit(tiny, tiny_engine, g
     assert np.array_equal(golden_run(tiny_engine, goldens["p333"], chunk=301, rows=rows)[1], eager)
 
 
-def test_a_decode_step_launches_nothing_from_python_and_no_pass_allocates(tiny_engine, goldens):
+@pytest.mark.parametrize(("offload", "switches"), PLACEMENTS, ids=str)
+def test_where_an_expert_lies_changes_no_bit(tiny, tiny_engine, goldens, offload, switches):
+    engine = gpu_engine(tiny, offload=offload or largest_offload(tiny.geometry), **switches)
+    for ours, resident in zip(
+        *(golden_run(each, goldens["p333"], 301, rows=2) for each in (engine, tiny_engine)), strict=True
+    ):
+        assert np.array_equal(ours, resident)
+    assert engine.counters()["expert_misses"] > 0
+
+
+def test_a_stalled_lane_fails_the_step_instead_of_hanging(tiny, monkeypatch):
+    monkeypatch.setattr("v41.memory.lane.PATIENCE_SECONDS", 1)
+    engine = gpu_engine(tiny, offload=largest_offload(tiny.geometry))
+    engine.experts.lane.stop()
+    for _ in range(2):
+        with pytest.raises(FaultError, match="did not answer"):
+            engine.decode([5], 0)
+
+
+def test_a_decode_step_launches_nothing_from_python_and_no_pass_allocates(tiny, goldens):
+    tiny_engine = gpu_engine(tiny, offload=0.4)
     tokens, launched = goldens["p333"]["tokens"].tolist(), tiny_engine.model.ops.launcher.launched
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
     prompt_logits(tiny_engine, tokens[:320], 301)
@@ -80,7 +113,7 @@ def test_layers_of_the_release_shapes_agree_with_the_reference(release_layers, w
             engine, tokens, length, rows=6
         )
 
-    ours = run(gpu_engine(release_layers, group, chunk, length=len(tokens)))
+    ours = run(gpu_engine(release_layers, group, chunk, length=len(tokens), offload=0.2))
     reference = run(reference_engine(release_layers, chunk, group=group, length=len(tokens)))
     for path, errors in zip(("prefill", "decode"), map(position_errors, ours, reference), strict=True):
         print(f"{path}: median {np.median(errors):.4f}, {np.mean(errors > OUTLIER):.0%} above {OUTLIER}")

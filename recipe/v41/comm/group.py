@@ -67,7 +67,7 @@ class Group(ABC):
 
     @abstractmethod
     def broadcast_int(self, value: int) -> int:
-        """Rank 0's `value`."""
+        """Rank 0's `value`, once every rank has got this far. So no token leaves a step that failed on any rank."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -169,8 +169,8 @@ class ProcessGroup(Group):
         dist.all_gather_into_tensor(out.view(-1), x.view(-1), group=self._tensors)
 
     def broadcast_int(self, value: int) -> int:
-        message = torch.tensor([value], dtype=torch.int64)
-        dist.broadcast(message, src=0)
+        message = torch.tensor([value if self.rank == 0 else 0], dtype=torch.int64)
+        dist.all_reduce(message)  # a plain broadcast would let rank 0 go on alone
         return int(message)
 
     def close(self) -> None:

@@ -18,8 +18,9 @@ from v41.engine.inputs import StepInputs
 from v41.engine.plan import Plan, engram_readers
 from v41.memory.engram import EngramReader
 from v41.memory.experts import ExpertStore
+from v41.memory.host_buffer import HostBuffer
 from v41.memory.kv import KvStore, Span
-from v41.model.loading import WeightLoader, WeightSource, expert_layouts
+from v41.model.loading import WeightLoader, WeightSource, embedding_bytes, expert_layouts
 from v41.model.step import skipping_pass, whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.cuda.backend import CudaOps
@@ -66,7 +67,8 @@ class Engine:
             max(plan.chunk, DECODE_ROWS),
         )
         self._inputs = StepInputs(checkpoint, columns, most_tokens, self.device)
-        weights = WeightLoader(source, self.experts, geometry, self.device).load()
+        self._embedding = HostBuffer(embedding_bytes(source.slices), self.device)
+        weights = WeightLoader(source, self.experts, geometry, self.device).load(self._embedding.tensor)
         self.model = Transformer(weights, kv, self.experts, ops, group, switches)
         readers = engram_readers(switches, group.world_size)
         self._engram = EngramReader(
@@ -163,6 +165,7 @@ class Engine:
     def close(self) -> None:
         self._graphs.clear()  # NCCL cannot shut down while a graph holds its work
         self.experts.close()
+        self._embedding.close()
         self._engram.close()
 
     def _decode_pass(self, count: int) -> Tensor:
@@ -172,10 +175,9 @@ class Engine:
             return self.model.logits(self.model.forward(step))
 
     def _write_inputs(self, tokens: Sequence[int], start: int, stop: int, limit: int) -> Span:
-        if not 0 < stop - start <= limit or stop > self._plan.max_model_len:
-            raise ValueError(
-                f"positions {start} to {stop} are not 1 to {limit} tokens within a context of {self._plan.max_model_len}"
-            )
+        context = self._plan.max_model_len
+        if not 0 < stop - start <= limit or stop > context:
+            raise ValueError(f"positions {start} to {stop} are not 1 to {limit} tokens within a context of {context}")
         span = Span(SLOT, range(start, stop))
         self._inputs.write(tokens, span, self._engram.read(tokens, start, stop))
         return span

@@ -14,7 +14,7 @@ from v41.engine.inputs import StepInputs
 from v41.memory.kv import KvStore, Span
 from v41.memory.staging import tile_picks
 from v41.memory.workspace import StackWorkspace
-from v41.model.loading import WeightLoader, expert_layouts
+from v41.model.loading import WeightLoader, embedding_bytes, expert_layouts
 from v41.model.step import whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.cuda.backend import CudaOps
@@ -36,6 +36,7 @@ _META = torch.device("meta")
 class Footprint:
     expert_bytes: tuple[int, ...]  # of one expert, by layer
     dense_bytes: int
+    embedding_bytes: int  # on the host
     kv_bytes: int
     input_bytes: int
     decode_bytes: int
@@ -81,7 +82,8 @@ def measure(
     layouts = expert_layouts(reader.slices, geometry)
     experts = _WorstCaseExperts(layouts, geometry.experts)
     loader = WeightLoader(reader, experts, geometry, _META)
-    weights = loader.load()
+    embedding = torch.empty(embedding_bytes(reader.slices), dtype=torch.uint8, device=_META)
+    weights = loader.load(embedding)
     kv = KvStore(geometry, 1, max_model_len, _META, torch.float32)
     inputs = StepInputs(checkpoint, share(geometry.engram_columns, rank, world_size), max(chunk, DECODE_ROWS), _META)
     launcher = DryLauncher() if kernels else None
@@ -103,4 +105,6 @@ def measure(
         for tokens in (*(size for size in SHORT_CHUNKS if size < chunk), chunk)
     )
     expert_bytes = tuple(layout.nbytes for layout in layouts)
-    return Footprint(expert_bytes, loader.dense_bytes, kv.nbytes, inputs.nbytes, decode_bytes, prefill_bytes)
+    return Footprint(
+        expert_bytes, loader.dense_bytes, embedding.nbytes, kv.nbytes, inputs.nbytes, decode_bytes, prefill_bytes
+    )

@@ -164,6 +164,7 @@ class _Planner:
         held = [_held_by(rank) for rank in ranks]
         host = {
             "offloaded experts": sum(rank.store.host_bytes for rank in ranks),
+            "token embedding": sum(rank.footprint.embedding_bytes for rank in ranks),
             "Engram readers": sum(self._engram_bytes(rank) for rank in range(len(ranks))),
             "processes": allowances.process_bytes(len(ranks), self._on_gpus),
         }

@@ -8,6 +8,9 @@ from v41.errors import FaultError
 
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 
+_registered: dict[int, torch.Tensor] = {}
+"""By address. It keeps a buffer mapped until it is closed, as the driver must never hold pages that were given back."""
+
 
 class HostBuffer:
     """Zeroed, and mapped at its exact size, then registered: torch would round a pinned block up to a power of two.
@@ -17,7 +20,6 @@ class HostBuffer:
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes = nbytes
-        self._registered = False
         try:
             mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
@@ -29,10 +31,10 @@ class HostBuffer:
             status = torch.cuda.cudart().cudaHostRegister(self.address, len(whole), _PORTABLE_AND_MAPPED)
             if int(status):
                 raise FaultError(f"the CUDA driver cannot lock {nbytes:,} bytes of host memory: {status}")
-            self._registered = True
+            _registered[self.address] = whole
 
     def close(self) -> None:
         """No GPU work may still be using the buffer."""
-        if self._registered:
+        if self.address in _registered:
             torch.cuda.cudart().cudaHostUnregister(self.address)
-            self._registered = False
+            del _registered[self.address]

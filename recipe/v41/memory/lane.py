@@ -1,7 +1,5 @@
 """The lane, and the model stream's two ways of talking to it. `lane_protocol.h` states the protocol."""
 
-import ctypes
-import weakref
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -10,7 +8,7 @@ from torch import Tensor
 
 from v41.errors import FaultError
 from v41.memory.host_buffer import HostBuffer
-from v41.memory.native import call, view
+from v41.memory.native import Handle, call
 from v41.memory.placement import NOWHERE, Placement
 from v41.ops.toolchain.launcher import Launcher
 
@@ -30,11 +28,9 @@ class Lane:
         self._layers = len(placement.gpu_offsets)
         self.patience_nanoseconds = int(PATIENCE_SECONDS * 1e9)
         self.mailbox = HostBuffer(call("mailbox_bytes", self._layers), device)
-        self._handle = ctypes.c_void_p()
         spin = _GPU_SPIN_NANOSECONDS if device.type == "cuda" else 0
-        call("lane_create", placement.handle, self.mailbox.address, spin, ctypes.byref(self._handle))
-        weakref.finalize(self, _destroy, self._handle, placement, self.mailbox)
-        self._counters = view(call("lane_counters", self._handle), np.int64, 2)
+        self._handle = Handle("lane", placement.handle, self.mailbox.address, spin, needs=(placement, self.mailbox))
+        self._counters = self._handle.view("counters", np.int64, 2)
 
     def start_round(self) -> None:
         call("lane_start_round", self._handle)
@@ -56,10 +52,6 @@ class Lane:
 
     def stop(self) -> None:
         call("lane_stop", self._handle)
-
-
-def _destroy(handle: ctypes.c_void_p, *used_by_its_thread: object) -> None:
-    call("lane_destroy", handle)
 
 
 class LaneClient(ABC):

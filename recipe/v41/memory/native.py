@@ -1,6 +1,7 @@
 """The C interface of csrc/v41k/host/experts."""
 
 import ctypes
+import weakref
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 from functools import cache
 from typing import Any
@@ -49,10 +50,21 @@ def call(name: str, *arguments: object) -> Any:
     return result
 
 
-def view(address: int, dtype: type[np.generic], *shape: int) -> np.ndarray:
-    """The library's own array, which lives as long as the object that it belongs to."""
-    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype).reshape(shape)
+class Handle:
+    """An object of the library, made by `v41k_<kind>_create`. It keeps `needs` alive until it has been destroyed."""
+
+    def __init__(self, kind: str, *arguments: object, needs: object = None) -> None:
+        self._kind = kind
+        self._as_parameter_ = c_void_p()  # how ctypes passes this object
+        call(f"{kind}_create", *arguments, ctypes.byref(self._as_parameter_))
+        weakref.finalize(self, lambda pointer, _: call(f"{kind}_destroy", pointer), self._as_parameter_, needs)
+
+    def view(self, name: str, dtype: type[np.generic], *shape: int) -> np.ndarray:
+        """One of the object's own arrays, which keeps the object alive."""
+        nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        memory: Any = (ctypes.c_char * nbytes).from_address(call(f"{self._kind}_{name}", self))
+        memory.owner = self
+        return np.frombuffer(memory, dtype).reshape(shape)
 
 
 @cache

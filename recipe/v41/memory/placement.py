@@ -1,13 +1,11 @@
 """Where each expert lies. `placement.h` describes the methods; this class needs neither weights nor a GPU."""
 
-import ctypes
-import weakref
 from enum import IntEnum
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from v41.memory.native import call, view
+from v41.memory.native import Handle, call
 from v41.memory.pools import StorePlan
 
 NOWHERE = -1
@@ -35,9 +33,8 @@ class Placement:
         layer_pools = np.empty(shape[0], dtype=np.int64)
         for index, pool in enumerate(plan.pools):
             layer_pools[list(pool.layers)] = index
-        self.handle = ctypes.c_void_p()
-        call(
-            "placement_create",
+        self.handle = Handle(
+            "placement",
             *shape,
             plan.round_experts,
             layer_pools,
@@ -48,13 +45,11 @@ class Placement:
             len(plan.host_layout),
             plan.host_layout,
             None if profile is None else np.ascontiguousarray(profile, dtype=np.float32).reshape(shape),
-            ctypes.byref(self.handle),
         )
-        weakref.finalize(self, call, "placement_destroy", self.handle)
-        self.gpu_offsets = view(call("placement_gpu_offsets", self.handle), np.int64, *shape)
-        self.host_offsets = view(call("placement_host_offsets", self.handle), np.int64, *shape)
-        self.scores = view(call("placement_scores", self.handle), np.float32, *shape)
-        self._counters = view(call("placement_counters", self.handle), np.int64, len(_COUNTERS))
+        self.gpu_offsets = self.handle.view("gpu_offsets", np.int64, *shape)
+        self.host_offsets = self.handle.view("host_offsets", np.int64, *shape)
+        self.scores = self.handle.view("scores", np.float32, *shape)
+        self._counters = self.handle.view("counters", np.int64, len(_COUNTERS))
         self._moves = np.empty(shape[0] * shape[1], dtype=MOVE)
 
     def counters(self) -> dict[str, int]:

@@ -25,6 +25,7 @@ from v41.ops.matrix import ExpertLayout, Layout, Matrix, RoutedExperts
 from v41.ops.operands import Experts, Mixer
 
 EXPERT_BATCH_BYTES = 32 << 20
+_EMBEDDING = "token_embd.weight"
 
 
 class WeightSource(Protocol):
@@ -51,11 +52,11 @@ class WeightLoader:
         self._store = store
         self.dense_bytes = 0
 
-    def load(self) -> ModelWeights:
+    def load(self, embedding_memory: Tensor) -> ModelWeights:
         head = self._reader.slices["output.weight"]
         return ModelWeights(
             vocabulary=head.rows,
-            embed=self._matrix("token_embd.weight"),
+            embed=self._matrix_in(embedding_memory, _EMBEDDING),
             layers=tuple(self._layer(layer) for layer in range(self._geometry.layers)),
             norm=self._floats("output_norm.weight"),
             head=self._matrix("output.weight"),
@@ -135,13 +136,19 @@ class WeightLoader:
         return values
 
     def _matrix(self, name: str) -> Matrix:
+        data = torch.empty(_layout(self._reader.slices[name]).nbytes, dtype=torch.uint8, device=self._device)
+        self.dense_bytes += data.nbytes
+        return self._matrix_in(data, name)
+
+    def _matrix_in(self, data: Tensor, name: str) -> Matrix:
         part = self._reader.slices[name]
-        layout = _layout(part)
-        data = torch.empty(layout.nbytes, dtype=torch.uint8, device=self._device)
         if self._reads:
-            layout.pack(torch.from_numpy(self._reader.matrix(name).data), data)
-        self.dense_bytes += layout.nbytes
-        return Matrix(layout, data, _inputs(part))
+            _layout(part).pack(torch.from_numpy(self._reader.matrix(name).data), data)
+        return Matrix(_layout(part), data, _inputs(part))
+
+
+def embedding_bytes(slices: Mapping[str, TensorSlice]) -> int:
+    return _layout(slices[_EMBEDDING]).nbytes
 
 
 def expert_layouts(slices: Mapping[str, TensorSlice], geometry: Geometry) -> list[ExpertLayout]:

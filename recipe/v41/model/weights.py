@@ -63,7 +63,7 @@ class LayerWeights:
 @dataclass(frozen=True)
 class ModelWeights:
     vocabulary: range  # the tokens whose rows of `embed` and `head` this rank holds
-    embed: Matrix
+    embed: Matrix  # in host memory: a pass reads one row for each token, so the card is better spent on experts
     layers: tuple[LayerWeights, ...]
     norm: Tensor
     head: Matrix

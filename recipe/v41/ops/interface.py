@@ -38,7 +38,10 @@ class Ops(ABC):
 
     @abstractmethod
     def embed(self, table: Matrix, tokens: Tensor, first_token: int) -> Tensor:
-        """Rows [T, D] for int32 `tokens`, from a table that starts at `first_token`; zeros for tokens outside it."""
+        """Rows [T, D] for int32 `tokens`, from a table that starts at `first_token`; zeros for tokens outside it.
+
+        The table may lie in registered host memory.
+        """
 
     # The residual stream
 
@@ -171,4 +174,4 @@ class Ops(ABC):
         routed: RoutedExperts,
         total: Tensor,
     ) -> None:
-        """Adds the outputs for narrow `hidden` [places, F], times `weights` [T, k], to `total` [T, D], in place order."""
+        """Adds the outputs for narrow `hidden` [places, F], times `weights` [T, k], to `total` [T, D], in order."""

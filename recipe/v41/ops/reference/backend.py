@@ -43,7 +43,8 @@ class ReferenceOps(Ops):
     def embed(self, table: Matrix, tokens: Tensor, first_token: int) -> Tensor:
         wanted = tokens.long() - first_token
         held = wanted.clamp(0, table.layout.rows - 1)
-        return torch.where((held == wanted)[:, None], dequantize(table.layout, table.data, held), 0).to(self.wide)
+        values = dequantize(table.layout, table.data, held.to(table.data.device)).to(tokens.device, self.wide)
+        return torch.where((held == wanted)[:, None], values, 0)
 
     def expand_stream(self, embedding: Tensor, stream: Stream) -> None:
         stream.copies.copy_(embedding[:, None])

@@ -73,7 +73,8 @@ def _pointer_converter(c_type: str, device: torch.device) -> _Converter:
             raise TypeError(f"is {value!r}; a {c_type}* takes a tensor or None")
         if dtypes and value.dtype not in dtypes:
             raise TypeError(f"is {value.dtype}; a {c_type}* takes {' or '.join(map(str, dtypes))}")
-        if value.device != device:
+        # A GPU reaches registered host memory at the host's own address.
+        if value.device != device and not (device.type == "cuda" and value.is_cpu and value.is_pinned()):
             raise ValueError(f"is on {value.device}; this launcher runs on {device}")
         if not value.is_contiguous() and value.stride(-1) != 1 and value.size(-1) > 1:
             raise ValueError(f"has strides {value.stride()}; the last must be 1")

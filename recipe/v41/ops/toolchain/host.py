@@ -1,4 +1,4 @@
-"""Builds v41k's host C++ with the system's compiler. Each folder of csrc/v41k/host is one library with a C interface."""
+"""Builds v41k's host C++ with the system's compiler. Each folder of csrc/v41k/host is a library of its own."""
 
 import ctypes
 import hashlib

@@ -281,16 +281,27 @@ class _TileCase(_ExpertsCase):
             copy | {"routed": _rolled(operands["routed"], index * TILE_EXPERTS)} for index, copy in enumerate(copies)
         ]
 
+    @property
+    def _expected_picks(self) -> int:
+        return self._pick_count * len(self._experts) // self.picks_of[1]
+
     def _work(self, layout: Layout, bytes_per_pick: int) -> Work:
-        """For the tile's expected share of random picks."""
-        picks = self._pick_count * len(self._experts) // self.picks_of[1]
+        picks = self._expected_picks
         return Work(
             len(self._experts) * layout.nbytes + picks * bytes_per_pick, 2 * picks * layout.rows * layout.columns
         )
 
+    def _routing(self, draw: Draw) -> Routing:
+        """The tile's size follows from the picks, so a changed draw keeps them."""
+        return super()._routing(self.draw(draw.device))
+
     def _tile(self, draw: Draw, routing: Routing, gain: float) -> Operands:
         picks = ReferenceOps(self.geometry, draw.device).sort_picks(routing)
-        places = range(int(picks.starts[self._experts.start]), self._pick_count)
+        # A dry run has no values, and takes the expected number of picks.
+        first = (
+            self._pick_count - self._expected_picks if picks.starts.is_meta else int(picks.starts[self._experts.start])
+        )
+        places = range(first, self._pick_count)
         return {"picks": picks, "tile": ExpertTile(self._experts, places), "routed": self._routed(draw, routing, gain)}
 
 

@@ -1,0 +1,230 @@
+"""The store under random routes, loans and full arenas. Each expert's bytes are its own, so a stale one shows."""
+
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.shim.launcher import ShimLauncher
+from v41.checkpoint.synth import TINY
+from v41.errors import FaultError
+from v41.memory.experts import ExpertStore
+from v41.memory.placement import NOWHERE
+from v41.memory.pools import largest_offload, plan_store
+from v41.memory.transfers import CopyQueue, copy_now
+from v41.ops.matrix import ExpertLayout, Layout
+from v41.ops.operands import Routing
+from v41.ops.reference.backend import ReferenceOps
+from v41.ops.toolchain.host import FLAGS, host_folder, host_sources
+from v41.settings.paths import host_compiler
+from v41.settings.switches import Switches
+
+CPU = torch.device("cpu")
+GEOMETRY = replace(TINY, experts=24)
+K = GEOMETRY.experts_per_token
+LAYOUTS = [ExpertLayout(Layout(Type.F32, rows, 8), Layout(Type.F32, 1, 8), range(8)) for rows in (2, 9, 5, 2, 5, 9)]
+LARGEST_LOAN = 6000
+
+
+class LateQueue(CopyQueue):
+    """Copies at the last moment that a real stream could, so a missing wait shows. `CopyQueue` does at the first."""
+
+    def __init__(self, device):
+        self._pending = []
+
+    def start(self, copies):
+        self._pending.append(copies := list(copies))
+        queue = self._pending
+
+        class Job:
+            def wait(self):
+                while any(each is copies for each in queue):
+                    copy_now(queue.pop(0))
+
+            join = wait
+
+        return Job()
+
+
+class Rig:
+    def __init__(self, seed=0, offload=0.5, spare_share=0.1, launcher=None, profile=None, **switches):
+        self.rng = np.random.default_rng(seed)
+        switches = Switches(**switches)
+        self.plan = plan_store(
+            GEOMETRY,
+            [layout.nbytes for layout in LAYOUTS],
+            offload,
+            decode_bytes=256,
+            prefill_bytes=LARGEST_LOAN,
+            stage_slots=switches.stage_slots,
+            lend=switches.lend_workspace,
+            spare_share=spare_share,
+        )
+        self.store = ExpertStore(self.plan, LAYOUTS, CPU, switches, launcher, profile)
+        self.truth = [
+            torch.from_numpy(self.rng.integers(256, size=(GEOMETRY.experts, layout.nbytes), dtype=np.uint8))
+            for layout in LAYOUTS
+        ]
+        for layer, experts in enumerate(self.truth):
+            for expert, packed in enumerate(experts):
+                self.store.put(layer, expert, packed)
+
+    def routing(self, rows, among=GEOMETRY.experts):
+        picks = np.sort(self.rng.random((rows, among)).argsort()[:, :K]).astype(np.int32)
+        return Routing(torch.from_numpy(picks), torch.ones(rows, K))
+
+    def check(self, layer, routed, experts):
+        for expert in experts:
+            slot = int(routed.slots[expert])
+            assert slot >= 0
+            assert torch.equal(routed.arena[slot : slot + routed.layout.nbytes], self.truth[layer][expert])
+
+    def round(self, rows, among=GEOMETRY.experts):
+        with self.store.round(rows, K):
+            for layer, routed in enumerate(self.store.layers):
+                self.store.decode_memory.fill_(0)
+                routing = self.routing(rows, among)
+                picks = routing.experts.unique().tolist()
+                missing = [expert for expert in picks if routed.slots[expert] == NOWHERE]
+                fetch = self.store.publish(layer, routing)
+                self.check(layer, routed, set(picks) - set(missing))
+                if fetch is not None:
+                    assert (fetch() != NOWHERE).nonzero().flatten().tolist() == missing
+                self.check(layer, routed, picks)
+
+    def prefill(self, tokens, loan=LARGEST_LOAN, layers=GEOMETRY.layers, ends_prompt=True, among=GEOMETRY.experts):
+        layer_tokens = [max(1, tokens >> layer) * (layer < layers) for layer in range(GEOMETRY.layers)]
+        with self.store.prefill(loan, layer_tokens, tokens if ends_prompt else None) as workspace:
+            assert len(workspace) == loan
+            for layer in range(layers):
+                routing, seen = self.routing(layer_tokens[layer], among), []
+                picks = ReferenceOps(GEOMETRY, CPU).sort_picks(routing)
+                for tile, routed in self.store.tiles(layer, routing, picks):
+                    workspace.fill_(0)
+                    own = routing.experts.flatten()[picks.order[tile.places.start : tile.places.stop]].unique().tolist()
+                    self.check(layer, routed, own)
+                    seen += own
+                assert seen == routing.experts.unique().tolist()
+
+    def check_every_expert(self):
+        self.prefill(tokens=2000, loan=0, ends_prompt=False)
+
+
+ROUNDS = st.tuples(st.just("round"), st.integers(1, 6), st.integers(K, GEOMETRY.experts))
+PREFILLS = st.tuples(
+    st.just("prefill"), st.integers(1, 90), st.integers(0, LARGEST_LOAN), st.integers(1, GEOMETRY.layers), st.booleans()
+)
+
+
+@pytest.mark.parametrize("queue", [CopyQueue, LateQueue])
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(
+    options=st.fixed_dictionaries(
+        {
+            "seed": st.integers(0, 1 << 30),
+            "offload": st.sampled_from([0.05, 0.3, 0.6, largest_offload(GEOMETRY)]),
+            "spare_share": st.sampled_from([0, 0.05, 1]),
+            "stage_slots": st.integers(1, 20),
+            "stage_ring": st.booleans(),
+            "lend_workspace": st.booleans(),
+            "routed_prefill_max": st.sampled_from([0, 10, 1000]),
+        }
+    ),
+    steps=st.lists(st.one_of(ROUNDS, ROUNDS, PREFILLS), min_size=5, max_size=20),
+)
+def test_no_expert_is_ever_lost_or_stale(queue, options, steps):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("v41.memory.experts.CopyQueue", queue)
+        rig = Rig(**options)
+    for step, *arguments in steps:
+        getattr(rig, step)(*arguments)
+    rig.check_every_expert()
+
+
+@pytest.mark.parametrize("on_kernels", [False, True])
+def test_a_full_host_arena_swaps(on_kernels):
+    rig = Rig(spare_share=0, lend_workspace=False, launcher=ShimLauncher() if on_kernels else None)
+    for _ in range(5):
+        rig.round(6)
+    counters = rig.store.counters()
+    assert counters["expert_swaps"] == counters["expert_misses"] > 0
+    rig.check_every_expert()
+
+
+def test_spare_slots_move_write_backs_to_the_background():
+    rig = Rig(offload=0.1, spare_share=0.3, lend_workspace=False)
+    for _ in range(100):
+        rig.round(1)
+    counters = rig.store.counters()
+    assert counters["expert_swaps"] < counters["expert_write_backs"] / 4
+
+
+def test_a_profile_fills_the_cache():
+    profile = np.tile(np.arange(GEOMETRY.experts, dtype=np.float32), (GEOMETRY.layers, 1))
+    resident = Rig(profile=profile).store.placement.gpu_offsets != NOWHERE
+    assert resident[:, 12:].all()
+    assert not resident[:, :12].any()
+
+
+def test_a_sweep_keeps_the_hot_set_and_a_loan_is_given_back():
+    rig = Rig(offload=0.3, stage_slots=2, routed_prefill_max=0)
+    for _ in range(30):
+        rig.round(6, among=4)
+    resident = (rig.store.placement.gpu_offsets != NOWHERE).sum()
+    rig.prefill(tokens=2000, ends_prompt=False)
+    assert (rig.store.placement.gpu_offsets != NOWHERE).sum() < resident
+    misses = rig.store.counters()["expert_misses"]
+    for _ in range(30):
+        rig.round(6, among=4)
+    assert rig.store.counters()["expert_misses"] == misses
+    assert (rig.store.placement.gpu_offsets != NOWHERE).sum() == resident
+
+
+def test_a_long_prompt_borrows_from_the_idle_layers_first():
+    rig = Rig(offload=0.1, stage_slots=1)
+    before = rig.store.placement.gpu_offsets != NOWHERE
+    rig.prefill(tokens=50, loan=2000, layers=3, ends_prompt=False)
+    left = before & (rig.store.placement.gpu_offsets == NOWHERE)
+    assert left[3:].any()
+    assert not left[:3].any()
+
+
+@pytest.mark.parametrize("ends_prompt", [True, False])
+def test_the_end_of_a_prompt_admits_its_experts(ends_prompt):
+    prefers_the_last = np.tile(np.arange(GEOMETRY.experts, dtype=np.float32), (GEOMETRY.layers, 1)) * 1e-6
+    rig = Rig(profile=prefers_the_last, lend_workspace=False, spare_share=1)
+    rig.store.restart(prefers_the_last)
+    rig.prefill(tokens=64, ends_prompt=ends_prompt, among=K)
+    for _ in range(4):
+        with rig.store.round(1, K):
+            for layer in range(GEOMETRY.layers):
+                rig.store.publish(layer, Routing(torch.tensor([[22, 23]], dtype=torch.int32), torch.ones(1, K)))()
+    assert ((rig.store.placement.gpu_offsets[:, :K] != NOWHERE) == ends_prompt).all()
+
+
+def test_a_lane_that_fails_says_so_for_good():
+    rig = Rig()
+    with pytest.raises(FaultError, match="could not serve"), rig.store.round(1, K):
+        rig.store.publish(0, Routing(torch.tensor([[0, GEOMETRY.experts]], dtype=torch.int32), torch.ones(1, K)))
+    with pytest.raises(FaultError, match="could not serve"), rig.store.round(1, K):
+        pass
+
+
+def test_the_lane_under_thread_sanitizer(tmp_path):
+    program = tmp_path / "lane_stress"
+    sources = [
+        Path(__file__).with_name("lane_stress.cpp"),
+        *(s for s in host_sources("experts") if s.name != "api.cpp"),
+    ]
+    flags = [*FLAGS, "-O1", "-fsanitize=thread", f"-I{host_folder() / 'experts'}"]
+    subprocess.run([host_compiler(), *flags, *sources, "-o", program], check=True)
+    # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
+    result = subprocess.run(["setarch", "-R", program], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > 1000

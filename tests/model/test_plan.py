@@ -1,0 +1,79 @@
+"""The release's plan. Making it walks the real passes on tensors without memory, so every launch is checked too."""
+
+import re
+
+import pytest
+
+from v41.checkpoint.release import release_checkpoint
+from v41.engine.plan import Plan, make_plan
+from v41.errors import InputError
+from v41.settings.machine import GIB, Machine
+from v41.settings.switches import Switches
+
+BOX = Machine(gpu_bytes=int(31.7 * GIB), host_bytes=54 * GIB)
+ROUTED_EXPERT_BYTES = 59_454_259_200 + 49_049_763_840 + 23_569_367_040
+DRAFTER_FILE_BYTES = 7_976_914_240
+
+
+def plan_of(checkpoint=None, machine=BOX, world_size=4, length=524_288, chunk=8192, offload=None, **switches):
+    return make_plan(
+        checkpoint or release_checkpoint(),
+        machine,
+        world_size=world_size,
+        max_model_len=length,
+        chunk=chunk,
+        offload=offload,
+        switches=Switches(**switches),
+    )
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return plan_of()
+
+
+def test_the_reference_box_keeps_82_percent_resident(plan):
+    assert plan.fits
+    assert plan.resident_expert_fraction >= 0.82
+    assert plan.gpu_bytes["resident experts"] == pytest.approx(plan.resident_expert_fraction * ROUTED_EXPERT_BYTES / 4)
+    assert plan.gpu_bytes["room for the drafter"] >= DRAFTER_FILE_BYTES / 4
+    assert plan.gpu_bytes["KV"] >= 3200 * 524_288
+    assert BOX.gpu_bytes - GIB / 10 < sum(plan.gpu_bytes.values()) <= BOX.gpu_bytes
+    assert sum(plan.host_bytes.values()) <= BOX.host_bytes
+    assert len(plan.ranks[0].store.pools) == 8
+
+
+def test_a_short_prompt_borrows_little(plan):
+    footprint = plan.ranks[0].footprint
+    assert footprint.workspace_for(100) < footprint.workspace_for(8192) / 10
+
+
+def test_a_plan_survives_json(plan):
+    assert Plan.model_validate_json(plan.model_dump_json()) == plan
+
+
+def test_without_lending_the_longest_chunk_costs_residency(plan):
+    kept = plan_of(chunk=16_384, lend_workspace=False)
+    assert kept.fits
+    assert kept.gpu_bytes["workspace"] > 2 * GIB
+    assert kept.resident_expert_fraction < plan.resident_expert_fraction - 0.06
+
+
+def test_small_cards_are_refused_with_what_would_fit():
+    machine = Machine(int(15.7 * GIB), BOX.host_bytes)
+    refused = plan_of(machine=machine, chunk=128)
+    assert not refused.fits
+    assert "offloaded experts" in refused.problem
+    assert "allows 54.00 GiB" in refused.problem
+    more = float(re.search(r"with ([\d.]+) GiB more RAM", refused.problem)[1])
+    assert plan_of(machine=Machine(machine.gpu_bytes, int((54.01 + more) * GIB)), chunk=128).fits
+
+
+def test_an_offload_that_is_too_small_or_too_large(synth):
+    whole = sum(plan_of(synth, world_size=1, length=256, offload=0).gpu_bytes.values())
+    tight = Machine(whole - 200_000, BOX.host_bytes)
+    refused = plan_of(synth, tight, world_size=1, length=256, offload=0)
+    least = float(re.search(r"--offload ([\d.]+) or auto would fit", refused.problem)[1])
+    assert plan_of(synth, tight, world_size=1, length=256, offload=least).fits
+    with pytest.raises(InputError, match=r"0 to 0\.833"):
+        plan_of(synth, offload=0.9)
