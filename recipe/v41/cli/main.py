@@ -9,6 +9,7 @@ import typer
 from v41 import __version__
 from v41.cli import bench
 from v41.cli.build import build
+from v41.cli.plan import plan
 from v41.cli.selftest import selftest
 from v41.cli.serve import serve
 from v41.cli.switches import switches
@@ -25,6 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve)
+app.command()(plan)
 app.command()(switches)
 app.command()(build)
 app.command()(synth)

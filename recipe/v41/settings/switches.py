@@ -25,7 +25,7 @@ class Switches(BaseModel):
 
     hc_window: Annotated[int, whole_number(0)] = Field(
         default=1024,
-        description="G1: tokens in a tile of the residual-stream update that follows the experts. 0 is the whole chunk.",
+        description="G1: tokens in a tile of the residual-stream update after the experts. 0 is the whole chunk.",
     )
     empty_cache_tokens: Annotated[int, whole_number(0)] = Field(
         default=2048,

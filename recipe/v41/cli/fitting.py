@@ -1,0 +1,29 @@
+"""What `serve` and `plan` both do with a checkpoint: fit the settings to it, and plan its memory."""
+
+from functools import partial
+
+from v41.checkpoint.files import Checkpoint
+from v41.checkpoint.slices import check_world_size
+from v41.engine.plan import Plan, make_plan
+from v41.settings.choices import Choices, to_switches
+from v41.settings.fit import fit_to_model
+from v41.settings.machine import Machine
+
+
+def fit_to_checkpoint(choices: Choices, checkpoint: Checkpoint) -> Choices:
+    geometry = checkpoint.geometry
+    return fit_to_model(choices, geometry.context_length, partial(check_world_size, geometry))
+
+
+def plan_memory(choices: Choices, checkpoint: Checkpoint, machine: Machine) -> Plan:
+    """Needs choices that have been fitted to the machine and the checkpoint."""
+    offload = choices["offload"].value
+    return make_plan(
+        checkpoint,
+        machine,
+        world_size=choices["tp"].value,
+        max_model_len=choices["max_model_len"].value,
+        chunk=choices["chunk"].value,
+        offload=None if offload == "auto" else offload,
+        switches=to_switches(choices),
+    )
