@@ -6,13 +6,17 @@ from dataclasses import asdict
 
 import typer
 
+from v41.cli.bench_cache import cache
 from v41.cli.bench_engram import engram
+from v41.cli.bench_rehearsal import rehearsal
 from v41.cli.options import JsonOption
 from v41.cli.selftest import FilterOption
 from v41.errors import FaultError
 
 app = typer.Typer(no_args_is_help=True, help="Time parts of v41 on this machine.")
+app.command()(cache)
 app.command()(engram)
+app.command()(rehearsal)
 
 _HEADING = (
     f"{'median µs':>10} {'spread':>8} {'GB/s':>7} {'TFLOP/s':>8}  case [kernels]; * marks operands that stay in L2"

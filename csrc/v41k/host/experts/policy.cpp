@@ -1,24 +1,56 @@
 #include "policy.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstddef>
 
 namespace {
 
-constexpr float DECAY_PER_ROUND = 0.998f;
+const float RECENT_KEPT = std::exp2(-1.0f / 64);  // a round; these two are half-lives of 64 and 1,024 rounds
+const float HABIT_KEPT = std::exp2(-1.0f / 1024);
+constexpr float RECENT_KEPT_BY_PROMPT = 0.25f;  // a prompt may change the subject, and its own picks say more
+constexpr float FULL_HABIT = 2.0f;
 constexpr float FORGOTTEN = 1e-20f;  // above the subnormals, which are slow
+
+float faded(float value, float kept) { return value < FORGOTTEN ? 0.0f : value * kept; }
 
 }  // namespace
 
-Policy::Policy(int layers, int experts) : experts_(experts), scores_(static_cast<size_t>(layers) * experts) {}
+Policy::Policy(int layers, int experts)
+    : experts_(experts), recent_(static_cast<size_t>(layers) * experts), habit_(recent_), scores_(recent_) {}
 
-void Policy::seed(const float* scores) { std::copy_n(scores, scores_.size(), scores_.begin()); }
+// A profile holds only the sums. A low one is nearly all habit, and a high one nearly all recent use.
+void Policy::seed(const float* scores) {
+  for (size_t id = 0; id < scores_.size(); ++id) {
+    scores_[id] = scores[id];
+    habit_[id] = scores[id] / (1 + scores[id] / FULL_HABIT);
+    recent_[id] = scores[id] - habit_[id];
+  }
+}
 
 void Policy::observe_round(int layer, const int* picks, int count) {
-  float* own = &scores_[layer * experts_];
-  for (int expert = 0; expert < experts_; ++expert) own[expert] = std::max(own[expert] * DECAY_PER_ROUND, FORGOTTEN);
-  observe_prompt(layer, picks, count);
+  const int first = layer * experts_;
+  for (int id = first; id < first + experts_; ++id) {
+    recent_[id] = faded(recent_[id], RECENT_KEPT);
+    habit_[id] = faded(habit_[id], HABIT_KEPT) + (1 - HABIT_KEPT) * FULL_HABIT * std::min(recent_[id], 1.0f);
+    scores_[id] = recent_[id] + habit_[id];
+  }
+  // An expert misses at most once a round, however many rows pick it, so it counts once.
+  for (const int* pick = picks; pick < picks + count; ++pick) {
+    if (std::find(picks, pick, *pick) == pick) add_use(first + *pick);
+  }
 }
 
 void Policy::observe_prompt(int layer, const int* picks, int count) {
-  for (int pick = 0; pick < count; ++pick) scores_[layer * experts_ + picks[pick]] += 1.0f;
+  const int first = layer * experts_;
+  for (int id = first; id < first + experts_; ++id) {
+    recent_[id] = faded(recent_[id], RECENT_KEPT_BY_PROMPT);
+    scores_[id] = recent_[id] + habit_[id];
+  }
+  for (int pick = 0; pick < count; ++pick) add_use(first + picks[pick]);
+}
+
+void Policy::add_use(int id) {
+  recent_[id] += 1;
+  scores_[id] = recent_[id] + habit_[id];
 }

@@ -1,4 +1,8 @@
 // Which experts deserve to be resident. It sees only picks, so a trace replays it exactly.
+//
+// A score has two parts. *Recent use* counts the rounds that picked the expert, and fades within a reply or two.
+// *Habit* is the share of a much longer past in which the expert was in recent use. It is capped at the worth of two
+// uses, so it ranks the experts that are idle now, and never shields a past subject's favourites from the present's.
 #pragma once
 
 #include <vector>
@@ -10,7 +14,7 @@ class Policy {
   // Starts from a profile: `scores` [layers, experts], as an earlier `scores()` gave them.
   void seed(const float* scores);
 
-  // A decode round's picks in one layer. Layer 0 starts a round.
+  // A decode round's picks in one layer.
   void observe_round(int layer, const int* picks, int count);
 
   // The picks of a prompt's last tokens in one layer, which predict the reply. The rest of a prefill is never shown.
@@ -20,6 +24,8 @@ class Policy {
   const std::vector<float>& scores() const { return scores_; }
 
  private:
+  void add_use(int id);
+
   int experts_;
-  std::vector<float> scores_;
+  std::vector<float> recent_, habit_, scores_;
 };

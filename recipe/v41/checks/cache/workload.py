@@ -8,6 +8,7 @@ import numpy as np
 
 from v41.checkpoint.geometry import Geometry
 from v41.checks.cache.routing import RoutingSource
+from v41.memory.experts import PROMPT_TAIL_TOKENS
 from v41.memory.trace import Prompt, Round, Trace
 from v41.ops.operands import DECODE_ROWS
 
@@ -16,7 +17,6 @@ TURNS = 1, 3
 FIRST_PROMPT_TOKENS = 64, 16_384
 LATER_PROMPT_TOKENS = 16, 2_048
 REPLY_ROUNDS = 30, 300
-TAIL_TOKENS = 64
 
 
 def synthetic_trace(geometry: Geometry, rounds: int, seed: int) -> Trace:
@@ -42,7 +42,7 @@ def _turns(source: RoutingSource, random: np.random.Generator) -> Iterator[tuple
         prompts = [log_uniform(*FIRST_PROMPT_TOKENS), *(log_uniform(*LATER_PROMPT_TOKENS) for _ in range(later_turns))]
         # Only a prompt's tail reaches the cache, so the rest is never drawn.
         lengths = [
-            n for tokens in prompts for n in (min(tokens, TAIL_TOKENS), DECODE_ROWS * log_uniform(*REPLY_ROUNDS))
+            n for tokens in prompts for n in (min(tokens, PROMPT_TAIL_TOKENS), DECODE_ROWS * log_uniform(*REPLY_ROUNDS))
         ]
         parts = np.split(source.conversation(subject, sum(lengths)), np.cumsum(lengths)[:-1], axis=1)
         for tokens, tail, reply in zip(prompts, parts[::2], parts[1::2], strict=True):

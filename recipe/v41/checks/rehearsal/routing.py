@@ -1,0 +1,53 @@
+"""Backends that route by a script. Random weights would pick all experts alike, which no real text does."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from v41.checkpoint.geometry import Geometry
+from v41.memory.workspace import StackWorkspace
+from v41.ops.cuda.backend import CudaOps
+from v41.ops.interface import Ops
+from v41.ops.operands import Routing
+from v41.ops.reference.backend import ReferenceOps
+from v41.ops.toolchain.launcher import Launcher
+from v41.settings.switches import Switches
+
+
+class Script:
+    """The picks of the next pass, at a fixed address on the device, where a captured graph finds them too."""
+
+    def __init__(self, geometry: Geometry, most_tokens: int, device: torch.device) -> None:
+        # Tokens come first, so that writing a pass's picks is one plain copy. Until then they are 0 to k - 1.
+        first_experts = torch.arange(geometry.experts_per_token, dtype=torch.int32)
+        self._picks = first_experts.repeat(most_tokens, geometry.layers, 1).to(device)
+        self._layers: dict[int, int] = {}
+
+    def write(self, picks: np.ndarray) -> None:
+        """`picks` is [layers, tokens, k]."""
+        rising = np.sort(picks.transpose(1, 0, 2))
+        self._picks[-len(rising) :].copy_(torch.from_numpy(np.ascontiguousarray(rising, dtype=np.int32)))
+
+    def overwrite(self, routing: Routing, bias: Tensor) -> Routing:
+        """A layer works on the last tokens of a pass. It is known by its router's bias, and numbered on first sight."""
+        layer = self._layers.setdefault(bias.data_ptr(), len(self._layers))
+        routing.experts.copy_(self._picks[-len(routing.experts) :, layer])
+        return routing
+
+
+def scripted_ops(
+    script: Script, geometry: Geometry, device: torch.device, launcher: Launcher | None, switches: Switches
+) -> Ops:
+    """The cuda backend, or without `launcher` the reference. The router still runs, and its weights are kept."""
+
+    class ScriptedCudaOps(CudaOps):
+        def route(self, logits: Tensor, bias: Tensor) -> Routing:
+            return script.overwrite(super().route(logits, bias), bias)
+
+    class ScriptedReferenceOps(ReferenceOps):
+        def route(self, logits: Tensor, bias: Tensor) -> Routing:
+            return script.overwrite(super().route(logits, bias), bias)
+
+    if launcher is None:
+        return ScriptedReferenceOps(geometry, device)
+    return ScriptedCudaOps(geometry, launcher, StackWorkspace(), switches)
