@@ -29,15 +29,10 @@ KERNEL(norm, THREADS, blocks(2))(const float* __restrict__ x,  // [rows, columns
 
 
 def test_a_marked_file_has_a_unit_for_each_format(tmp_path):
-    table = write_kernels(
-        tmp_path,
-        every="// One build for each weight format.\nKERNEL(every, 32, 1)() {}",
-        packed="// One build for each integer weight format.\nKERNEL(packed, 32, 1)() {}",
-    )
-    every, packed = ({name.split("_", 1)[1] for name in table if name.startswith(stem)} for stem in ("every", "packed"))
-    assert every - packed == {"f32", "f16", "bf16"}
-    assert {"q8_0", "iq1_m"} < packed < every
-    assert "-DFORMAT=IQ2_XXS" in table["packed_iq2_xxs"].unit.defines
+    table = write_kernels(tmp_path, every="// One build for each weight format.\nKERNEL(every, 32, 1)() {}")
+    assert len(table) == 12
+    assert {"every_bf16", "every_q8_0", "every_iq1_m"} < table.keys()
+    assert "-DFORMAT=IQ2_XXS" in table["every_iq2_xxs"].unit.defines
 
 
 @pytest.mark.parametrize(

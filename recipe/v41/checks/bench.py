@@ -39,12 +39,12 @@ def time_case(case: Case, rig: Rig) -> Timing:
     copies = case.copies(case.operands(case.draw(rig.device)), count)
     calls = copies * math.ceil(_FEWEST_CALLS / count)
     kernels, workspace_bytes = _rehearse(case, rig, copies[0])
-    workspace = StackWorkspace(torch.empty(workspace_bytes, dtype=torch.uint8, device=rig.device))
+    workspace, memory = StackWorkspace(), torch.empty(workspace_bytes, dtype=torch.uint8, device=rig.device)
     ops = rig.ops(case.geometry, workspace)
 
     def run() -> None:
         for operands in calls:
-            workspace.reset()
+            workspace.begin_pass(memory)
             case.run(ops, operands)
 
     replay = rig.capture(run)

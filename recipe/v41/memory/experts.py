@@ -130,11 +130,12 @@ class ExpertStore:
             swept,
             self._switches.stage_ring,
         )
-        self._prompt_tail = tail = None if ends_prompt_of is None else []
+        tail: list[np.ndarray] = []
+        self._prompt_tail = None if ends_prompt_of is None else tail
         yield self._arena[ring_bytes : ring_bytes + workspace_bytes]
         staging.finish()
         self._staged_bytes += staging.staged_bytes
-        if tail is not None and ends_prompt_of is not None:
+        if ends_prompt_of is not None:
             for layer, picks in enumerate(tail):
                 self.placement.end_prompt(layer, picks)
             if self.recorder is not None:

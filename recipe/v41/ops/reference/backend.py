@@ -34,7 +34,7 @@ class ReferenceOps(Ops):
         return x.to(self.wide) @ self._weight(weight).T
 
     def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        groups = self._weight(weight).unflatten(0, (x.shape[1], -1))
+        groups = self._weight(weight).view(x.shape[1], -1, x.shape[2])
         return (x.to(self.wide).transpose(0, 1) @ groups.mT).transpose(0, 1).flatten(1)
 
     def dequantize(self, matrix: Matrix) -> Tensor:
@@ -214,7 +214,7 @@ class ReferenceOps(Ops):
         outputs = hidden.new_full((len(picks), routed.layout.down.rows), math.nan, dtype=self.wide)
         for slot, chose in _present(picks, routed.slots):
             outputs[chose] = self._expert_linear(hidden[: len(picks)][chose], routed, slot, routed.layout.down_part)
-        weighted = routing.weights[..., None] * outputs.unflatten(0, routing.weights.shape)
+        weighted = routing.weights[..., None] * outputs.view(*routing.weights.shape, -1)
         return weighted.sum(1) + self.linear(hidden[len(picks) :], experts.shared_down)
 
     def sort_picks(self, routing: Routing) -> SortedPicks:

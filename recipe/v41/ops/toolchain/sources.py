@@ -5,7 +5,7 @@ Each `NAME.cu` is a translation unit. In it and in the local headers it includes
     KERNEL(name, threads, min_blocks_per_sm)(const float* x, int columns) {
     constexpr int TILE = 64;
 
-A `.cu` file that has one of the lines of `FORMAT_MARKERS` becomes one unit for each format, built with
+A `.cu` file that has the line `FORMAT_MARKER` becomes one unit for each format, built with
 `-DFORMAT=<format>`, and its kernels are named `<name>_<format in lower case>`.
 """
 
@@ -16,14 +16,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from v41.checkpoint.formats import SUPPORTED_TYPES, block_values
+from v41.checkpoint.formats import SUPPORTED_TYPES
 from v41.errors import FaultError
 from v41.settings.paths import resource_dir
 
-FORMAT_MARKERS = {
-    "// One build for each weight format.": [type.name for type in SUPPORTED_TYPES],
-    "// One build for each integer weight format.": [type.name for type in SUPPORTED_TYPES if block_values(type) > 1],
-}
+FORMAT_MARKER = "// One build for each weight format."
 POINTEE_TYPES = ("float", "half", "int", "int8_t", "uint8_t", "uint32_t", "int64_t", "void")
 SCALAR_TYPES = ("int", "int64_t", "float", "bool")
 SYMBOL_PREFIX = "v41k_"
@@ -132,9 +129,9 @@ def _variants(file_name: str, text: str) -> dict[str, tuple[str, ...]]:
     markers = [line for line in text.splitlines() if line.startswith("// One build for each")]
     if not markers:
         return {"": ()}
-    if len(markers) > 1 or markers[0] not in FORMAT_MARKERS:
-        raise SourceError(f"{file_name} has the lines {markers}; it may have one of {list(FORMAT_MARKERS)}")
-    return {f"_{name.lower()}": (f"-DFORMAT={name}",) for name in FORMAT_MARKERS[markers[0]]}
+    if markers != [FORMAT_MARKER]:
+        raise SourceError(f"{file_name} has the lines {markers}; it may have `{FORMAT_MARKER}` once")
+    return {f"_{each.name.lower()}": (f"-DFORMAT={each.name}",) for each in SUPPORTED_TYPES}
 
 
 def _parse_constants(file_name: str, code: str) -> dict[str, int]:
