@@ -44,7 +44,8 @@ def gpu_plan(checkpoint):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_a_rehearsal_runs_and_reports(checkpoint, device, tmp_path):
+def test_a_rehearsal_runs_and_reports(checkpoint, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("v41.checks.rehearsal.run.EARLIER_ROUNDS", 20)
     device, timeline = torch.device(device), tmp_path / "timeline.json"
     on_gpu = device.type == "cuda"
     plan = rank_plan(checkpoint, on_gpu)

@@ -40,7 +40,7 @@ def cache(
     resident: Annotated[
         float | None, typer.Option(metavar="F", help="The share of experts on the GPUs. Default: the plan's.")
     ] = None,
-    rounds: Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="Of a synthetic trace.")] = 8000,
+    rounds: Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="Of a synthetic trace.")] = 6000,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Of a synthetic trace.")] = 0,
     json_output: JsonOption = False,
 ) -> None:

@@ -1,6 +1,7 @@
 """`v41 bench rehearsal`."""
 
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -34,8 +35,8 @@ def rehearsal(
     json_output: JsonOption = False,
 ) -> None:
     """Run one rank of four at the release's size, with random weights, on the first visible GPU."""
-    if timeline is not None and (timeline.suffix != ".json" or not timeline.parent.is_dir()):
-        raise InputError(f"--timeline is {timeline}; it must name a .json file in a folder that exists")
+    if timeline is not None and (timeline.suffix != ".json" or not os.access(f"{timeline.parent}/.", os.W_OK)):
+        raise InputError(f"--timeline is {timeline}; it must name a .json file in a writable folder")
     if not (gpus := find_gpus()).count:
         raise FaultError(f"the rehearsal needs a GPU of 32 GiB or more, but {gpus.evidence}")
 

@@ -1,5 +1,6 @@
 """Loads rank 0 of a plan by itself, then runs a long prompt and its reply through the real engine."""
 
+import logging
 import random
 import tempfile
 import time
@@ -29,6 +30,8 @@ from v41.ops.operands import DECODE_ROWS
 from v41.ops.toolchain.driver import DriverLauncher
 from v41.settings.paths import cache_dir
 from v41.settings.switches import Switches
+
+logger = logging.getLogger(__name__)
 
 RANK = 0
 SEED = 0
@@ -110,10 +113,13 @@ def rehearse(
             del weights
             engine.warm_up()
             load_seconds = time.perf_counter() - began
+            logger.info("Loaded and warmed up in %.1f s", load_seconds)
 
             conversation = _Conversation(engine, script, picks, tokens, plan.chunk)
             chunk_seconds, prefill = _measure(engine, conversation.chunks(), watches)
+            logger.info("Read the prompt in %.2f s", sum(chunk_seconds))
             round_seconds, decode = _measure(engine, conversation.rounds(), watches)
+            logger.info("Ran the rounds in %.2f s", sum(round_seconds))
             peaks = {name: peak for watch in watches for name, peak in watch.peaks().items()}
             conversation.check_logits()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile  # torch.profiler wraps this, and imports all of Inductor to do so
 
 _Interval = tuple[float, float]
 _US_PER_MS = 1e3
@@ -21,10 +21,11 @@ class Overlap:
 
 def record_timeline(work: Callable[[], None], device: torch.device, path: Path) -> None:
     """Writes a Chrome trace, which Perfetto opens. `work` must wait for the device."""
-    activity = ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU
-    with profile(activities=[activity]) as profiler:
+    on_gpu = device.type == "cuda"
+    profiler = profile(use_device="cuda" if on_gpu else None, use_cpu=not on_gpu, use_kineto=True)  # type: ignore[no-untyped-call]
+    with profiler:
         work()
-    profiler.export_chrome_trace(str(path))
+    profiler.export_chrome_trace(str(path))  # type: ignore[no-untyped-call]
 
 
 def read_overlap(path: Path) -> Overlap | None:
