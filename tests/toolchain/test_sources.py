@@ -47,7 +47,7 @@ def test_a_marked_file_has_a_unit_for_each_format(tmp_path):
         ("KERNEL(k, 32, 1)() {}\nKERNEL(k, 32, 1)() {}", "declared twice"),
         ("constexpr int N = 1;\nconstexpr int N = 2;\nKERNEL(k, 32, 1)() {}", "N is both 1 and 2"),
         ('#include "absent.cuh"', "absent.cuh"),
-        ("// One build for each format.\nKERNEL(k, 32, 1)() {}", "may have one of"),
+        ("// One build for each format.\nKERNEL(k, 32, 1)() {}", "it may have `.* once"),
         ("  KERNEL(k, 32, 1)() {}", "no line that starts with KERNEL"),
     ],
 )
