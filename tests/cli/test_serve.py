@@ -18,7 +18,7 @@ def calls(monkeypatch):
     """What `serve` asks of the plugin, whose server then ends with status 7."""
     calls = []
     monkeypatch.setattr("v41.plugin.install.ensure_vllm", calls.append)
-    monkeypatch.setattr("v41.plugin.launch.serve", lambda settings: calls.append(settings) or 7)
+    monkeypatch.setattr("v41.plugin.launch.serve", lambda settings, plan: calls.extend([settings, plan]) or 7)
     return calls
 
 
@@ -26,16 +26,20 @@ def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
     monkeypatch.chdir(model.parent)
     monkeypatch.setenv("VLLM_V41_DECODER_SKIP", "0")
     expected = {"phase": 2, "device": "cpu", "tp": 2, "host": "::1", "port": 81, "served_model_name": "m"}
-    expected |= {"max_model_len": 99, "chunk": 7}
+    expected |= {"max_model_len": 99, "chunk": 7, "offload": 0.5}
     flags = [f"{flag_name(name)}={value}" for name, value in expected.items()]
+    flags += ["--state-dir=state", "--record-trace=trace"]
     result = v41(
         "serve", *flags, "--model", model.name, "--thinking", "--api-key=k", "--offline", "--", "--root-path=/a"
     )
-    offline, settings = calls
+    offline, settings, plan = calls
     assert (result.returncode, offline) == (7, True)
+    assert plan.resident_expert_fraction == pytest.approx(0.5, abs=0.05)
     assert settings.api_key.get_secret_value() == "k"
     assert settings.model_dump() == expected | {
         "model": model,
+        "state_dir": model.parent / "state",
+        "record_trace": model.parent / "trace",
         "demo": False,
         "thinking": True,
         "vllm_args": ("--root-path=/a",),
@@ -46,9 +50,18 @@ def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
 def test_the_demo_says_that_it_is_nonsense_and_overrides_a_configured_model(v41, calls, model, tmp_path):
     (tmp_path / "config.yaml").write_text("model: /absent")
     result = v41("serve", "--demo", "--config", tmp_path / "config.yaml")
-    offline, settings = calls
+    offline, settings, _ = calls
     assert "nonsense" in result.stderr
     assert (offline, settings.demo, settings.model, settings.device, settings.tp) == (False, True, model, "cpu", 1)
+
+
+def test_a_plan_that_does_not_fit_is_refused_with_its_numbers(v41, calls, monkeypatch):
+    monkeypatch.setattr("v41.settings.machine.memory_limit", lambda: 2**20)
+    problem = json.loads(v41("plan", "--model", demo_checkpoint(cache_dir()), "--json").stdout)["problem"]
+    refused, dry = v41("serve", "--demo"), v41("serve", "--demo", "--dry-run")
+    assert (refused.returncode, dry.returncode, calls) == (2, 0, [])
+    assert refused.stderr.endswith(f"v41: error: {problem}\n")
+    assert problem in dry.stderr
 
 
 def test_a_dry_run_cuts_the_context_to_the_model_and_starts_nothing(v41, calls, tmp_path):
@@ -59,10 +72,13 @@ def test_a_dry_run_cuts_the_context_to_the_model_and_starts_nothing(v41, calls, 
     assert (result.returncode, calls) == (0, [])
 
 
-def test_a_dry_run_needs_no_model(v41):
+def test_a_dry_run_needs_no_model(v41, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", "/var/lib")
     report = json.loads(v41("serve", "--dry-run", "--json", "--chunk", "4K").stdout)
     found = {name: (row["value"], row["origin"]) for name, row in (report["settings"] | report["switches"]).items()}
     assert found["model"] == (None, "default")
+    assert found["offload"] == ("auto", "default")
+    assert found["state_dir"] == ("/var/lib/v41", "default")
     assert found["chunk"] == (4096, "flag")
     assert found["max_model_len"] == (524_288, "phase")
     assert found["device"] == ("cpu", "machine")
@@ -86,6 +102,7 @@ def test_the_key_is_never_printed(v41, extra):
         ("--model /no/such/model", "/no/such/model"),
         ("--demo --tp 3", "3 ranks"),
         ("--demo --max-model-len 1M", "--max-model-len is 1,048,576"),
+        ("--demo --offload 0.99", "--offload is 0.99"),
         ("--demo --device cuda", "--device is cuda, but"),
         ("--dry-run -- --tensor-parallel-size 2", "--tp"),
         ("--dry-run -- --enable-lora", "--enable-lora"),

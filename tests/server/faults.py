@@ -7,11 +7,13 @@ from pathlib import Path
 
 NAN_PROMPT = [0, 101, 101, 101]
 CRASH_PROMPT = [0, 102, 102, 102]
+STALLED_LANE_PROMPT = [0, 103, 103, 103]
 CRASH_MESSAGE = "the planted crash"
 LOAD_MESSAGE = "the planted flaw in the checkpoint"
 STALL_MESSAGE = "the planted stall has begun"
 
 _NAME = "v41_test_faults"
+_SHORT_PATIENCE_NANOSECONDS = 100_000_000
 _AT_LOAD = "V41_TEST_FAULT_AT_LOAD"
 
 
@@ -29,11 +31,12 @@ def fault_environment(folder, at_load=""):
 def plant():
     from v41.engine.engine import Engine
     from v41.errors import InputError
+    from v41.memory.lane import Lane
 
-    load, decode = Engine.load, Engine.decode
-    is_last_rank = False
+    load, decode, start_round = Engine.load, Engine.decode, Lane.start_round
+    is_last_rank = stalling = False
 
-    def faulty_load(checkpoint, group, **options):
+    def faulty_load(checkpoint, group, *arguments):
         nonlocal is_last_rank
         is_last_rank = group.rank == group.world_size - 1
         if is_last_rank and os.environ[_AT_LOAD] == "refuse":
@@ -41,12 +44,20 @@ def plant():
         if is_last_rank and os.environ[_AT_LOAD] == "stall":
             print(STALL_MESSAGE, flush=True)
             time.sleep(24 * 60 * 60)
-        return load(checkpoint, group, **options)
+        return load(checkpoint, group, *arguments)
 
     def faulty_decode(engine, tokens, start):
+        nonlocal stalling
+        stalling = is_last_rank and tokens[: len(STALLED_LANE_PROMPT)] == STALLED_LANE_PROMPT
         if is_last_rank and tokens[: len(CRASH_PROMPT)] == CRASH_PROMPT:
             raise RuntimeError(CRASH_MESSAGE)
         logits = decode(engine, tokens, start)
         return logits * math.nan if tokens[: len(NAN_PROMPT)] == NAN_PROMPT else logits
 
-    Engine.load, Engine.decode = staticmethod(faulty_load), faulty_decode
+    def faulty_start_round(lane):
+        if stalling:
+            lane.patience_nanoseconds = _SHORT_PATIENCE_NANOSECONDS
+            lane.stop()
+        start_round(lane)
+
+    Engine.load, Engine.decode, Lane.start_round = staticmethod(faulty_load), faulty_decode, faulty_start_round

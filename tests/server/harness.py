@@ -55,7 +55,7 @@ class Server:
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "v41", "serve", *map(str, [*own_flags, *flags])],
-                env={**inherited, "TMPDIR": str(self.temporary), **env},
+                env={**inherited, "TMPDIR": str(self.temporary), "XDG_STATE_HOME": str(home / "state"), **env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -113,6 +113,12 @@ class Server:
     def encode(self, text):
         body = {"model": MODEL, "prompt": text, "add_special_tokens": False}
         return self.http.post("/tokenize", json=body).json()["tokens"]
+
+    def metrics(self):
+        """Our own counters, by name."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return {sample.name: sample.value for sample in samples if sample.name.startswith("v41_")}
 
     def metric(self, name):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

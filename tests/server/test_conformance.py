@@ -1,13 +1,16 @@
-"""The tiny checkpoint's golden outputs, through the real server."""
+"""The tiny checkpoint through the real server: its golden outputs, and the same bits wherever the experts live."""
 
 import numpy as np
 import pytest
 
 from tests.conformance_rule import FP16, FP32, PROMPTS, assert_conforms, load_goldens
+from tests.server.faults import STALLED_LANE_PROMPT, fault_environment
 from tests.server.harness import serving
+from tests.server.logprobs import golden_rows, rows_along
+from tests.server.offloading import DECODE_STEPS, observed_rows, run_offloaded
 from v41.checkpoint.files import open_checkpoint
-
-WHOLE_VOCABULARY = -1
+from v41.memory.profile import load_profile
+from v41.memory.trace import Round, read_trace
 
 # Device, TP, phase, checkpoint fixture, chunk. The chunks are odd, so they also split the compressor's pairs.
 SETUPS = [
@@ -15,6 +18,7 @@ SETUPS = [
     ("cpu", 2, 2, "tiny_layout_b", 201),
     ("cpu", 4, 3, "tiny_dir", 301),
     pytest.param(("cuda", 1, 2, "tiny_layout_b", 77), marks=pytest.mark.gpu),
+    pytest.param(("cuda", 2, 2, "tiny_dir", 201), marks=pytest.mark.gpu),
     pytest.param(("cuda", 4, 3, "tiny_dir", 301), marks=pytest.mark.gpu),
 ]
 
@@ -25,11 +29,26 @@ def setup(request):
 
 
 @pytest.fixture(scope="module")
-def tiny_server(setup, request):
+def flags(setup, request):
     device, tp, phase, checkpoint, chunk = setup
     model = request.getfixturevalue(checkpoint)
-    with serving("--model", model, "--device", device, "--tp", tp, "--phase", phase, "--chunk", chunk) as server:
+    return "--model", model, "--device", device, "--tp", tp, "--phase", phase, "--chunk", chunk
+
+
+@pytest.fixture(scope="module")
+def tiny_server(flags):
+    with serving(*flags, "--offload", 0) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def offloaded(flags, geometry, goldens, tmp_path_factory):
+    return run_offloaded(flags, geometry, goldens, tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="module")
+def geometry(tiny_dir):
+    return open_checkpoint(tiny_dir).geometry
 
 
 @pytest.fixture(scope="module")
@@ -42,45 +61,9 @@ def rule(setup):
     return FP32 if setup[0] == "cpu" else FP16
 
 
-def generate(server, prompt, count, **fields):
-    """The reply's tokens, the whole row of log-probabilities behind each, and the choice itself."""
-    fields |= {"max_tokens": count, "logprobs": WHOLE_VOCABULARY, "return_tokens_as_token_ids": True}
-    choice = server.complete(prompt, **fields)
-    rows = [[row[f"token_id:{token}"] for token in range(len(row))] for row in choice["logprobs"]["top_logprobs"]]
-    return choice["token_ids"], rows, choice
-
-
-def prompt_rows(server, prompt):
-    """A row for each position of the prompt, from a prefill that skips nothing."""
-    _, last, choice = generate(server, prompt, 1, prompt_logprobs=WHOLE_VOCABULARY)
-    scored = [[row[str(token)]["logprob"] for token in range(len(row))] for row in choice["prompt_logprobs"][1:]]
-    return np.array(scored + last, dtype=np.float32)
-
-
-def rows_along(server, prompt, path):
-    """Row j follows `prompt + path[:j]`. Row 0 comes from a prefill with the skip, and each other from a decode step.
-
-    Where greedy decoding leaves the path, a new request starts two tokens before the first missing row. Its first
-    token is a prefill's and serves only to rejoin the path, by force if it has to.
-    """
-    rows = []
-    while len(rows) < len(path):
-        known = len(rows)
-        anchor = max(known - 1, 0)
-        history, ahead = prompt + path[:anchor], path[anchor:]
-        tokens, new, _ = generate(server, history, len(ahead))
-        if known and tokens[0] != ahead[0]:
-            tokens, new, _ = generate(server, history, 2, allowed_token_ids=ahead[:1])
-        rows += [row for j, row in enumerate(new) if anchor + j >= known and tokens[:j] == ahead[:j]]
-    return np.array(rows, dtype=np.float32)
-
-
 @pytest.mark.parametrize("name", PROMPTS)
 def test_the_goldens_are_met(tiny_server, goldens, rule, name):
-    golden = goldens[name]
-    prompt = golden["tokens"].tolist()
-    prompt_logits = prompt_rows(tiny_server, prompt)[-len(golden["logits"]) :]
-    assert_conforms(golden, prompt_logits, rows_along(tiny_server, prompt, golden["greedy"].tolist()), rule)
+    assert_conforms(goldens[name], *golden_rows(tiny_server, goldens[name]), rule)
 
 
 def test_decoding_along_a_path_that_is_not_greedy(tiny_server, goldens, rule):
@@ -93,10 +76,58 @@ def test_decoding_along_a_path_that_is_not_greedy(tiny_server, goldens, rule):
     assert_conforms(as_continuation, decoded, decoded, rule)
 
 
-def test_the_skip_shows_in_the_metrics(tiny_server, goldens, tiny_dir):
+def test_the_skip_shows_in_the_metrics(tiny_server, goldens, geometry):
     prompt = goldens["p1101"]["tokens"].tolist()
     before = tiny_server.metric("v41_token_layers_total")
     tiny_server.complete(prompt, max_tokens=3)
-    layers = open_checkpoint(tiny_dir).geometry.layers
     prefill = 4 * len(prompt) + 255 + 128 + 1  # four layers in full, then the windows that the last token can see
-    assert tiny_server.metric("v41_token_layers_total") - before == prefill + 2 * layers
+    assert tiny_server.metric("v41_token_layers_total") - before == prefill + 2 * geometry.layers
+
+
+def test_offloading_changes_no_bit(tiny_server, offloaded, goldens):
+    resident = observed_rows(tiny_server, goldens)
+    assert np.isfinite(resident).all()
+    assert tiny_server.metrics()["v41_expert_misses_total"] == 0
+    for name, run in offloaded.items():
+        np.testing.assert_array_equal(run.rows.view(np.uint32), resident.view(np.uint32), err_msg=name)
+
+
+def test_offloading_shows_in_the_metrics(offloaded, geometry, setup):
+    for run in offloaded.values():
+        print(run.metrics)
+        assert run.first_metrics == dict.fromkeys(run.metrics, 0)
+        counts = {name.removeprefix("v41_").removesuffix("_total"): value for name, value in run.metrics.items()}
+        picks = DECODE_STEPS * geometry.layers * geometry.experts_per_token
+        assert counts["expert_hits"] + counts["expert_misses"] == picks  # once, however many ranks there are
+        moved = "expert_misses", "expert_loaded_bytes", "staged_bytes", "lane_replies", "lane_seconds", "engram_reads"
+        assert [name for name in moved if not counts[name] > 0] == []
+    # On a GPU a model this small may lend every slot to the workspace, and then RAM has a copy of each expert.
+    for run in offloaded.values() if setup[0] == "cpu" else [offloaded["most"]]:
+        assert run.metrics["v41_expert_write_backs_total"] > 0
+        assert run.metrics["v41_expert_written_bytes_total"] > 0
+
+
+def test_offloading_servers_read_and_leave_their_state(offloaded, geometry):
+    assert offloaded["some"].log.count("Starting without a hot-expert profile") == 1
+    assert offloaded["most"].log.count("The expert cache starts from the profile") == 1
+    for run in offloaded.values():
+        assert run.status == 0, run.log
+        assert load_profile(run.profile, geometry.layers, geometry.experts).any()
+        assert sum(isinstance(event, Round) for event in read_trace(run.trace).events) == DECODE_STEPS
+
+
+def test_offloading_keeps_the_graphs_on_a_gpu(tiny_server, offloaded, setup):
+    for log in (tiny_server.log, *(run.log for run in offloaded.values())):
+        assert ("A decode step is one CUDA graph" in log) == (setup[0] == "cuda"), log
+        assert ("kernel checks passed" in log) == (setup[0] == "cuda"), log
+
+
+def test_down_split_by_input_conforms_and_a_stalled_lane_ends_the_server(tiny_dir, goldens, tmp_path):
+    """Two things that each need a server of their own share one, as a boot is slow."""
+    env = fault_environment(tmp_path) | {"VLLM_V41_DOWN_ROWS": "0"}
+    with serving("--model", tiny_dir, "--device", "cpu", "--tp", 4, "--offload", 0.4, env=env) as server:
+        assert_conforms(goldens["p130"], *golden_rows(server, goldens["p130"]), FP32)
+        assert server.post_completion(STALLED_LANE_PROMPT).status_code == 500
+        assert server.wait_for_exit() == 1
+        assert server.log.splitlines()[-1].startswith("v41: error: the expert lane did not")
+        assert server.leftovers() == []

@@ -13,7 +13,8 @@ from v41.settings.serve import ServeSettings
 
 
 def environment(device, **inherited):
-    settings = ServeSettings(model=Path("model"), device=device, tp=1, max_model_len=64, switches={"decoder_skip": 0})
+    paths = {"model": Path("model"), "state_dir": Path("state")}
+    settings = ServeSettings(**paths, device=device, tp=1, max_model_len=64, switches={"decoder_skip": 0})
     return server_environment(settings, RunFolder(Path("run")), inherited)
 
 

@@ -2,53 +2,61 @@
 
 import json
 import logging
-from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from v41.cli.choices import as_json, print_table, switches_of
-from v41.cli.options import ConfigOption, JsonOption, PhaseOption
+from v41.cli.options import (
+    DEFAULT,
+    ChunkOption,
+    ConfigOption,
+    JsonOption,
+    MaxModelLenOption,
+    OffloadOption,
+    PhaseOption,
+    TpOption,
+    text_option,
+)
 from v41.errors import InputError
 from v41.settings.choices import SETTING_NAMES, Choice, Choices, gather, to_settings
-from v41.settings.fit import fit_to_machine, fit_to_model
+from v41.settings.fit import fit_to_machine, settle_paths
+from v41.settings.machine import find_machine
 from v41.settings.paths import cache_dir
-from v41.settings.serve import MAX_CHUNK, ServeOptions
 from v41.settings.vllm_args import check_vllm_args
 
+if TYPE_CHECKING:
+    from v41.engine.plan import Plan
+
 logger = logging.getLogger(__name__)
-
-_DEFAULT = ServeOptions()
-
-
-def _option(metavar: str, meaning: str, default: object = None) -> object:
-    # The default is only shown: a flag left out must stay None, or it would override the config file.
-    return typer.Option(metavar=metavar, help=meaning if default is None else f"{meaning} Default: {default}.")
 
 
 def serve(
     vllm_args: Annotated[
         list[str] | None, typer.Argument(metavar="-- VLLM_FLAGS", help="Passed on to vLLM's server.")
     ] = None,
-    model: Annotated[str | None, _option("PATH", "The checkpoint's folder, or any of its shards.")] = None,
+    model: Annotated[str | None, text_option("PATH", "The checkpoint's folder, or any of its shards.")] = None,
     demo: Annotated[bool, typer.Option("--demo", help="Serve a tiny built-in model, whose text is nonsense.")] = False,
     phase: PhaseOption = None,
     config: ConfigOption = None,
-    device: Annotated[str | None, _option("auto|cpu|cuda", "Where the model runs.", _DEFAULT.device)] = None,
-    tp: Annotated[str | None, _option("N", "Tensor-parallel ranks.", "the GPUs present, or 1 on a CPU")] = None,
-    host: Annotated[str | None, _option("ADDRESS", "The address to listen on.", _DEFAULT.host)] = None,
-    port: Annotated[str | None, _option("N", "The port to listen on.", _DEFAULT.port)] = None,
+    device: Annotated[str | None, text_option("auto|cpu|cuda", "Where the model runs.", DEFAULT.device)] = None,
+    tp: TpOption = None,
+    host: Annotated[str | None, text_option("ADDRESS", "The address to listen on.", DEFAULT.host)] = None,
+    port: Annotated[str | None, text_option("N", "The port to listen on.", DEFAULT.port)] = None,
     api_key: Annotated[
-        str | None, _option("KEY", "The key that clients must send. VLLM_API_KEY keeps it out of `ps`.")
+        str | None, text_option("KEY", "The key that clients must send. VLLM_API_KEY keeps it out of `ps`.")
     ] = None,
     served_model_name: Annotated[
-        str | None, _option("NAME", "The model's name in the API.", _DEFAULT.served_model_name)
+        str | None, text_option("NAME", "The model's name in the API.", DEFAULT.served_model_name)
     ] = None,
-    max_model_len: Annotated[
-        str | None, _option("TOKENS", "The longest prompt and reply together, such as 128K.", "the phase's")
+    max_model_len: MaxModelLenOption = None,
+    chunk: ChunkOption = None,
+    offload: OffloadOption = None,
+    state_dir: Annotated[
+        str | None, text_option("DIR", "Where the hot-expert profile is kept.", "$XDG_STATE_HOME/v41")
     ] = None,
-    chunk: Annotated[
-        str | None, _option("TOKENS", f"Prompt tokens in one pass, up to {MAX_CHUNK}.", _DEFAULT.chunk)
+    record_trace: Annotated[
+        str | None, text_option("FILE", "Record the experts that are routed to, for `v41 bench cache`.")
     ] = None,
     thinking: Annotated[
         bool | None,
@@ -78,6 +86,9 @@ def serve(
         "served_model_name": served_model_name,
         "max_model_len": max_model_len,
         "chunk": chunk,
+        "offload": offload,
+        "state_dir": state_dir,
+        "record_trace": record_trace,
         "thinking": thinking,
         "vllm_args": vllm_args or None,
     }
@@ -89,13 +100,14 @@ def serve(
     choices = fit_to_machine(choices)
     if demo:
         choices |= {"model": _demo_model()}
+    choices = settle_paths(choices)
     if choices["model"].value:
-        choices = _fit_to_checkpoint(choices)
-
-    if dry_run:
-        _show(choices, json_output)
-    else:
-        raise typer.Exit(_run(choices, demo=demo, offline=offline))
+        choices, plan = _fit_and_plan(choices)
+        if not dry_run:
+            raise typer.Exit(_run(choices, plan, demo=demo, offline=offline))
+        if not plan.fits:  # not refused, as the settings may be meant for another machine
+            logger.warning("this machine would refuse to serve: %s", plan.problem)
+    _show(choices, json_output)
 
 
 def _check_vllm_args(arguments: tuple[str, ...]) -> None:
@@ -113,14 +125,13 @@ def _demo_model() -> Choice:
     return Choice(demo_checkpoint(cache_dir()), "flag", "--demo")
 
 
-def _fit_to_checkpoint(choices: Choices) -> Choices:
+def _fit_and_plan(choices: Choices) -> tuple[Choices, "Plan"]:
     from v41.checkpoint.files import open_checkpoint
-    from v41.checkpoint.slices import check_world_size
+    from v41.cli.fitting import fit_to_checkpoint, plan_memory
 
-    model = choices["model"]
-    geometry = open_checkpoint(model.value).geometry
-    fitted = fit_to_model(choices, geometry.context_length, partial(check_world_size, geometry))
-    return fitted | {"model": Choice(model.value.absolute(), model.origin, model.detail)}
+    checkpoint = open_checkpoint(choices["model"].value)
+    choices = fit_to_checkpoint(choices, checkpoint)
+    return choices, plan_memory(choices, checkpoint, find_machine(choices["device"].value, choices["tp"].value))
 
 
 def _show(choices: Choices, json_output: bool) -> None:
@@ -131,11 +142,13 @@ def _show(choices: Choices, json_output: bool) -> None:
         print_table("Setting", settings | switches_of(choices))
 
 
-def _run(choices: Choices, *, demo: bool, offline: bool) -> int:
+def _run(choices: Choices, plan: "Plan", *, demo: bool, offline: bool) -> int:
     from v41.plugin.install import ensure_vllm
 
+    if not plan.fits:
+        raise InputError(plan.problem)
     ensure_vllm(offline)
 
     from v41.plugin import launch  # Only now may anything import vLLM.
 
-    return launch.serve(to_settings(choices, demo=demo))
+    return launch.serve(to_settings(choices, demo=demo), plan)

@@ -20,9 +20,9 @@ class Handover(BaseModel):
     listener_fd: int
 
     @staticmethod
-    def of(settings: ServeSettings, folder: RunFolder, listener: socket.socket) -> "Handover":
+    def of(settings: ServeSettings, folder: RunFolder, listener: socket.socket, worker_json: str) -> "Handover":
         return Handover(
-            vllm_arguments=vllm_arguments(settings, folder),
+            vllm_arguments=vllm_arguments(settings, folder, worker_json),
             thinking=settings.thinking,
             api_key=settings.api_key.get_secret_value() if settings.api_key else None,
             run_folder=folder.path,

@@ -18,6 +18,7 @@ from types import FrameType
 from setproctitle import setproctitle
 
 from v41.checkpoint.files import open_checkpoint
+from v41.engine.plan import Plan
 from v41.engine.prepare import prepare_backend
 from v41.errors import FaultError
 from v41.plugin.environment import server_environment
@@ -27,6 +28,7 @@ from v41.plugin.model_folder import write_model_folder
 from v41.plugin.process_tree import ProcessTree
 from v41.plugin.run_folder import RunFolder
 from v41.plugin.vllm_flags import DRAIN_SECONDS, check_user_flags, flag_names
+from v41.plugin.worker_config import WorkerConfig
 from v41.settings.serve import ServeSettings
 
 _log = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ class _Stop(BaseException):
     """A signal has asked the server to stop."""
 
 
-def serve(settings: ServeSettings) -> int:
+def serve(settings: ServeSettings, plan: Plan) -> int:
     """Serve until a signal says to stop, then return 0. Any other end raises InputError or FaultError."""
     check_user_flags(settings.vllm_args)
     if settings.api_key is not None:
@@ -48,18 +50,27 @@ def serve(settings: ServeSettings) -> int:
     with suppress(_Stop), _signals_raise_stop(), reserve_port(settings.host, settings.port) as listener:
         if settings.api_key is None and not is_loopback(listener):
             _log.warning("Anyone who can reach %s can use this server. Set --api-key to prevent that.", settings.host)
+        _log.info("Memory plan: %s.", plan.summary())
         checkpoint = open_checkpoint(settings.model)
-        prepare_backend(checkpoint, settings.device)
+        prepare_backend(settings.device)
         with RunFolder.create() as folder:
             write_model_folder(checkpoint, folder.model)
             _log.info("Starting the server: phase %d, TP %d on %s.", settings.phase, settings.tp, settings.device)
-            _run(settings, folder, listener)
+            _run(settings, plan, folder, listener)
     return 0
 
 
-def _run(settings: ServeSettings, folder: RunFolder, listener: socket.socket) -> None:
+def _run(settings: ServeSettings, plan: Plan, folder: RunFolder, listener: socket.socket) -> None:
     command = [sys.executable, "-P", "-m", "v41.plugin.server_main"]
-    handover = Handover.of(settings, folder, listener).model_dump_json()
+    worker = WorkerConfig(
+        model=settings.model,
+        device=settings.device,
+        plan=plan,
+        state_dir=settings.state_dir,
+        record_trace=settings.record_trace,
+        run_folder=folder.path,
+    )
+    handover = Handover.of(settings, folder, listener, worker.model_dump_json()).model_dump_json()
     server = ProcessTree(command, server_environment(settings, folder, os.environ), handover, listener.fileno())
     try:
         # While it loads there is nothing to save, so a signal or a failure goes straight to the kill.

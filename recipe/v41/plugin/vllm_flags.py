@@ -8,7 +8,6 @@ from difflib import get_close_matches
 from v41.errors import InputError
 from v41.plugin.names import MODEL_TYPE
 from v41.plugin.run_folder import RunFolder
-from v41.plugin.worker_config import WorkerConfig
 from v41.settings.serve import ServeSettings
 
 USER_FLAGS = frozenset(
@@ -48,9 +47,8 @@ def flag_names(arguments: Sequence[str]) -> list[str]:
     return [match[0].replace("_", "-") for match in map(_FLAG.match, arguments) if match]
 
 
-def vllm_arguments(settings: ServeSettings, folder: RunFolder) -> list[str]:
+def vllm_arguments(settings: ServeSettings, folder: RunFolder, worker_json: str) -> list[str]:
     """The user's come last, and so win."""
-    worker = WorkerConfig(model=settings.model, device=settings.device, chunk=settings.chunk, run_folder=folder.path)
     valued = {
         "--model": folder.model,
         "--served-model-name": settings.served_model_name,
@@ -66,7 +64,7 @@ def vllm_arguments(settings: ServeSettings, folder: RunFolder) -> list[str]:
         "--reasoning-parser": MODEL_TYPE,
         "--tool-call-parser": MODEL_TYPE,
         "--reasoning-effort-map": json.dumps(_MISSING_EFFORTS),
-        "--additional-config": worker.model_dump_json(),
+        "--additional-config": worker_json,
     }
     return [
         *(f"{flag}={value}" for flag, value in valued.items()),

@@ -4,11 +4,10 @@ import logging
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
-from prometheus_client import Counter
 from vllm import envs
 from vllm.tasks import SupportedTask
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
@@ -17,20 +16,23 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from v41.checkpoint.files import open_checkpoint
+from v41.checks.selftest import check_kernels
 from v41.comm.group import join
 from v41.engine.engine import Engine
 from v41.engine.runner import Request, Runner
 from v41.errors import FaultError, InputError
+from v41.ops.toolchain.driver import DriverLauncher
 from v41.plugin.cpus import share_cpus
+from v41.plugin.hot_experts import ProfileSaver, profile_path, read_profile
+from v41.plugin.metrics import Metrics
 from v41.plugin.run_folder import RunFolder
 from v41.plugin.sampling_fields import prompt_logprob_options, reply_logprob_options, sampling_options
 from v41.plugin.step_output import step_output
+from v41.plugin.trace_recorder import TraceRecorder
 from v41.plugin.worker_config import WorkerConfig
 from v41.settings.switches import Switches
 
 _log = logging.getLogger(__name__)
-
-_TOKEN_LAYERS = Counter("v41_token_layers", "Pairs of a token and a layer that were computed in full.")
 
 
 class Worker(WorkerBase):
@@ -42,6 +44,9 @@ class Worker(WorkerBase):
         self._resources = ExitStack()
         self._running: tuple[str, Runner] | None = None  # with its request's id
         self._serving = False
+        self._metrics = Metrics(self.rank)
+        self._recorder: TraceRecorder | None = None
+        self._saver: ProfileSaver | None = None  # rank 0 alone writes
 
     def init_device(self) -> None:
         with self._failures_end_the_server():
@@ -53,18 +58,25 @@ class Worker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with self._failures_end_the_server():
             self._checkpoint = open_checkpoint(self._config.model)
-            self._engine = Engine.load(
-                self._checkpoint,
-                self._group,
-                max_model_len=self.model_config.max_model_len,
-                chunk=self._config.chunk,
-                switches=Switches.from_envs(envs),
-            )
+            geometry = self._checkpoint.geometry
+            if self.rank == 0 and self._config.record_trace is not None:  # before loading, as it may be refused
+                recorder = TraceRecorder(self._config.record_trace, geometry)
+                self._recorder = self._resources.enter_context(closing(recorder))
+            if self._group.device.type == "cuda":
+                self._check_kernels()
+            path = profile_path(self._config.state_dir, geometry)
+            profile = read_profile(path, geometry, quiet=self.rank != 0)
+            switches = Switches.from_envs(envs)
+            self._engine = Engine.load(self._checkpoint, self._group, self._config.plan, switches, profile)
             self._resources.callback(self._engine.close)
+            if self.rank == 0:
+                self._saver = ProfileSaver(path, self._engine.experts.scores)
+                self._resources.callback(self._saver.save)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         with self._failures_end_the_server():
             self._engine.warm_up()
+            self._engine.experts.recorder = self._recorder  # only now, so that a trace has no warm-up in it
         self._serving = True
         return CompilationTimes(0.0, 0.0)
 
@@ -74,6 +86,8 @@ class Worker(WorkerBase):
             ended = scheduler_output.finished_req_ids | (scheduler_output.preempted_req_ids or set())
             if self._running is not None and self._running[0] in ended:
                 self._running = None
+                if self._saver is not None:
+                    self._saver.request_ended()
             if not scheduler_output.num_scheduled_tokens:
                 return ModelRunnerOutput(req_ids=[])
             (count,) = scheduler_output.num_scheduled_tokens.values()
@@ -81,13 +95,12 @@ class Worker(WorkerBase):
                 (new,) = scheduler_output.scheduled_new_reqs
                 self._running = new.req_id, self._runner_for(new)
                 start = new.num_computed_tokens
+                if self._saver is not None:
+                    self._saver.request_started()
             else:
                 (start,) = scheduler_output.scheduled_cached_reqs.num_computed_tokens
             assert self._running is not None
-            before = self._engine.token_layers
             self._running[1].forward(start, start + count)
-            if self.rank == 0:
-                _TOKEN_LAYERS.inc(self._engine.token_layers - before)
             return None
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
@@ -96,6 +109,7 @@ class Worker(WorkerBase):
             request_id, runner = self._running
             mask = None if grammar_output is None else torch.tensor(grammar_output.grammar_bitmask[0])
             result = runner.sample(mask)
+            self._metrics.publish(self._engine.counters())
             if result.failure is not None:
                 _log.warning("Request %s failed. %s", request_id, result.failure)
             return step_output(request_id, result)
@@ -108,6 +122,7 @@ class Worker(WorkerBase):
             probe = Runner(Request([self._checkpoint.bos_token_id]), self._engine, self._group, self.vocab_size)
             probe.forward(0, 1)
             failure = probe.sample().failure
+            self._metrics.publish(self._engine.counters())
             return None if failure is None else str(failure)
 
     def shutdown(self) -> None:
@@ -131,6 +146,11 @@ class Worker(WorkerBase):
     def synchronize_device(self) -> None:
         if self._group.device.type == "cuda":
             torch.cuda.synchronize(self._group.device)
+
+    def _check_kernels(self) -> None:
+        report = check_kernels(DriverLauncher(self._group.device))
+        if self.rank == 0:
+            _log.info("%d kernel checks passed on %s in %.1f s", report.passed, report.card, report.seconds)
 
     def _runner_for(self, new: NewRequestData) -> Runner:
         params, prompt = new.sampling_params, new.prompt_token_ids

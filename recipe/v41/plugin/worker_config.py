@@ -5,9 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from v41.engine.plan import Plan
+
 
 class WorkerConfig(BaseModel):
     model: Path
     device: Literal["cpu", "cuda"]
-    chunk: int
+    plan: Plan
+    state_dir: Path
+    record_trace: Path | None
     run_folder: Path

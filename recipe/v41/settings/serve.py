@@ -57,3 +57,4 @@ class ServeSettings(ServeOptions):
     device: Literal["cpu", "cuda"]
     tp: _Count
     max_model_len: _Count
+    state_dir: UserPath

@@ -1,0 +1,38 @@
+"""The engine's counters on /metrics. Each rank's process has its own, and Prometheus's collector adds them up."""
+
+from collections.abc import Mapping
+
+from prometheus_client import Counter
+
+# Every rank routes to the same experts, so a sum would count each of them once for every slice.
+_OF_RANK_0 = {
+    "token_layers": "Pairs of a token and a layer that were computed in full.",
+    "expert_hits": "Experts that a decode step routed to and found on the GPU.",
+    "expert_misses": "Experts that a decode step had to fetch from RAM.",
+    "expert_write_backs": "Experts copied from the GPU to RAM, so that they can be evicted.",
+    "expert_swaps": "Misses that traded places with the evicted expert, as RAM had no free slot.",
+    "expert_admissions": "Experts put on the GPU because the end of a prompt routed to them.",
+}
+_OF_ALL_RANKS = {
+    "expert_loaded_bytes": "Bytes of experts copied from RAM into the GPUs' slots.",
+    "expert_written_bytes": "Bytes of experts copied from the GPUs to RAM.",
+    "staged_bytes": "Bytes of experts that prefills copied through the staging ring.",
+    "lane_replies": "Replies of the lane to a layer that missed.",
+    "lane_seconds": "Seconds that the lane took for those replies.",
+    "engram_reads": "Reads of the Engram file.",
+    "engram_cache_hits": "Engram rows found in the row cache.",
+}
+
+
+class Metrics:
+    def __init__(self, rank: int) -> None:
+        meanings = {name: f"{meaning} Summed over the ranks." for name, meaning in _OF_ALL_RANKS.items()}
+        if rank == 0:
+            meanings |= {name: f"{meaning} Rank 0's count." for name, meaning in _OF_RANK_0.items()}
+        self._counters = {name: Counter(f"v41_{name}", meaning) for name, meaning in meanings.items()}
+        self._published = dict.fromkeys(meanings, 0.0)
+
+    def publish(self, totals: Mapping[str, float]) -> None:
+        for name, counter in self._counters.items():
+            counter.inc(totals[name] - self._published[name])
+        self._published = dict(totals)

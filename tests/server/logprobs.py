@@ -1,0 +1,44 @@
+"""Whole rows of log-probabilities from a server."""
+
+import numpy as np
+
+WHOLE_VOCABULARY = -1
+
+
+def generate(server, prompt, count, **fields):
+    """The reply's tokens, the whole row of log-probabilities behind each, and the choice itself."""
+    fields |= {"max_tokens": count, "logprobs": WHOLE_VOCABULARY, "return_tokens_as_token_ids": True}
+    choice = server.complete(prompt, **fields)
+    rows = [[row[f"token_id:{token}"] for token in range(len(row))] for row in choice["logprobs"]["top_logprobs"]]
+    return choice["token_ids"], rows, choice
+
+
+def prompt_rows(server, prompt):
+    """A row for each position of the prompt, from a prefill that skips nothing."""
+    _, last, choice = generate(server, prompt, 1, prompt_logprobs=WHOLE_VOCABULARY)
+    scored = [[row[str(token)]["logprob"] for token in range(len(row))] for row in choice["prompt_logprobs"][1:]]
+    return np.array(scored + last, dtype=np.float32)
+
+
+def rows_along(server, prompt, path):
+    """Row j follows `prompt + path[:j]`. Row 0 comes from a prefill with the skip, and each other from a decode step.
+
+    Where greedy decoding leaves the path, a new request starts two tokens before the first missing row. Its first
+    token is a prefill's and serves only to rejoin the path, by force if it has to.
+    """
+    rows = []
+    while len(rows) < len(path):
+        known = len(rows)
+        anchor = max(known - 1, 0)
+        history, ahead = prompt + path[:anchor], path[anchor:]
+        tokens, new, _ = generate(server, history, len(ahead))
+        if known and tokens[0] != ahead[0]:
+            tokens, new, _ = generate(server, history, 2, allowed_token_ids=ahead[:1])
+        rows += [row for j, row in enumerate(new) if anchor + j >= known and tokens[:j] == ahead[:j]]
+    return np.array(rows, dtype=np.float32)
+
+
+def golden_rows(server, golden):
+    """The rows that `assert_conforms` compares with `golden`."""
+    prompt = golden["tokens"].tolist()
+    return prompt_rows(server, prompt)[-len(golden["logits"]) :], rows_along(server, prompt, golden["greedy"].tolist())
