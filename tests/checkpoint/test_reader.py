@@ -112,6 +112,13 @@ def test_a_rank_reads_and_drops_only_its_own_rows(checkpoint, monkeypatch):
         reader.matrix("blk.1.attn_output_b.weight")
         assert dropped == own, "the other ranks still need these"
 
+    dropped.clear()
+    with RankReader(checkpoint, 1, 4, down_rows=False) as reader:
+        for layer in (0, 0, 1):
+            reader.experts(f"blk.{layer}.ffn_down_exps.weight", range(2))
+    earlier = checkpoint.tensors["blk.0.ffn_down_exps.weight"]
+    assert dropped == list(range(earlier.offset, earlier.offset + earlier.nbytes))
+
 
 def test_a_file_cut_short_after_opening_is_a_fault(synth_dir, tmp_path):
     checkpoint = open_checkpoint(shutil.copytree(synth_dir, tmp_path / "model"))

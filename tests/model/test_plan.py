@@ -1,12 +1,15 @@
 """The release's plan. Making it walks the real passes on tensors without memory, so every launch is checked too."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
 from v41.checkpoint.release import release_checkpoint
+from v41.checkpoint.synth import TINY
 from v41.engine.plan import Plan, make_plan
 from v41.errors import InputError
+from v41.ops.cuda.backend import check_geometry
 from v41.settings.machine import GIB, Machine
 from v41.settings.switches import Switches
 
@@ -77,3 +80,17 @@ def test_an_offload_that_is_too_small_or_too_large(synth):
     assert plan_of(synth, tight, world_size=1, length=256, offload=least).fits
     with pytest.raises(InputError, match=r"0 to 0\.833"):
         plan_of(synth, offload=0.9)
+
+
+@pytest.mark.parametrize(
+    ("changes", "down_parts", "cause"),
+    [
+        ({"head_dim": 256}, 1, "attention head size is 256, not 512"),
+        ({"index_heads": 65}, 1, "index heads is 65, above 64"),
+        ({"query_rank": 48}, 1, "query rank is 48, not a multiple of 32"),
+        ({"expert_width": 96}, 8, "12 inputs of `down`"),
+    ],
+)
+def test_shapes_that_the_kernels_do_not_cover_are_refused(changes, down_parts, cause):
+    with pytest.raises(InputError, match=cause):
+        check_geometry(replace(TINY, **changes), down_parts)

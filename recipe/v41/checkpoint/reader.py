@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.formats import row_bytes
+from v41.checkpoint.header import TensorInfo
 from v41.checkpoint.slices import TensorSlice, rank_slices
 from v41.errors import FaultError
 
@@ -55,6 +56,7 @@ class RankReader:
         self._world_size = world_size
         self._on_bytes = on_bytes
         self._descriptors: dict[Path, int] = {}
+        self._shared_stack: TensorInfo | None = None  # the last expert stack that every rank reads whole
 
     def __enter__(self) -> Self:
         return self
@@ -108,6 +110,8 @@ class RankReader:
         sole_reader = self._world_size == 1 or len(part.rows) < height
         try:
             self._read_pieces(part, pieces, sole_reader)
+            if not sole_reader and tensor.shape[:-2]:
+                self._drop_earlier_stack(tensor)
         except OSError as error:
             raise FaultError(f"cannot read {tensor.name} from {tensor.path}: {error.strerror}") from error
         return Blocks(tensor.type, data, part.columns.start - part.stored_columns.start, len(part.columns))
@@ -135,6 +139,12 @@ class RankReader:
                 advise(index, index + 1, os.POSIX_FADV_DONTNEED)
             if self._on_bytes is not None:
                 self._on_bytes(target.nbytes)
+
+    def _drop_earlier_stack(self, stack: TensorInfo) -> None:
+        """Shared expert stacks are too large to stay cached. By now the other ranks are past the previous one too."""
+        earlier, self._shared_stack = self._shared_stack, stack
+        if earlier is not None and earlier != stack:
+            os.posix_fadvise(self._descriptor(earlier.path), earlier.offset, earlier.nbytes, os.POSIX_FADV_DONTNEED)
 
     def _descriptor(self, path: Path) -> int:
         if path not in self._descriptors:

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 # Ranks finish loading at different times, and the first to finish waits in a collective.
 _TIMEOUT = timedelta(hours=1)
 _GIGABYTE = 1e9
+CONNECT_SECONDS = 60
 
 
 class Group(ABC):
@@ -130,10 +133,18 @@ class ProcessGroup(Group):
         self.peer_link: PeerLink | None = None
         self.peer_failure: str | None = None  # why `use_peer_memory` left the group without a link
         dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size, timeout=_TIMEOUT)
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # or NCCL allocates for each algorithm at its first use
         self._tensors = dist.new_group(backend="nccl", timeout=_TIMEOUT) if nccl else dist.group.WORLD
 
     def connect(self) -> None:
-        dist.all_reduce(torch.zeros(1, device=self.device), group=self._tensors)
+        dist.barrier()
+        try:
+            _within(CONNECT_SECONDS, self._first_collectives)
+        except TimeoutError:
+            raise FaultError(
+                f"the ranks' first collective did not finish in {CONNECT_SECONDS} s. If peer access between the GPUs is "
+                "broken, set NCCL_P2P_DISABLE=1; in a container, also give /dev/shm 1 GiB or more"
+            ) from None
 
     def use_peer_memory(self, launcher: Launcher, max_bytes: int, sharing: Sharing | None = None) -> None:
         sharing = sharing or cuda_ipc_for(launcher)
@@ -178,6 +189,13 @@ class ProcessGroup(Group):
             self.peer_link.close()
         dist.destroy_process_group()
 
+    def _first_collectives(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # a new thread starts on the first card
+        own, gathered = torch.zeros(1, device=self.device), torch.empty(self.world_size, device=self.device)
+        self._all_gather(self.all_reduce(own), gathered)
+        gathered.cpu()
+
     def _active_peers(self) -> PeerCollectives | None:
         return self.peer_link.collectives if self._decoding and self.peer_link is not None else None
 
@@ -191,6 +209,20 @@ class ProcessGroup(Group):
             logger.warning(
                 "Peer memory is off, because %s. All collectives use %s, which is slower", failure, transport
             )
+
+
+def _within(seconds: float, work: Callable[[], None]) -> None:
+    """Raises TimeoutError, and leaves `work` behind, as a call into NCCL cannot be interrupted."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    outcome.result(seconds)
 
 
 def join(init_method: str, rank: int, world_size: int, device_type: str) -> Group:

@@ -11,8 +11,8 @@ from v41.ops.toolchain.arguments import Argument
 from v41.ops.toolchain.launcher import Launcher
 from v41.ops.toolchain.sources import Kernel, kernel_table
 
-WAIT_SECONDS = 20.0
-"""Longer than a rank waits for its expert lane, so that a stalled lane is reported as such."""
+WAIT_SECONDS = 75.0
+"""Longer than a rank waits for its expert lane or its disk, so that a stall there is outlived or reported as such."""
 
 _NANOSECONDS = 10**9
 _ALLOCATION_STEP = 2 << 20  # the driver packs smaller blocks together, and IPC would then share their neighbours too

@@ -12,6 +12,7 @@ from v41.checkpoint.progress import loading_bar
 from v41.checkpoint.reader import RankReader
 from v41.checkpoint.slices import rank_slices, share
 from v41.comm.group import Group
+from v41.engine.allowances import MARGIN_BYTES, MIB
 from v41.engine.backend import choose_ops
 from v41.engine.footprint import LOGIT_ROWS
 from v41.engine.inputs import StepInputs
@@ -106,6 +107,10 @@ class Engine:
         self.experts.restart(profile)
         torch.cuda.empty_cache()
         self._warm_up_counts = self.counters()
+        if (free := torch.cuda.mem_get_info(self.device)[0]) < MARGIN_BYTES:
+            logger.warning(
+                "Only %d MiB of %s are free, less than planned; a higher --offload frees more", free // MIB, self.device
+            )
         if self.model.group.rank == 0:
             if capture:
                 logger.info("A decode step is one CUDA graph")

@@ -93,7 +93,7 @@ class _Planner:
         self._switches = switches
         self._on_gpus = machine.gpu_bytes is not None
         if self._on_gpus:
-            check_geometry(self._geometry)
+            check_geometry(self._geometry, down_parts=1 if switches.down_rows else world_size)
         # Ranks usually hold slices of the same shapes, and measuring takes a second.
         by_shapes: dict[object, Footprint] = {}
         self._footprints = []

@@ -14,8 +14,8 @@ class CudaOps(StreamOps, RowOps, IndexerOps, AttentionOps, MoeOps):
     """Every op as v41k kernels. Nothing here waits for the GPU or allocates, so a pass can be captured."""
 
 
-def check_geometry(geometry: Geometry) -> None:
-    """Refuses a model whose shapes the kernels do not cover."""
+def check_geometry(geometry: Geometry, down_parts: int) -> None:
+    """Refuses a model whose shapes the kernels do not cover. The input of `down` is split in `down_parts`."""
     kernels = kernel_table()
     scorer, router = kernels["index_scores"].constants, kernels["route"].constants
     group = kernels["linear_gemv_q8_0"].constants["GROUP"]
@@ -44,5 +44,9 @@ def check_geometry(geometry: Geometry) -> None:
             if found % group
         ),
     ]
+    if (down_inputs := geometry.expert_width // down_parts) % (vector := router["VECTOR"]):
+        problems.append(
+            f"with VLLM_V41_DOWN_ROWS=0 a rank has {down_inputs} inputs of `down`, not a multiple of {vector}"
+        )
     if problems:
         raise InputError(f"the CUDA kernels cannot run this model: {'; '.join(problems)}. It runs with --device cpu")
