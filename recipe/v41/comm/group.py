@@ -142,7 +142,7 @@ class ProcessGroup(Group):
             _within(CONNECT_SECONDS, self._first_collectives)
         except TimeoutError:
             raise FaultError(
-                f"the ranks' first collective did not finish in {CONNECT_SECONDS} s. If peer access between the GPUs is "
+                f"the ranks' first collective did not finish in {CONNECT_SECONDS} s. If peer access between GPUs is "
                 "broken, set NCCL_P2P_DISABLE=1; in a container, also give /dev/shm 1 GiB or more"
             ) from None
 
