@@ -22,10 +22,9 @@ class Overlap:
 def record_timeline(work: Callable[[], None], device: torch.device, path: Path) -> None:
     """Writes a Chrome trace, which Perfetto opens. `work` must wait for the device."""
     on_gpu = device.type == "cuda"
-    profiler = profile(use_device="cuda" if on_gpu else None, use_cpu=not on_gpu, use_kineto=True)  # type: ignore[no-untyped-call]
-    with profiler:
+    with profile(use_device="cuda" if on_gpu else None, use_cpu=not on_gpu, use_kineto=True) as profiler:
         work()
-    profiler.export_chrome_trace(str(path))  # type: ignore[no-untyped-call]
+    profiler.export_chrome_trace(str(path))
 
 
 def read_overlap(path: Path) -> Overlap | None:
