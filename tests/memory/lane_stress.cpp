@@ -37,7 +37,7 @@ int main() {
   for (int round = 0; round < ROUNDS; ++round) {
     if (round % 50 == 0) make(placement.lend(10 * SLOT, LAYERS));
     placement.give_back();
-    make(placement.start_background(2));
+    make(placement.start_background(2, 2));
     std::vector<int64_t> table = placement.gpu_offsets();
     lane.start_round();
     for (int layer = 0; layer < LAYERS; ++layer) {

@@ -53,7 +53,8 @@ def wait_until_healthy(server, client):
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_pip_install_is_enough_to_chat(source, folder, pytestconfig):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "VLLM_"))}
-    outside = {"cwd": folder, "env": environment | {"V41_CACHE_DIR": str(folder / "cache")}}
+    own_folders = {"V41_CACHE_DIR": str(folder / "cache"), "XDG_STATE_HOME": str(folder / "state")}
+    outside = {"cwd": folder, "env": environment | own_folders}
     subprocess.run([sys.executable, "-m", "venv", "environment"], check=True, **outside)
     programs = folder / "environment/bin"
     subprocess.run([programs / "pip", "install", source(pytestconfig.rootpath, folder)], check=True, **outside)

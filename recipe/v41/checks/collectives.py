@@ -141,7 +141,7 @@ def _seconds_a_sum(group: Group) -> float:
     with torch.cuda.graph(graph, capture_error_mode="thread_local"), group.decoding():
         for _ in range(_TIMED_CALLS):
             group.all_reduce(x)
-    events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
+    events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
     for event in events:  # the first replay is not timed, and brings the ranks into step
         graph.replay()
         event.record()

@@ -103,7 +103,7 @@ def _memory(result: "Rehearsal") -> list[str]:
         lines.append(f"{_PEAKS[name]:<{_LABEL_WIDTH}}{sizes}  {_listed(peak.planned_bytes)}")
     if result.within_card is not None:
         lines += [
-            f"Not held here, and left out of both: {_listed(result.left_out_bytes)}; the server's other processes.",
+            f"Not held here, and left out of both: {_listed(result.left_out_bytes)}; vLLM.",
             "NCCL is not loaded either, but shares its allowance with the context.",
             f"The rank {'stayed within' if result.within_card else 'EXCEEDED'} {result.card_bytes / GIB:.1f} GiB.",
         ]

@@ -12,9 +12,11 @@ CONTEXT_BYTES = 800 * MIB
 MARGIN_BYTES = 256 * MIB
 """Left free on a card. Sampling and a batch of weights on its way in use some of it."""
 
-_SERVER_BYTES = 2048 * MIB  # the launcher, the API server and vLLM's engine core
-_GPU_RANK_BYTES = 2048 * MIB
-_CPU_RANK_BYTES = 1024 * MIB
+RANK_PROCESS_BYTES = 900 * MIB
+"""Python, torch and CUDA's libraries in one rank, as the rehearsal showed them on an H100 host."""
+
+_FRONT_END_BYTES = 2048 * MIB  # the launcher, the API server and vLLM's engine core
+_GPU_WORKER_BYTES = 1150 * MIB  # vLLM, NCCL and the start-up check's libraries, in each rank
 
 _DRAFTER_STAGES = 3
 _DRAFTER_EXPERTS = 128
@@ -22,9 +24,9 @@ _DRAFTER_MARKOV_RANK = 256
 _MXFP4_BYTES, _Q8_0_BYTES, _BF16_BYTES = 17 / 32, 34 / 32, 2
 
 
-def process_bytes(world_size: int, on_gpus: bool) -> int:
-    """Python, torch and CUDA's libraries: an estimate."""
-    return _SERVER_BYTES + world_size * (_GPU_RANK_BYTES if on_gpus else _CPU_RANK_BYTES)
+def server_bytes(world_size: int, on_gpus: bool) -> int:
+    """What serving adds to the ranks' bare processes: an estimate."""
+    return _FRONT_END_BYTES + (world_size * _GPU_WORKER_BYTES if on_gpus else 0)
 
 
 def decode_message_bytes(geometry: Geometry, world_size: int) -> int:

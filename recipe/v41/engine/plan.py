@@ -166,7 +166,8 @@ class _Planner:
             "offloaded experts": sum(rank.store.host_bytes for rank in ranks),
             "token embedding": sum(rank.footprint.embedding_bytes for rank in ranks),
             "Engram readers": sum(self._engram_bytes(rank) for rank in range(len(ranks))),
-            "processes": allowances.process_bytes(len(ranks), self._on_gpus),
+            "rank processes": len(ranks) * allowances.RANK_PROCESS_BYTES,
+            "vLLM and NCCL": allowances.server_bytes(len(ranks), self._on_gpus),
         }
         gpu = {}
         if self._on_gpus:

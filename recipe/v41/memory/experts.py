@@ -22,9 +22,6 @@ from v41.ops.operands import ExpertTile, Routing, SortedPicks
 from v41.ops.toolchain.launcher import Launcher
 from v41.settings.switches import Switches
 
-BACKGROUND_MOVES = 4
-"""In each direction, beside one round. Loads share the uplink with the round's own misses."""
-
 PROMPT_TAIL_TOKENS = 64
 """The end of a prompt whose picks the policy sees."""
 
@@ -93,7 +90,7 @@ class ExpertStore:
     def round(self, rows: int, k: int) -> Iterator[None]:
         """Around a decode round, which has finished on the device when this ends. A failed round raises FaultError."""
         self.placement.give_back()
-        self._start_background(BACKGROUND_MOVES)
+        self._start_background()
         self._upload_table()
         self.lane.start_round()
         yield
@@ -161,7 +158,7 @@ class ExpertStore:
         self._finish_background()
         self.placement.give_back()
         self.placement.reseed(profile)
-        while self._start_background(self._plan.experts):
+        while self._start_background():
             pass
 
     def scores(self) -> np.ndarray:
@@ -179,9 +176,9 @@ class ExpertStore:
         self._host_arena.close()
         self.lane.mailbox.close()
 
-    def _start_background(self, limit: int) -> bool:
+    def _start_background(self) -> bool:
         self._finish_background()
-        moves = self.placement.start_background(limit)
+        moves = self.placement.start_background()
         for queue, kind in ((self._inward, MoveKind.LOAD), (self._outward, MoveKind.WRITE_BACK)):
             if len(own := moves[moves["kind"] == kind]):
                 self._background.append(queue.start(self._copies(own)))

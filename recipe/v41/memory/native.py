@@ -22,7 +22,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the argum
     "placement_counters": (_P, _P),
     "placement_route": (c_int, _P, c_int, _P, c_int, _P),
     "placement_end_prompt": (c_int, _P, c_int, _P, c_int),
-    "placement_start_background": (c_int, _P, c_int, _P),
+    "placement_start_background": (c_int, _P, c_int, c_int, _P),
     "placement_finish_background": (c_int, _P),
     "placement_lend": (c_int, _P, c_int64, c_int, _P),
     "placement_give_back": (c_int, _P),

@@ -10,6 +10,10 @@ from v41.memory.pools import StorePlan
 
 NOWHERE = -1
 
+# Beside one round. Loads share the uplink with the round's own misses, and write-backs have its other direction.
+BACKGROUND_LOADS = 4
+BACKGROUND_WRITE_BACKS = 12
+
 MOVE = np.dtype(
     [("gpu", "i8"), ("other", "i8"), ("bytes", "i8"), ("kind", "i4"), ("expert", "i4"), ("evicted", "i4")], align=True
 )
@@ -61,8 +65,8 @@ class Placement:
     def end_prompt(self, layer: int, picks: ArrayLike) -> None:
         call("placement_end_prompt", self.handle, *self._checked(layer, picks))
 
-    def start_background(self, limit: int) -> np.ndarray:
-        return self._moves_of("placement_start_background", limit)
+    def start_background(self, loads: int = BACKGROUND_LOADS, write_backs: int = BACKGROUND_WRITE_BACKS) -> np.ndarray:
+        return self._moves_of("placement_start_background", loads, write_backs)
 
     def finish_background(self) -> None:
         call("placement_finish_background", self.handle)

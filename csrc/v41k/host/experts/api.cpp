@@ -55,8 +55,8 @@ int v41k_placement_end_prompt(Placement* placement, int layer, const int* picks,
   return guarded([&] { return placement->end_prompt(layer, picks, count), 0; });
 }
 
-int v41k_placement_start_background(Placement* placement, int limit, Move* out) {
-  return guarded([&] { return copied(placement->start_background(limit), out); });
+int v41k_placement_start_background(Placement* placement, int loads, int write_backs, Move* out) {
+  return guarded([&] { return copied(placement->start_background(loads, write_backs), out); });
 }
 
 int v41k_placement_finish_background(Placement* placement) {

@@ -85,7 +85,7 @@ void Placement::end_prompt(int layer, const int* picks, int count) {
   }
 }
 
-std::vector<Move> Placement::start_background(int limit) {
+std::vector<Move> Placement::start_background(int loads, int write_backs) {
   if (!background_.empty()) throw std::logic_error("background moves are still under way");
   if (prompt_is_new_) {
     std::sort(wanted_.begin(), wanted_.end(), [&](int a, int b) { return colder(b, a); });
@@ -93,16 +93,16 @@ std::vector<Move> Placement::start_background(int limit) {
     prompt_is_new_ = false;
   }
   const auto has_room = [&](size_t bound) { return background_.size() < bound; };
-  for (; has_room(limit) && !wanted_.empty(); wanted_.pop_front()) admit(wanted_.front());
+  for (; has_room(loads) && !wanted_.empty(); wanted_.pop_front()) admit(wanted_.front());
   for (size_t turn = 0; turn < pools_.size(); ++turn) {
     Pool& pool = pools_[(next_pool_ + turn) % pools_.size()];
-    while (has_room(limit) && !pool.free_gpu.empty() && pool.in_transit < pool.transit_limit) {
+    while (has_room(loads) && !pool.free_gpu.empty() && pool.in_transit < pool.transit_limit) {
       const int id = hottest_absent(pool);
       if (id < 0) break;
       admit(id);
     }
   }
-  const size_t both_directions = background_.size() + limit;
+  const size_t both_directions = background_.size() + write_backs;
   for (size_t turn = 0; turn < pools_.size() && has_room(both_directions); ++turn) {
     clean_coldest(pools_[(next_pool_ + turn) % pools_.size()], both_directions);
   }

@@ -39,9 +39,9 @@ class Placement {
   // The picks of a prompt's last tokens. Those that are not resident are admitted in the background.
   void end_prompt(int layer, const int* picks, int count);
 
-  // Between rounds: moves that may run beside the next one, at most `limit` in each direction. They keep the experts
-  // that are next to be evicted clean, admit a prompt's experts, and fill empty slots.
-  std::vector<Move> start_background(int limit);
+  // Between rounds: at most so many moves, which may run beside the next one. They keep the experts that are next to
+  // be evicted clean, admit a prompt's experts, and fill empty slots.
+  std::vector<Move> start_background(int loads, int write_backs);
   void finish_background();
 
   // Empties every GPU slot that starts below `offset`. The coldest experts leave, those from `idle_layer` on first,

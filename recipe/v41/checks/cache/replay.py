@@ -8,7 +8,6 @@ from v41.checkpoint.geometry import Geometry
 from v41.checks.cache.rivals import belady_misses, per_layer_lru_misses, used_ids
 from v41.engine.plan import Plan
 from v41.errors import InputError
-from v41.memory.experts import BACKGROUND_MOVES
 from v41.memory.placement import Placement
 from v41.memory.pools import StorePlan, largest_offload, plan_store
 from v41.memory.trace import Prompt, Round, Trace
@@ -110,7 +109,7 @@ class Replay:
                 self._prefill(placement, store, event)
                 continue
             placement.give_back()
-            placement.start_background(BACKGROUND_MOVES)
+            placement.start_background()
             for layer, picks in enumerate(event.picks):
                 placement.route(layer, picks)
 

@@ -31,7 +31,7 @@ class GpuRig(Rig):
         self.code = _CODE[launcher.build.target]
         self.cache_bytes = properties.L2_cache_size
         self.launched = launcher.launched
-        self._capture_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        self._capture_stream = torch.cuda.Stream(self.device)
 
     def ops(self, geometry: Geometry, workspace: Workspace) -> Ops:
         return CudaOps(geometry, self._launcher, workspace)
@@ -57,7 +57,7 @@ class GpuRig(Rig):
         return replay
 
     def seconds(self, replay: Callable[[], object], samples: int) -> list[float]:
-        events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]  # type: ignore[no-untyped-call]
+        events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
         for event in events:  # the first replay is not timed, and lets the host get ahead of the GPU
             replay()
             event.record()

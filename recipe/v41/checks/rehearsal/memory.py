@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from v41.engine import allowances
 from v41.engine.plan import Plan
 from v41.errors import FaultError
 from v41.settings.machine import GIB
 
 _NOT_HELD = ("peer buffers", "room for the drafter", "margin")
 _CONTEXT = "context, NCCL and graphs"
+_PROCESSES, _SERVER = "rank processes", "vLLM and NCCL"
 _KIB = 1024
 
 
@@ -38,9 +38,8 @@ class HostWatch:
     def __init__(self, plan: Plan) -> None:
         self._before = psutil.Process().memory_info().rss
         self._sampled = self._before
-        ranks, on_gpus = len(plan.ranks), bool(plan.gpu_bytes)
-        self._process = allowances.process_bytes(1, on_gpus) - allowances.process_bytes(0, on_gpus)
-        self._held = {item: nbytes // ranks for item, nbytes in plan.host_bytes.items() if item != "processes"}
+        self._held = {item: nbytes // len(plan.ranks) for item, nbytes in plan.host_bytes.items() if item != _SERVER}
+        self._process = self._held.pop(_PROCESSES)
 
     def sample(self) -> None:
         self._sampled = max(self._sampled, psutil.Process().memory_info().rss)
