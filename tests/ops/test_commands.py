@@ -8,6 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from tests.ops.rigs import KernelRig, TorchRig
+from tests.ops.test_table import op_kernels
 from tests.shim.launcher import ShimLauncher
 from v41.checks.bench import time_case
 from v41.checks.ops import gpu
@@ -15,7 +16,6 @@ from v41.checks.ops.table import QUICK_CASES
 from v41.checks.ops.table.rows import RmsNorm
 from v41.checks.selftest import check_kernels, require_quick_cases, selftest
 from v41.cli.main import app
-from v41.comm.peer import peer_kernels
 from v41.errors import FaultError
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.driver import DriverLauncher
@@ -133,4 +133,4 @@ def test_bench_rotates_through_copies_of_the_operands(width, cold):
 @pytest.mark.gpu
 def test_the_check_at_start_passes_on_this_gpu():
     launcher = DriverLauncher("cuda")
-    assert check_kernels(launcher).kernels == len(launcher.kernels) - len(peer_kernels())
+    assert check_kernels(launcher).kernels == len(op_kernels())

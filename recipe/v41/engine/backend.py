@@ -12,6 +12,7 @@ from v41.ops.cuda.backend import CudaOps
 from v41.ops.interface import Ops
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.driver import DriverLauncher
+from v41.ops.toolchain.launcher import Launcher
 from v41.settings.switches import Switches
 
 logger = logging.getLogger(__name__)
@@ -32,3 +33,10 @@ def choose_ops(geometry: Geometry, group: Group, switches: Switches) -> Ops:
         group.use_peer_memory(launcher, decode_message_bytes(geometry, group.world_size))
     group.connect()
     return CudaOps(geometry, launcher, StackWorkspace(), switches)
+
+
+def lane_launcher(ops: Ops, device: torch.device) -> Launcher | None:
+    """What runs the stream's side of the lane protocol. On a GPU it is kernels, even beside the reference ops."""
+    if isinstance(ops, CudaOps):
+        return ops.launcher
+    return DriverLauncher(device) if device.type == "cuda" else None

@@ -13,7 +13,7 @@ from v41.checkpoint.reader import RankReader
 from v41.checkpoint.slices import rank_slices, share
 from v41.comm.group import Group
 from v41.engine.allowances import MARGIN_BYTES, MIB
-from v41.engine.backend import choose_ops
+from v41.engine.backend import choose_ops, lane_launcher
 from v41.engine.footprint import LOGIT_ROWS
 from v41.engine.inputs import StepInputs
 from v41.engine.plan import Plan, engram_readers
@@ -24,7 +24,6 @@ from v41.memory.kv import KvStore, Span
 from v41.model.loading import WeightLoader, WeightSource, embedding_bytes, expert_layouts
 from v41.model.step import skipping_pass, whole_pass
 from v41.model.transformer import Transformer
-from v41.ops.cuda.backend import CudaOps
 from v41.ops.interface import Ops
 from v41.ops.operands import DECODE_ROWS
 from v41.settings.switches import Switches
@@ -59,9 +58,10 @@ class Engine:
         self._token_layers = 0
         self._warm_up_counts: dict[str, float] = {}
 
-        launcher = ops.launcher if isinstance(ops, CudaOps) else None
         layouts = expert_layouts(source.slices, geometry)
-        self.experts = ExpertStore(plan.ranks[group.rank].store, layouts, self.device, switches, launcher, profile)
+        self.experts = ExpertStore(
+            plan.ranks[group.rank].store, layouts, self.device, switches, lane_launcher(ops, self.device), profile
+        )
         kv = KvStore(geometry, 1, plan.max_model_len, self.device, ops.wide)
         columns, most_tokens = (
             share(geometry.engram_columns, group.rank, group.world_size),

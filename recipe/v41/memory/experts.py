@@ -42,7 +42,7 @@ class ExpertSource(Protocol):
 
 
 class ExpertStore:
-    """It owns the rank's one arena, so passes get their workspace from it. `launcher` is that of the cuda backend."""
+    """It owns the rank's one arena, so passes get their workspace from it. Without `launcher` it runs on a CPU."""
 
     def __init__(
         self,
