@@ -134,11 +134,29 @@ def test_every_flag_that_users_may_pass_exists(parse):
 
 @pytest.mark.parametrize(
     ("arguments", "named"),
-    [(["--stream-interval", "x"], "--stream-interval"), (["--disable-log-stats", "stray"], "stray")],
+    [
+        (["--stream-interval", "x"], "--stream-interval"),
+        (["--disable-log-stats", "stray"], "stray"),
+        (["--ssl-certfile", "absent.pem"], "absent.pem.*cannot be loaded"),
+        (["--ssl-ca-certs", "absent.pem"], "absent.pem cannot be loaded"),
+        (["--middleware", "json.Absent"], "json.Absent cannot be loaded"),
+    ],
 )
 def test_what_vllms_parser_refuses_becomes_a_message(parse, arguments, named):
     with pytest.raises(InputError, match=named):
         parse(*arguments)
+
+
+def test_a_list_of_prompts_cannot_multiply_the_limit_on_logprobs():
+    from vllm.exceptions import VLLMValidationError
+
+    from v41.plugin.request_fields import check_prompt_list
+
+    check_prompt_list({"prompt": [1, 2], "prompt_logprobs": -1})
+    check_prompt_list({"prompt": ["a", "b"], "logprobs": 20})
+    for fields in ({"prompt_logprobs": -1}, {"logprobs": 21}):
+        with pytest.raises(VLLMValidationError, match="send them singly"):
+            check_prompt_list({"prompt": [[1], [2]], **fields})
 
 
 def test_the_users_chat_defaults_are_kept_beside_ours(parse):

@@ -1,6 +1,7 @@
 """The launcher's pieces that need no server."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from v41.errors import FaultError, InputError
 from v41.plugin.environment import server_environment
 from v41.plugin.listener import is_listening, reserve_port
 from v41.plugin.run_folder import RunFolder
+from v41.plugin.shared_memory import check_shared_memory
 from v41.plugin.vllm_flags import check_user_flags
 from v41.settings.serve import ServeSettings
 
@@ -80,3 +82,10 @@ def test_a_long_temporary_path_leaves_room_for_sockets(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(parent))
     with RunFolder.create() as folder:
         assert len(str(folder.path / ("u" * 36))) <= 107
+
+
+def test_a_containers_small_shared_memory_is_refused_before_loading(monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=64 << 20))
+    check_shared_memory(1)
+    with pytest.raises(FaultError, match=r"64 MiB free.*--shm-size"):
+        check_shared_memory(4)

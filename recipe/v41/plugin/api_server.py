@@ -1,7 +1,9 @@
 """Runs vLLM's API server in this process, on the socket that the launcher bound."""
 
 import socket
+import ssl
 from argparse import Namespace
+from pkgutil import resolve_name
 from typing import NoReturn
 
 import uvloop
@@ -44,6 +46,7 @@ def parse_arguments(handover: Handover) -> Namespace:
             raise ValueError(f"{args.model_tag!r} belongs to no flag")
         validate_parsed_serve_args(args)
         validate_api_server_args(args)
+        _try_files_and_names(args)
     except (TypeError, ValueError) as error:
         raise InputError(f"vLLM refuses the flags after `--`: {error}") from None
 
@@ -55,3 +58,20 @@ def parse_arguments(handover: Handover) -> Namespace:
         args.v41_api_key = SecretStr(handover.api_key)
         args.middleware = [*args.middleware, f"{KeyGuard.__module__}.{KeyGuard.__name__}"]  # the last is outermost
     return args
+
+
+def _try_files_and_names(args: Namespace) -> None:
+    """vLLM would find these wrong only after the model has loaded."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        if args.ssl_certfile:
+            flag = f"--ssl-certfile {args.ssl_certfile} with --ssl-keyfile {args.ssl_keyfile}"
+            context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
+        if args.ssl_ca_certs:
+            flag = f"--ssl-ca-certs {args.ssl_ca_certs}"
+            context.load_verify_locations(args.ssl_ca_certs)
+        for name in args.middleware:
+            flag = f"--middleware {name}"
+            resolve_name(name)
+    except (OSError, ImportError, AttributeError) as error:
+        raise ValueError(f"{flag} cannot be loaded: {error}") from None

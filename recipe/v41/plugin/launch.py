@@ -27,6 +27,7 @@ from v41.plugin.listener import is_listening, is_loopback, reserve_port
 from v41.plugin.model_folder import write_model_folder
 from v41.plugin.process_tree import ProcessTree
 from v41.plugin.run_folder import RunFolder
+from v41.plugin.shared_memory import check_shared_memory
 from v41.plugin.vllm_flags import DRAIN_SECONDS, check_user_flags, flag_names
 from v41.plugin.worker_config import WorkerConfig
 from v41.settings.serve import ServeSettings
@@ -45,6 +46,7 @@ class _Stop(BaseException):
 def serve(settings: ServeSettings, plan: Plan) -> int:
     """Serve until a signal says to stop, then return 0. Any other end raises InputError or FaultError."""
     check_user_flags(settings.vllm_args)
+    check_shared_memory(settings.tp)
     if settings.api_key is not None:
         setproctitle(f"v41 serve --port {settings.port}")  # the key may be on our own command line
     with suppress(_Stop), _signals_raise_stop(), reserve_port(settings.host, settings.port) as listener:

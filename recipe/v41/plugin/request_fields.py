@@ -7,6 +7,8 @@ from starlette.requests import Request
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
+from v41.plugin.sampling_fields import OPENAI_MAX_TOP_LOGPROBS
+
 _NO_BEAMS = "v41 has no beam search; use n for several samples"
 _GUIDED = ("json", "regex", "choice", "grammar", "decoding_backend", "whitespace_pattern")
 
@@ -30,8 +32,23 @@ def field_check(schema: type[BaseModel]) -> Callable[[Request], Awaitable[None]]
             body = await request.json()  # FastAPI has parsed it, and Starlette has kept the result
         except ValueError:
             return  # vLLM's own validation says what is wrong with it
-        for name, value in body.items() if isinstance(body, dict) else ():
+        if not isinstance(body, dict):
+            return
+        check_prompt_list(body)
+        for name, value in body.items():
             if name in refused and value not in (None, refused[name][0]):
                 raise VLLMValidationError(f"{name} is not supported: {refused[name][1]}.", parameter=name)
 
     return check
+
+
+def check_prompt_list(body: dict[str, object]) -> None:
+    """vLLM shows us a list's prompts one at a time, so the limit on log-probabilities would not hold for their sum."""
+    prompts = body.get("prompt")
+    if isinstance(prompts, list) and len(prompts) > 1 and not isinstance(prompts[0], int):
+        for name in ("logprobs", "prompt_logprobs"):
+            if isinstance(count := body.get(name), int | float) and not 0 <= count <= OPENAI_MAX_TOP_LOGPROBS:
+                raise VLLMValidationError(
+                    f"With several prompts, {name} may be 0 to {OPENAI_MAX_TOP_LOGPROBS}. For more, send them singly.",
+                    parameter=name,
+                )

@@ -27,7 +27,7 @@ _SERVER_WIDE_GRAMMAR_OPTIONS = ("disable_any_whitespace", "disable_additional_pr
 MAX_LOGPROB_ENTRIES = 1 << 22
 """For one request. The API server makes Python objects of them, at some hundreds of bytes each."""
 
-_OPENAI_MAX_TOP_LOGPROBS = 20
+OPENAI_MAX_TOP_LOGPROBS = 20
 _WHOLE_VOCABULARY = -1
 _LARGEST_COUNT = 2**63 - 1  # vLLM leaves some counts unbounded, but cannot send a larger one to the workers
 _REPETITION_PENALTY_LIMIT = 1e20  # beyond it, and below its inverse, a logit can leave FP32's range
@@ -113,7 +113,7 @@ def _check_logprob_volume(params: SamplingParams, prompt_length: int, vocab_size
         entries += prompt_length * prompt.top
     reply = reply_logprob_options(params, vocab_size)
     # A chat's max_tokens defaults to the whole context, so what OpenAI's own API allows is not counted.
-    if reply and reply.top > _OPENAI_MAX_TOP_LOGPROBS:
+    if reply and reply.top > OPENAI_MAX_TOP_LOGPROBS:
         entries += (params.max_tokens or MAX_LOGPROB_ENTRIES) * reply.top
     if entries * params.n > MAX_LOGPROB_ENTRIES:
         raise VLLMValidationError(
