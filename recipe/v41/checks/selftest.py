@@ -14,8 +14,8 @@ from v41.checks.ops.rig import Rig
 from v41.checks.ops.table import QUICK_CASES
 from v41.errors import FaultError
 from v41.ops.toolchain.driver import DriverLauncher
+from v41.settings.machine import GIB
 
-_GIB = 1 << 30
 _FAILURES_IN_A_MESSAGE = 5
 
 
@@ -77,7 +77,7 @@ def require_quick_cases(rig: Rig) -> Report:
 
 def _lack_of_memory(case: Case, rig: Rig) -> str | None:
     if case.needs_free_bytes and (free := rig.free_bytes()) < case.needs_free_bytes:
-        return f"it needs {case.needs_free_bytes / _GIB:.1f} GiB, and {free / _GIB:.1f} are free"
+        return f"it needs {case.needs_free_bytes / GIB:.1f} GiB, and {free / GIB:.1f} are free"
     return None
 
 

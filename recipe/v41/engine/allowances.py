@@ -2,8 +2,8 @@
 
 from v41.checkpoint.geometry import STREAMS, Geometry
 from v41.ops.operands import COEFFICIENTS, DECODE_ROWS
+from v41.settings.machine import MIB
 
-MIB = 1 << 20
 _FP32_BYTES = 4
 
 CONTEXT_BYTES = 800 * MIB

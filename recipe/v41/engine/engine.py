@@ -12,7 +12,7 @@ from v41.checkpoint.progress import loading_bar
 from v41.checkpoint.reader import RankReader
 from v41.checkpoint.slices import rank_slices, share
 from v41.comm.group import Group
-from v41.engine.allowances import MARGIN_BYTES, MIB
+from v41.engine.allowances import MARGIN_BYTES
 from v41.engine.backend import choose_ops, lane_launcher
 from v41.engine.footprint import LOGIT_ROWS
 from v41.engine.inputs import StepInputs
@@ -26,6 +26,7 @@ from v41.model.step import skipping_pass, whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.interface import Ops
 from v41.ops.operands import DECODE_ROWS
+from v41.settings.machine import MIB
 from v41.settings.switches import Switches
 
 logger = logging.getLogger(__name__)
@@ -63,10 +64,8 @@ class Engine:
             plan.ranks[group.rank].store, layouts, self.device, switches, lane_launcher(ops, self.device), profile
         )
         kv = KvStore(geometry, 1, plan.max_model_len, self.device, ops.wide)
-        columns, most_tokens = (
-            share(geometry.engram_columns, group.rank, group.world_size),
-            max(plan.chunk, DECODE_ROWS),
-        )
+        columns = share(geometry.engram_columns, group.rank, group.world_size)
+        most_tokens = max(plan.chunk, DECODE_ROWS)
         self._inputs = StepInputs(checkpoint, columns, most_tokens, self.device)
         self._embedding = HostBuffer(embedding_bytes(source.slices), self.device)
         weights = WeightLoader(source, self.experts, geometry, self.device).load(self._embedding.tensor)

@@ -11,6 +11,7 @@ from v41.errors import InputError
 from v41.settings.cgroup import memory_limit
 from v41.settings.gpus import find_gpus, free_bytes
 
+MIB = 1 << 20
 GIB = 1 << 30
 DRIVER_BYTES = round(0.3 * GIB)
 """What the driver keeps of a card's nominal size: a 32 GiB V100 offers 31.7."""
