@@ -7,13 +7,16 @@ from v41.ops.cuda.drafting import CudaDraftingOps
 from v41.ops.cuda.indexer import IndexerOps
 from v41.ops.cuda.moe import MoeOps
 from v41.ops.cuda.paging import PagingOps
+from v41.ops.cuda.routing import RoutingOps
 from v41.ops.cuda.rows import RowOps
 from v41.ops.cuda.sampling import CudaSamplingOps
 from v41.ops.cuda.stream import StreamOps
 from v41.ops.toolchain.sources import kernel_table
 
 
-class CudaOps(CudaSamplingOps, CudaDraftingOps, StreamOps, RowOps, IndexerOps, PagingOps, AttentionOps, MoeOps):
+class CudaOps(
+    CudaSamplingOps, CudaDraftingOps, StreamOps, RowOps, IndexerOps, PagingOps, AttentionOps, RoutingOps, MoeOps
+):
     """Every op as v41k kernels. Nothing here waits for the GPU or allocates, so a pass can be captured."""
 
 

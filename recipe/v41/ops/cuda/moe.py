@@ -12,22 +12,6 @@ from v41.ops.operands import DECODE_ROWS, Experts, ExpertTile, Routing, SortedPi
 
 
 class MoeOps(MatrixOps):
-    def route(self, logits: Tensor, bias: Tensor) -> Routing:
-        (tokens, count), k = logits.shape, self.geometry.experts_per_token
-        routing = Routing(self._integers(tokens, k), self._wide(tokens, k))
-        self.launcher.launch(
-            "route",
-            (tokens,),
-            logits=packed(logits, tokens, self.geometry.experts),
-            bias=packed(bias, count),
-            expert_count=count,
-            k=k,
-            routed_scale=self.geometry.routed_scale,
-            experts=routing.experts,
-            weights=routing.weights,
-        )
-        return routing
-
     def experts_up(
         self, x: Tensor, routing: Routing, experts: Experts, fetch: Callable[[], Tensor] | None = None
     ) -> Tensor:
