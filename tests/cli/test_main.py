@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -18,6 +19,13 @@ def test_light_commands_import_neither_torch_nor_vllm(arguments):
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "vllm"}
+
+
+@pytest.mark.parametrize(("given", "used"), [("", "PCI_BUS_ID"), ("FASTEST_FIRST", "FASTEST_FIRST")])
+def test_cuda_numbers_the_cards_as_nvml_does_unless_told_otherwise(v41, monkeypatch, given, used):
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", given)
+    v41("--version")
+    assert os.environ["CUDA_DEVICE_ORDER"] == used
 
 
 def test_wrong_input_exits_2_with_one_line(v41):

@@ -67,6 +67,18 @@ def fall_back(group, launcher, folder, fault):
     return group.peer_failure, (total, launcher.launched.total() - before, group.capturable), left_behind
 
 
+def nccl_setting_after(group, launcher, folder, fault):
+    seen = []
+
+    def connect():
+        seen.append(os.environ.get("NCCL_P2P_DISABLE"))
+
+    with patch.multiple(group, nccl=True, connect=connect), patch.dict(os.environ):
+        os.environ.pop("NCCL_P2P_DISABLE", None)
+        fall_back(group, launcher, folder, fault)
+    return seen
+
+
 def skewed_problems(group):
     pauses, problems = random.Random(group.rank), []
     for seed in range(3):
@@ -107,10 +119,7 @@ def findings_of_rank(folder, group):
 
     findings = {"plain": eager_problems(group, MESSAGES[:5], 0, decoding=False)}
     findings |= {fault: fall_back(group, launcher, folder, fault) for fault in FAULTS}
-    with patch.object(group, "_nccl", True), patch.dict(os.environ):
-        os.environ.pop("NCCL_P2P_DISABLE", None)
-        with patch.object(group, "connect", lambda: findings.update(p2p_disable=os.environ.get("NCCL_P2P_DISABLE"))):
-            fall_back(group, launcher, folder, "no IPC")
+    findings["p2p_disable"] = [nccl_setting_after(group, launcher, folder, fault) for fault in ("refused", "no IPC")]
 
     group.use_peer_memory(launcher, MAX_BYTES, fakes.FileSharing(folder))
     findings["linked"] = group.capturable, psutil.Process().children(), sorted(group.peer_link.speeds)
@@ -170,5 +179,5 @@ def test_a_fault_on_one_rank_keeps_all_on_gloo(ranks, fault):
     assert ranks[1]["log"] == []
 
 
-def test_nccl_connects_without_its_own_peer_access_after_a_fault(ranks):
-    assert of_all(ranks, "p2p_disable") == "1"
+def test_nccl_gives_up_its_own_peer_access_only_if_a_link_has_failed(ranks):
+    assert of_all(ranks, "p2p_disable") == [["1"], [None]]

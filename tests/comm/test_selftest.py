@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from tests.ops.rigs import TorchRig
 from v41.checks import collectives
+from v41.checks import selftest as checks
 from v41.checks.collectives import Message, Report, eager_problems
 from v41.checks.ops import gpu, table
 from v41.cli.main import app
@@ -50,3 +51,25 @@ def test_a_problem_on_any_rank_fails_the_command(selftest):
 def test_a_group_that_hears_nothing_from_its_peer_is_found_out(decoding):
     messages = [Message(False, 2, 8), Message(True, 2, 8)]
     assert len(eager_problems(LoopbackGroup(torch.device("cpu"), 0, 2), messages, 0, decoding)) == 2
+
+
+def test_the_cards_are_emptied_before_the_ranks_start(monkeypatch):
+    steps = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: steps.append("empty"))
+    monkeypatch.setattr(collectives, "run_ranks", lambda *arguments: steps.append("start") or [Report(2)])
+    collectives.check_collectives(2)
+    assert steps == ["empty", "start"]
+
+
+class ShortOfMemory(ReferenceOps):
+    def rms_norm(self, x, norm):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def test_a_case_too_large_for_the_card_is_skipped_but_stops_a_server(monkeypatch):
+    cases = table.matching(table.QUICK_CASES, "^rms_norm")
+    report = checks.selftest(TorchRig(ShortOfMemory), cases)
+    assert (report.failed, set(report.skipped.values())) == ({}, {"the card ran out of memory"})
+    monkeypatch.setattr(checks, "QUICK_CASES", cases)
+    with pytest.raises(FaultError, match="too little free memory"):
+        checks.require_quick_cases(TorchRig(ShortOfMemory))

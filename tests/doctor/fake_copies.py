@@ -27,6 +27,10 @@ class FakeCopies(HostCopies):
         self.now, self.copies = 0.0, 0
         time.monotonic = lambda: self.now
 
+    def try_large_block(self):
+        if self.fault == "large":
+            raise FaultError("cuMemHostRegister failed with CUDA_ERROR_INVALID_VALUE")
+
     def copy(self):
         self.now += LOCKED_BYTES / (self.gb_per_s * 1e9)
         self.copies += 1

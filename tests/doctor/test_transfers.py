@@ -1,6 +1,7 @@
 """The checks that run in children, with files and sums in the place of CUDA."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -79,6 +80,14 @@ def test_a_card_that_fails_in_the_probe(cards, monkeypatch, fault, check, phrase
         monkeypatch.setattr(uplink, "START_SECONDS", 0.5)
     finding = list(uplink_findings(cards[:1], fault=fault).values())[-1]
     assert (finding.check, finding.status) == (check, "failed") and phrase in str(finding)
+
+
+@pytest.mark.parametrize(("ram", "status"), [(8 << 30, "failed"), (4 << 30, "ok")])
+def test_a_kernel_that_locks_no_large_block_fails_if_there_is_ram_to_try(cards, monkeypatch, ram, status):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=ram))
+    monkeypatch.setattr(uplink, "find_host_bytes", lambda: 54 << 30)
+    finding = uplink_findings(cards[:1], fault="large")["locked memory"]
+    assert (finding.status, "6.11" in (finding.remedy or "")) == (status, status == "failed")
 
 
 def test_the_real_probe_reports_that_cuda_does_not_start_on_a_card_that_is_not_there(box):

@@ -190,6 +190,22 @@ def test_the_cpus_near_a_card_come_from_its_mask(tmp_path):
     assert cpus_near(tmp_path, {0, 2, 31, 32}) == {2, 32}
 
 
+@pytest.mark.parametrize(("allowed", "bound"), [(range(32), [set(range(16))]), (range(14, 32), [])])
+def test_ranks_crowd_next_to_their_cards_only_if_each_has_cpus_enough(monkeypatch, tmp_path, allowed, bound):
+    from v41.plugin import cpus
+
+    (tmp_path / "0000:1a:00.0").mkdir()
+    (tmp_path / "0000:1a:00.0/local_cpus").write_text("0000ffff\n")
+    card, calls = SimpleNamespace(pci_domain_id=0, pci_bus_id=0x1A, pci_device_id=0), []
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(cpus, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda device: card)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: set(allowed))
+    monkeypatch.setattr("os.sched_setaffinity", lambda process, near: calls.append(near))
+    cpus.share_cpus(SimpleNamespace(type="cuda"), 4)
+    assert calls == bound
+
+
 def test_the_launcher_needs_no_vllm():
     check = "import sys, v41.plugin.install, v41.plugin.launch; sys.exit('vllm' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -25,10 +25,11 @@ class KernelFault(Exception):
 
 
 class ShimLauncher(Launcher):
-    """Compiles each unit when one of its kernels is first launched."""
+    """Compiles each unit when one of its kernels is first launched. With `volta_sums`, wmma truncates as a V100's."""
 
-    def __init__(self, kernels=None):
+    def __init__(self, kernels=None, volta_sums=False):
         super().__init__(torch.device("cpu"), kernels)
+        self._volta_sums = volta_sums
         self._libraries = {}
         self._launch = load_runtime().simt_launch
         self._launch.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_uint] * 4
@@ -40,6 +41,7 @@ class ShimLauncher(Launcher):
         library = self._libraries[kernel.unit]
         entry = getattr(library, ENTRY_PREFIX + kernel.name)
         with _RUNTIME_LOCK:
+            ctypes.c_bool.in_dll(load_runtime(), "simt_volta_sums").value = self._volta_sums
             fault = self._launch(entry, arguments, library.simt_shared_variable, *grid, kernel.threads)
         if fault:
             raise KernelFault(f"kernel {kernel.name}: {fault.decode()}")

@@ -1,7 +1,7 @@
 """The collectives between real ranks, over each route, against sums and joins worked out locally."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -20,6 +20,7 @@ _GIGABYTE = 1e9
 _MILLISECOND = 1e-3
 _MICROSECOND = 1e-6
 _TIMED_CALLS = 40
+_TIMED_PREFILL_CALLS = 3
 _REORDERED_SUM_TOLERANCE = 1e-5
 
 
@@ -65,6 +66,9 @@ MESSAGES = (
     Message(True, 3, 1025),
 )
 MAX_BYTES = max(message.nbytes for message in MESSAGES)
+# A tile of a prefill's attention and of its experts. NCCL sends messages this long by another protocol.
+PREFILL_SUM = Message(False, 2048, 5120)
+PREFILL_MESSAGES = (PREFILL_SUM, Message(True, 8191, 576, torch.float16))
 
 
 @dataclass
@@ -73,16 +77,21 @@ class Report:
     problems: list[str] = field(default_factory=list)
     gb_per_s: dict[str, float] = field(default_factory=dict)  # by "sender>receiver"
     sum_us: float | None = None  # USUAL_SUM over peer memory, in a graph
+    prefill_sum_ms: float | None = None  # PREFILL_SUM over NCCL
 
     def __str__(self) -> str:
         if self.problems:
             return "\n    ".join([f"FAILED collectives of {self.ranks} ranks", *self.problems])
         pairs = ", ".join(f"{pair} {speed}" for pair, speed in self.gb_per_s.items())
-        return f"collectives of {self.ranks} ranks: passed; a {USUAL_SUM} takes {self.sum_us} µs; GB/s: {pairs}"
+        times = f"a {USUAL_SUM} takes {self.sum_us} µs"
+        if self.prefill_sum_ms is not None:
+            times += f", and a {PREFILL_SUM} over NCCL {self.prefill_sum_ms} ms"
+        return f"collectives of {self.ranks} ranks: passed; {times}; GB/s: {pairs}"
 
 
 def check_collectives(ranks: int) -> Report:
     """Ranks share cards if there are too few, and then gloo stands in for NCCL."""
+    torch.cuda.empty_cache()  # the op cases may have left this process holding whole cards
     try:
         reports = run_ranks(ranks, "cuda", check_rank)
     except FaultError as error:
@@ -95,12 +104,15 @@ def check_rank(group: ProcessGroup) -> Report:
     report = Report(group.world_size)
     group.use_peer_memory(DriverLauncher(group.device, peer_kernels()), MAX_BYTES)
     report.problems += eager_problems(group, MESSAGES, seed=0, decoding=False)
+    if group.nccl:
+        report.problems += _nccl_problems(group)
+        report.prefill_sum_ms = round(_seconds_a_prefill_sum(group) / _MILLISECOND, 2)
     if group.peer_link is None:
         report.problems.append(f"peer memory is off, because {group.peer_failure}")
         return report
     report.gb_per_s = {f"{a}>{b}": round(speed / _GIGABYTE, 1) for (a, b), speed in group.peer_link.speeds.items()}
     report.problems += eager_problems(group, MESSAGES, seed=1, decoding=True)
-    report.problems += _replay_problems(group, seeds=(2, 3, 4))
+    report.problems += _replay_problems(group, (2, 3, 4), "over peer memory")
     report.sum_us = round(_seconds_a_sum(group) / _MICROSECOND, 1)
     group.check()
     return report
@@ -111,11 +123,29 @@ def eager_problems(group: Group, messages: Sequence[Message], seed: int, decodin
     inputs = [message.draw(group.rank, seed).to(group.device) for message in messages]
     with group.decoding() if decoding else nullcontext():
         results = [message.send(group, x) for message, x in zip(messages, inputs, strict=True)]
-    route, tolerance = ("over peer memory", 0.0) if decoding else ("over NCCL or gloo", _REORDERED_SUM_TOLERANCE)
-    return [f"{problem} {route}" for problem in _mismatches(group, messages, results, seed, tolerance)]
+    stage, tolerance = ("in decode", 0.0) if decoding else ("in a prefill", _REORDERED_SUM_TOLERANCE)
+    return [f"{problem} {stage}" for problem in _mismatches(group, messages, results, seed, tolerance)]
 
 
-def _replay_problems(group: Group, seeds: Sequence[int]) -> Iterator[str]:
+def _nccl_problems(group: ProcessGroup) -> list[str]:
+    """A prefill's sizes, and decode as it is without peer memory."""
+    problems = eager_problems(group, PREFILL_MESSAGES, seed=0, decoding=False)
+    with _without_peers(group):
+        problems += [f"{problem} over NCCL" for problem in eager_problems(group, MESSAGES, seed=5, decoding=True)]
+        problems += _replay_problems(group, (6, 7), "over NCCL")
+    return problems
+
+
+@contextmanager
+def _without_peers(group: ProcessGroup) -> Iterator[None]:
+    link, group.peer_link = group.peer_link, None
+    try:
+        yield
+    finally:
+        group.peer_link = link
+
+
+def _replay_problems(group: Group, seeds: Sequence[int], route: str) -> Iterator[str]:
     inputs = [message.draw(group.rank, 0).to(group.device) for message in MESSAGES]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"), group.decoding():
@@ -124,7 +154,8 @@ def _replay_problems(group: Group, seeds: Sequence[int]) -> Iterator[str]:
         for message, x in zip(MESSAGES, inputs, strict=True):
             x.copy_(message.draw(group.rank, seed))
         graph.replay()
-        yield from (f"{problem} in a graph" for problem in _mismatches(group, MESSAGES, results, seed, 0.0))
+        yield from (f"{problem} in a graph {route}" for problem in _mismatches(group, MESSAGES, results, seed, 0.0))
+    graph.reset()  # NCCL cannot shut down while a graph holds its work
 
 
 def _mismatches(
@@ -141,10 +172,19 @@ def _seconds_a_sum(group: Group) -> float:
     with torch.cuda.graph(graph, capture_error_mode="thread_local"), group.decoding():
         for _ in range(_TIMED_CALLS):
             group.all_reduce(x)
+    return _seconds(graph.replay) / _TIMED_CALLS
+
+
+def _seconds_a_prefill_sum(group: Group) -> float:
+    x = torch.zeros((PREFILL_SUM.rows, PREFILL_SUM.columns), device=group.device)
+    return _seconds(lambda: [group.all_reduce(x) for _ in range(_TIMED_PREFILL_CALLS)]) / _TIMED_PREFILL_CALLS
+
+
+def _seconds(work: Callable[[], object]) -> float:
     events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-    for event in events:  # the first replay is not timed, and brings the ranks into step
-        graph.replay()
+    for event in events:  # the first run is not timed, and brings the ranks into step
+        work()
         event.record()
-    torch.cuda.synchronize(group.device)
+    torch.cuda.synchronize()
     milliseconds: float = events[0].elapsed_time(events[1])
-    return milliseconds * _MILLISECOND / _TIMED_CALLS
+    return milliseconds * _MILLISECOND

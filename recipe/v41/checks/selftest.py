@@ -17,6 +17,7 @@ from v41.ops.toolchain.driver import DriverLauncher
 from v41.settings.machine import GIB
 
 _FAILURES_IN_A_MESSAGE = 5
+_OUT_OF_MEMORY = "the card ran out of memory"
 
 
 @dataclass
@@ -44,7 +45,9 @@ def selftest(
         for case in cases:
             if reason := (_lack_of_memory(case, rig) if working else "an earlier case left the device unusable"):
                 report.skipped[case.name] = reason
-            elif problems := _problems_or_error(case, rig, checks):
+            elif (problems := _problems_or_error(case, rig, checks)) is None:
+                report.skipped[case.name] = _OUT_OF_MEMORY
+            elif problems:
                 report.failed[case.name] = problems
                 if on_failure:
                     on_failure(case.name, problems)
@@ -72,6 +75,8 @@ def require_quick_cases(rig: Rig) -> Report:
             f"{len(report.failed)} of {len(QUICK_CASES)} kernel checks failed on {report.device} ({report.card}, "
             f"{report.code}). `v41 selftest` lists them all; the first are:{details}"
         )
+    if report.skipped:
+        raise FaultError(f"{report.device} has too little free memory for the kernel checks; see `nvidia-smi`")
     return report
 
 
@@ -81,9 +86,12 @@ def _lack_of_memory(case: Case, rig: Rig) -> str | None:
     return None
 
 
-def _problems_or_error(case: Case, rig: Rig, checks: DecodeChecks) -> list[str]:
+def _problems_or_error(case: Case, rig: Rig, checks: DecodeChecks) -> list[str] | None:
+    """None if the case and its reference do not fit the card, which says nothing of the kernel."""
     try:
         return problems_of(case, rig, checks)
+    except torch.OutOfMemoryError:
+        return None
     except Exception as error:  # a refused operand or a failed launch is this case's failure, and others may pass
         return [f"raised {type(error).__name__}: {error}"]
 

@@ -22,6 +22,7 @@ from v41.cli.synth import synth
 from v41.cli.validate import validate
 from v41.cli.verify import verify
 from v41.errors import FaultError, InputError
+from v41.settings.environment import number_gpus_by_bus
 
 EXIT_FAULT = 1
 EXIT_WRONG_INPUT = 2
@@ -65,6 +66,7 @@ def _root(
 
 def main() -> None:
     _log_to_stderr()
+    number_gpus_by_bus()
     try:
         app(prog_name="v41")
     except InputError as error:

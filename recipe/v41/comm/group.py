@@ -1,7 +1,6 @@
 """The ranks that share one model, and their collectives over gloo, NCCL or peer memory."""
 
 import logging
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,8 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from v41.comm.agreement import AgreedFailure
+from v41.comm.nccl import avoid_peer_access, new_nccl_group
 from v41.comm.peer import PeerCollectives
-from v41.comm.peer_link import PeerLink, cuda_ipc_for
+from v41.comm.peer_link import PeerLink, cuda_ipc_for, trial_values
+from v41.comm.probe import NothingShared
 from v41.comm.sharing import Sharing
 from v41.errors import FaultError
 from v41.memory.workspace import Workspace
@@ -27,6 +28,11 @@ logger = logging.getLogger(__name__)
 _TIMEOUT = timedelta(hours=1)
 _GIGABYTE = 1e9
 CONNECT_SECONDS = 60
+_TRIAL_VALUES = (1, 1 << 16, 1 << 21)  # NCCL's protocol, and how many of its links it uses, depend on the size
+_CONNECT_REMEDY = (
+    "If peer access between GPUs is broken, set NCCL_P2P_DISABLE=1; in a container, also give /dev/shm 1 GiB or more. "
+    "NCCL_DEBUG=WARN shows more"
+)
 
 
 class Group(ABC):
@@ -133,12 +139,18 @@ class ProcessGroup(Group):
 
     def __init__(self, init_method: str, rank: int, world_size: int, device: torch.device, nccl: bool) -> None:
         self.rank, self.world_size, self.device = rank, world_size, device
-        self.capturable = self._nccl = nccl
+        self.capturable = self.nccl = False
         self.peer_link: PeerLink | None = None
         self.peer_failure: str | None = None  # why `use_peer_memory` left the group without a link
         dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size, timeout=_TIMEOUT)
-        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # or NCCL allocates for each algorithm at its first use
-        self._tensors = dist.new_group(backend="nccl", timeout=_TIMEOUT) if nccl else dist.group.WORLD
+        self._tensors = dist.group.WORLD
+        if nccl:
+            self.use_nccl()
+
+    def use_nccl(self) -> None:
+        """In the place of gloo, and before any collective."""
+        self._tensors = new_nccl_group()
+        self.capturable = self.nccl = True
 
     def connect(self) -> None:
         dist.barrier()
@@ -146,16 +158,18 @@ class ProcessGroup(Group):
             _within(CONNECT_SECONDS, self._first_collectives)
         except TimeoutError:
             raise FaultError(
-                f"the ranks' first collective did not finish in {CONNECT_SECONDS} s. If peer access between GPUs is "
-                "broken, set NCCL_P2P_DISABLE=1; in a container, also give /dev/shm 1 GiB or more"
+                f"the ranks' first collective did not finish in {CONNECT_SECONDS} s. {_CONNECT_REMEDY}"
             ) from None
+        except (dist.DistBackendError, FaultError) as error:
+            cause = " ".join(str(error).split()).rstrip(".")  # NCCL's own words are on the last line
+            raise FaultError(f"rank {self.rank}'s first collective failed: {cause}. {_CONNECT_REMEDY}") from None
 
     def use_peer_memory(self, launcher: Launcher, max_bytes: int, sharing: Sharing | None = None) -> None:
         sharing = sharing or cuda_ipc_for(launcher)
         try:
             self.peer_link = PeerLink(sharing, launcher, self.rank, self.world_size, max_bytes)
         except AgreedFailure as failure:
-            self._do_without_peers(str(failure))
+            self._do_without_peers(failure)
         else:
             self.capturable = True
             if self.rank == 0:
@@ -207,19 +221,26 @@ class ProcessGroup(Group):
     def _first_collectives(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # a new thread starts on the first card
-        own, gathered = torch.zeros(1, device=self.device), torch.empty(self.world_size, device=self.device)
-        self._all_gather(self.all_reduce(own), gathered)
-        gathered.cpu()
+        factors = torch.arange(1, self.world_size + 1)
+        for count in _TRIAL_VALUES:
+            counting = trial_values(count)
+            own = (counting * factors[self.rank]).to(self.device)
+            share = own[: -(-count // self.world_size)]
+            joined = share.new_empty((self.world_size, len(share)))
+            self._all_gather(share, joined)
+            if not torch.equal(joined.cpu(), counting[: len(share)] * factors[:, None]):
+                raise FaultError(f"a gather of {joined.nbytes:,} bytes came out wrong")
+            if not torch.equal(self.all_reduce(own).cpu(), counting * factors.sum()):
+                raise FaultError(f"a sum of {own.nbytes:,} bytes came out wrong")
 
     def _active_peers(self) -> PeerCollectives | None:
         return self.peer_link.collectives if self._decoding and self.peer_link is not None else None
 
-    def _do_without_peers(self, failure: str) -> None:
-        self.peer_failure = failure
-        transport = "gloo"
-        if self._nccl:
-            # NCCL would take the path that has just failed, and hang there. It reads this when it first connects.
-            transport = f"NCCL, with NCCL_P2P_DISABLE={os.environ.setdefault('NCCL_P2P_DISABLE', '1')}"
+    def _do_without_peers(self, failure: AgreedFailure) -> None:
+        self.peer_failure = str(failure)
+        transport = "NCCL" if self.nccl else "gloo"
+        if self.nccl and not isinstance(failure, NothingShared):
+            transport += f", with {avoid_peer_access()}"  # or it would take the path that has just failed, and hang
         if self.rank == 0:
             logger.warning(
                 "Peer memory is off, because %s. All collectives use %s, which is slower", failure, transport

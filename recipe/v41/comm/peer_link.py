@@ -19,6 +19,11 @@ TRIAL_WAIT_SECONDS = 5.0
 _TRIAL_PERIOD = 8191  # keeps the trial's sums exact in FP32
 
 
+def trial_values(count: int) -> Tensor:
+    """FP32, none of them 0. Rank r's message in a trial is r + 1 times these."""
+    return (torch.arange(count) % _TRIAL_PERIOD + 1).float()
+
+
 def cuda_ipc_for(launcher: Launcher) -> CudaIpc:
     if not isinstance(launcher, DriverLauncher):
         raise TypeError(f"the launcher is a {type(launcher).__name__}; CUDA IPC needs a DriverLauncher")
@@ -70,8 +75,8 @@ class PeerLink:
     def _trial(self) -> None:
         """A gather and a sum of the largest size, which between them use both halves of every slot."""
         peers = self.collectives
-        counting = torch.arange(peers.max_bytes // torch.float32.itemsize) % _TRIAL_PERIOD
-        messages: Tensor = (counting * torch.arange(1, peers.world_size + 1)[:, None]).float()
+        counting = trial_values(peers.max_bytes // torch.float32.itemsize)
+        messages = counting * torch.arange(1, peers.world_size + 1)[:, None]
         own = messages[peers.rank, None].to(peers.device, copy=True)
         joined = torch.empty((1, *messages.shape), device=peers.device)
         peers.wait_seconds = TRIAL_WAIT_SECONDS

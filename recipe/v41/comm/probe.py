@@ -15,7 +15,7 @@ from multiprocessing import Pipe
 from typing import Any
 
 from v41.comm import probe_child
-from v41.comm.agreement import on_all_ranks
+from v41.comm.agreement import AgreedFailure, on_all_ranks
 from v41.comm.probe_child import Transfers
 from v41.comm.sharing import Sharing
 from v41.errors import FaultError
@@ -27,6 +27,10 @@ _REAP_SECONDS = 5
 
 Speeds = dict[tuple[int, int], float]
 """Bytes a second, by sender and receiver."""
+
+
+class NothingShared(AgreedFailure):
+    """The proof ended before it had tried a link, as when a card admits no second process."""
 
 
 def prove_pairs(sharing: Sharing, rank: int, world_size: int) -> Speeds:
@@ -46,7 +50,10 @@ def prove_pairs(sharing: Sharing, rank: int, world_size: int) -> Speeds:
         return on_all_ranks(action, lambda: ask(method, *arguments) if rank == asked else None)[asked]
 
     try:
-        handles = on_all_ranks("share its memory", share_memory)
+        try:
+            handles = on_all_ranks("share its memory", share_memory)
+        except AgreedFailure as failure:
+            raise NothingShared(*failure.args) from None
         speeds = {}
         for seed, (sender, receiver) in enumerate(permutations(range(world_size), 2)):
             action = f"write to rank {receiver}"

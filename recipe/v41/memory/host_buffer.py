@@ -28,9 +28,12 @@ class HostBuffer:
         self.address = whole.data_ptr()
         self.tensor = whole[:nbytes]
         if device.type == "cuda":
-            status = torch.cuda.cudart().cudaHostRegister(self.address, len(whole), _PORTABLE_AND_MAPPED)
-            if int(status):
-                raise FaultError(f"the CUDA driver cannot lock {nbytes:,} bytes of host memory: {status}")
+            runtime = torch.cuda.cudart()
+            if int(status := runtime.cudaHostRegister(self.address, len(whole), _PORTABLE_AND_MAPPED)):
+                raise FaultError(
+                    f"the CUDA driver cannot lock {nbytes:,} bytes of host memory: "
+                    f"{runtime.cudaGetErrorString(status)}. `v41 doctor` looks for the cause"
+                )
             _registered[self.address] = whole
 
     def close(self) -> None:

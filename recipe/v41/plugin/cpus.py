@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import startup_omp_num_threads
 _log = logging.getLogger(__name__)
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
+_BUSY_THREADS = 3  # of a rank: its own and its lane, which both spin, and its Engram reader
 
 
 def share_cpus(device: torch.device, world_size: int) -> None:
@@ -23,7 +24,8 @@ def share_cpus(device: torch.device, world_size: int) -> None:
     address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
     allowed = os.sched_getaffinity(0)
     near = cpus_near(_PCI_DEVICES / address, allowed)
-    if near and near != allowed:
+    # All the cards may hang on one uplink, so all ranks may come here. A lane that waits for a CPU stalls every card.
+    if len(near) >= _BUSY_THREADS * world_size and near != allowed:
         os.sched_setaffinity(0, near)
         _log.info("The rank on %s runs on the %d CPUs next to it.", device, len(near))
 

@@ -12,6 +12,11 @@ def names_with_prefix(prefix: str) -> list[str]:
     return sorted(name for name in os.environ if name.startswith(prefix))
 
 
+def number_gpus_by_bus() -> None:
+    """CUDA counts from the fastest card unless told this, and NVML, by which the plan is made, in the bus's order."""
+    os.environ["CUDA_DEVICE_ORDER"] = variable("CUDA_DEVICE_ORDER") or "PCI_BUS_ID"
+
+
 def visible_devices() -> str | None:
     """CUDA_VISIBLE_DEVICES, the one variable for which empty is not unset: it hides every GPU."""
     return os.environ.get("CUDA_VISIBLE_DEVICES")

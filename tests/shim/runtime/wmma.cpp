@@ -10,11 +10,16 @@
 
 #include "scheduler.h"
 
+extern "C" {
+__attribute__((visibility("default"))) bool simt_volta_sums = false;  // which is several times slower
+}
+
 namespace simt {
 namespace {
 
 constexpr unsigned POINTER_ALIGNMENT = 32, STRIDE_ALIGNMENT = 16;
 constexpr int RUNS_PER_LINE = TILE / LANE_ELEMENTS;
+constexpr int VOLTA_DEPTH = 4;
 
 // A lane holds a run: half of one line of the tile, a line being a column of a column-major operand and otherwise a
 // row. Which run, and in what order, is scrambled. A run fills one AVX register, which is what keeps this quick.
@@ -95,6 +100,31 @@ void add_product(const Tile a, const Tile b, Tile sums) {
     }
 }
 
+// A V100's tensor cores, as measured by Fasi, Higham, Mikaitis and Pranesh. They add four exact products to a sum at a
+// time. All five terms are cut off at the last bit of the largest, and the result is cut off too: nothing is rounded.
+__m256 add_as_volta(const __m256 (&terms)[VOLTA_DEPTH + 1]) {
+  const __m256i exponent_bits = _mm256_set1_epi32(0x7f800000);
+  __m256i largest = _mm256_castps_si256(_mm256_set1_ps(0x1p-100f)), count = _mm256_setzero_si256();
+  __m256 rounded = _mm256_setzero_ps();
+  for (__m256 term : terms) largest = _mm256_max_epi32(largest, _mm256_castps_si256(term) & exponent_bits);
+  const __m256 unit = _mm256_castsi256_ps(largest) * 0x1p-23f, per_unit = 1.0f / unit;
+  for (__m256 term : terms) count = _mm256_add_epi32(count, _mm256_cvttps_epi32(term * per_unit)), rounded += term;
+  const __m256 nearest = _mm256_cvtepi32_ps(count);
+  const __m256i grew = _mm256_cmpgt_epi32(_mm256_abs_epi32(_mm256_cvtps_epi32(nearest)), _mm256_abs_epi32(count));
+  const __m256 cut = _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(nearest), grew));
+  return _mm256_blendv_ps(cut * unit, rounded, _mm256_castsi256_ps(_mm256_cmpeq_epi32(largest, exponent_bits)));
+}
+
+void add_product_as_volta(const Tile a, const Tile b, Tile sums) {
+  for (int first = 0; first < TILE; first += VOLTA_DEPTH)
+    for (int row = 0; row < TILE; ++row)
+      for (int column = 0; column < TILE; column += LANE_ELEMENTS) {
+        __m256 terms[VOLTA_DEPTH + 1] = {_mm256_loadu_ps(&sums[row][column])};
+        for (int k = 0; k < VOLTA_DEPTH; ++k) terms[k + 1] = a[row][first + k] * _mm256_loadu_ps(&b[first + k][column]);
+        _mm256_storeu_ps(&sums[row][column], add_as_volta(terms));
+      }
+}
+
 // The other lanes are suspended, so the fragments on their stacks can be read and written in place.
 void resolve_product(Exchange* lanes, unsigned members) {
   if (members != FULL_MASK) fail(NOWHERE, "mma_sync needs all 32 lanes; the live ones are %#x", members);
@@ -109,7 +139,7 @@ void resolve_product(Exchange* lanes, unsigned members) {
   }
   if (a_kind == A_COL_MAJOR) transpose(a);
   if (b_kind == B_COL_MAJOR) transpose(b);
-  add_product(a, b, sums);
+  (simt_volta_sums ? add_product_as_volta : add_product)(a, b, sums);
   for (int lane = 0; lane < WARP_SIZE; ++lane) {
     const Share& share = SHARES.of[ACCUMULATOR][lane];
     _mm256_storeu_ps(product_of(lane).d, permute(_mm256_loadu_ps(&sums[share.line][share.start]), share.from_run));

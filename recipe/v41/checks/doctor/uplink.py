@@ -1,18 +1,21 @@
 """Starts CUDA on each card, locks host memory, and times copies from it: each card alone, then all at once."""
 
+import platform
 import resource
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 
+import psutil
+
 from v41.checks.doctor import host_copies
 from v41.checks.doctor.cards import Card, Link, read_link
 from v41.checks.doctor.findings import GIGABYTE, Finding, failed, ok, warning
 from v41.checks.doctor.health import check_links
-from v41.checks.doctor.host_copies import LOCKED_BYTES, HostCopies
+from v41.checks.doctor.host_copies import LARGE_BYTES, LOCKED_BYTES, HostCopies
 from v41.comm.probe import Probe
 from v41.errors import FaultError
-from v41.settings.machine import MIB
+from v41.settings.machine import GIB, MIB, find_host_bytes
 
 START_SECONDS = 60.0
 COPY_SECONDS = 0.7
@@ -46,6 +49,8 @@ def check_uplink(
                 yield from _timed_copies(probes)
             except FaultError as error:
                 yield failed("uplink", f"a copy from the host failed: {error}", _READ_KERNEL_LOG)
+            else:
+                yield from _large_block(probes[cards[0]])
         return True
 
 
@@ -69,6 +74,21 @@ def _locked_memory(errors: dict[Card, str]) -> Finding:
         return failed("locked memory", f"{card} cannot use locked host memory: {error}; `ulimit -l` is {limit}", remedy)
     unbound = ", which does not bind the driver" if 0 <= soft_limit < LOCKED_BYTES else ""
     return ok("locked memory", f"each card locked {LOCKED_BYTES // MIB} MiB; `ulimit -l` is {limit}{unbound}")
+
+
+def _large_block(probe: Probe) -> Iterator[Finding]:
+    """Not tried where it could exhaust the RAM, which the plan's own checks then report."""
+    if min(psutil.virtual_memory().available, find_host_bytes()) < 2 * LARGE_BYTES:
+        return
+    probe.tell(host_copies.try_large_block)
+    try:
+        probe.answer(START_SECONDS)
+    except FaultError as error:
+        yield failed(
+            "locked memory",
+            f"{LARGE_BYTES / GIB:.1f} GiB cannot be locked in one piece on Linux {platform.release()}: {error}",
+            "Linux 6.11 has such a limit, so boot another kernel. On any other, lift `ulimit -l`",
+        )
 
 
 def _timed_copies(probes: dict[Card, Probe]) -> Iterator[Finding]:

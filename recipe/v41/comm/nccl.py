@@ -1,0 +1,30 @@
+"""How NCCL is set up. docs/collectives.md has the reasons at length."""
+
+import os
+from datetime import timedelta
+
+import torch.distributed as dist
+
+TIMEOUT = timedelta(minutes=10)
+"""Then torch ends the rank. No collective spans the loading, and a step's own limit comes sooner."""
+
+_DEFAULTS = {
+    # NCCL allocates for an algorithm at its first use, so with only one the first collective takes all it ever will.
+    # NCCL_RUNTIME_CONNECT=0 would also do that, but pays for trees and for a network's buffers.
+    "NCCL_ALGO": "Ring",
+    "NCCL_GRAPH_REGISTER": "0",  # registering a captured buffer goes wrong in torch's expandable segments
+    "NCCL_RAS_ENABLE": "0",  # or each rank tries to listen on a fixed port, for queries that need no key
+}
+
+
+def new_nccl_group() -> dist.ProcessGroup:
+    """Of all ranks. NCCL reads its environment and connects only at the first collective."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    group: dist.ProcessGroup = dist.new_group(backend="nccl", timeout=TIMEOUT)
+    return group
+
+
+def avoid_peer_access() -> str:
+    """Before the first collective. Returns the setting that holds, which may be the user's."""
+    return f"NCCL_P2P_DISABLE={os.environ.setdefault('NCCL_P2P_DISABLE', '1')}"
