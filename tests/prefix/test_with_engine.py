@@ -54,7 +54,7 @@ class Model:
         self._runner.forward(start, stop, self.drafts)
         tokens = self._runner.sample().tokens
         if tokens:
-            self.first_round = self.first_round or self.engine.rounds.outcome()
+            self.first_round = self.first_round or self.engine.rounds.record.outcome()
             self.rows += list(self._logits[: len(tokens)])
             self.drafts = [self._draw.randrange(self._vocab_size) for _ in range(self._draw.randint(0, 5))]
         return tokens

@@ -46,16 +46,23 @@ class TableDrafter:
 
 class TableEngine:
     logit_rows = 2
+    expert_misses = 0
 
     def __init__(self, table, drafter=None, group=None, backend=ReferenceOps, context=CONTEXT):
         self.table = table
         self.group = group or LoopbackGroup(CPU)
         self.calls = []
+        self.expected = []
         ops = backend(replace(TINY, vocab_size=len(table)), CPU)
+        kv = SimpleNamespace(global_rows=SimpleNamespace(lookups=torch.zeros(2, dtype=torch.int64)))
         model = SimpleNamespace(
-            ops=ops, group=self.group, forward=lambda step, taps: step.tokens, logits=lambda tokens: table[tokens]
+            ops=ops,
+            kv=kv,
+            group=self.group,
+            forward=lambda step, taps: step.tokens,
+            logits=lambda tokens: table[tokens],
         )
-        inputs = SimpleNamespace(step=lambda *_: self._step)
+        inputs = SimpleNamespace(step=lambda *_: self._step, fetches=lambda count: [])
         self.rounds = Rounds(model, inputs, torch.empty(0), context, drafter, adaptive_verify=False)
 
     def prefill(self, tokens, start, stop, logits_from):
@@ -74,8 +81,8 @@ class TableEngine:
         self._step = SimpleNamespace(tokens=torch.tensor(tokens[start:], dtype=torch.int32), rows=rows)
         return self.rounds.run(len(positions))
 
-    def counters(self):
-        return {"expert_misses": 0}
+    def expect_round(self, tokens, start):
+        self.expected.append(("decode", *tokens[start:]))
 
     def runner(self, request):
         return Runner(request, self, self.group, len(self.table))

@@ -12,6 +12,7 @@ from v41.engine.sampling.failures import BrokenLogitsError, NoTokenAllowedError
 from v41.engine.sampling.inputs import SamplingInputs
 from v41.engine.sampling.options import SamplingOptions, ThinkingBudget
 from v41.engine.sampling.sampler import Sampler
+from v41.memory.transfers import copy_now
 from v41.memory.workspace import HeapWorkspace
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.reference.backend import ReferenceOps
@@ -37,6 +38,7 @@ def prepared(logits, mask, device=CPU, prompt=(0,), reply=(), seed=0, **options)
     sampler = Sampler(SamplingOptions(**options), seed, prompt, inputs)
     sampler.record(reply)
     sampler.prepare([], mask)
+    copy_now(inputs.fetches(1))
     return sampler, inputs
 
 
@@ -54,6 +56,7 @@ def draws(backend, logits, rounds, **options):
     ops, device = backend
     sampler, inputs = prepared(logits, None, device, **options)
     sampler.prepare([0] * 5, None)
+    copy_now(inputs.fetches(6))
     rows, positions = logits.repeat(6, 1).to(device), torch.arange(6 * rounds, dtype=torch.int32, device=device)
     return torch.cat([ops.sample(rows, six, inputs.preferences, inputs.constraints) for six in positions.split(6)])
 

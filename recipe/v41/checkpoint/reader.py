@@ -49,7 +49,7 @@ class SliceReader:
         self.slices = slices
         self.total_bytes = sum(part.nbytes for part in self.slices.values())
         self._world_size = world_size
-        self._on_bytes = on_bytes
+        self.on_bytes = on_bytes
         self._descriptors: dict[Path, int] = {}
         self._shared_stack: TensorInfo | None = None  # the last expert stack that every rank reads whole
 
@@ -89,7 +89,7 @@ class SliceReader:
         return self._read(part, experts)
 
     def _read(self, part: TensorSlice, matrices: range) -> Blocks:
-        data = self._read_bytes(part, matrices, self._on_bytes)
+        data = self._read_bytes(part, matrices, self.on_bytes)
         return Blocks(part.tensor.type, data, part.columns.start - part.stored_columns.start, len(part.columns))
 
     def _read_bytes(

@@ -3,7 +3,7 @@
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from v41.comm.agreement import AgreedFailure
+from v41.comm.board import Board
 from v41.comm.nccl import avoid_peer_access, new_nccl_group
 from v41.comm.peer import PeerCollectives
 from v41.comm.peer_link import PeerLink, cuda_ipc_for, trial_values
@@ -75,12 +76,12 @@ class Group(ABC):
         """Fills `out` [ranks, *x.shape]."""
 
     @abstractmethod
-    def exchange(self, value: int) -> list[int]:
-        """Each rank's int64 `value`, once all have got this far. So no token leaves a step that failed on any rank."""
+    def exchange(self, values: Sequence[int]) -> list[list[int]]:
+        """Each rank's few int64 `values`, once all have got this far. So no token leaves a step that failed on any."""
 
     def broadcast_int(self, value: int) -> int:
         """Rank 0's `value`, once every rank has got this far."""
-        return self.exchange(value)[0]
+        return self.exchange([value])[0][0]
 
     @abstractmethod
     def close(self) -> None: ...
@@ -127,15 +128,15 @@ class LoopbackGroup(Group):
     def _all_gather(self, x: Tensor, out: Tensor) -> None:
         out.copy_(x)
 
-    def exchange(self, value: int) -> list[int]:
-        return [value] * self.world_size
+    def exchange(self, values: Sequence[int]) -> list[list[int]]:
+        return [list(values)] * self.world_size
 
     def close(self) -> None:
         pass
 
 
 class ProcessGroup(Group):
-    """A process for each rank. Host values always travel over gloo, so they never wait behind GPU work."""
+    """A process for each rank. Host values travel in shared memory, so they never wait behind GPU work."""
 
     def __init__(self, init_method: str, rank: int, world_size: int, device: torch.device, nccl: bool) -> None:
         self.rank, self.world_size, self.device = rank, world_size, device
@@ -143,6 +144,7 @@ class ProcessGroup(Group):
         self.peer_link: PeerLink | None = None
         self.peer_failure: str | None = None  # why `use_peer_memory` left the group without a link
         dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size, timeout=_TIMEOUT)
+        self._board = Board(rank, world_size, device.type == "cuda", _TIMEOUT.total_seconds())
         self._tensors = dist.group.WORLD
         if nccl:
             self.use_nccl()
@@ -208,10 +210,8 @@ class ProcessGroup(Group):
     def _all_gather(self, x: Tensor, out: Tensor) -> None:
         dist.all_gather_into_tensor(out.view(-1), x.view(-1), group=self._tensors)
 
-    def exchange(self, value: int) -> list[int]:
-        values = torch.empty(self.world_size, dtype=torch.int64)
-        dist.all_gather_into_tensor(values, torch.tensor([value], dtype=torch.int64))
-        return values.tolist()
+    def exchange(self, values: Sequence[int]) -> list[list[int]]:
+        return self._board.exchange(values)
 
     def close(self) -> None:
         if self.peer_link is not None:

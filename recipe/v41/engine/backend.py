@@ -18,7 +18,7 @@ from v41.settings.switches import Switches
 logger = logging.getLogger(__name__)
 
 
-def choose_ops(geometry: Geometry, group: Group, switches: Switches) -> Ops:
+def choose_ops(geometry: Geometry, group: Group, switches: Switches, launcher: DriverLauncher | None = None) -> Ops:
     """On a GPU it also connects the group, whose buffers must exist before the weights fill the card."""
     device = group.device
     if device.type != "cuda":
@@ -26,7 +26,7 @@ def choose_ops(geometry: Geometry, group: Group, switches: Switches) -> Ops:
             logger.info("Backend: reference (plain torch on the CPU)")
         return ReferenceOps(geometry, device)
 
-    launcher = DriverLauncher(device)
+    launcher = launcher or DriverLauncher(device)
     if group.rank == 0:
         logger.info("Backend: cuda (v41k for %s on %s)", launcher.build.target, torch.cuda.get_device_name(device))
     if switches.peer_comm:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from v41.checkpoint.drafter.files import DrafterFiles
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.progress import loading_bar
 from v41.checkpoint.reader import RankReader
-from v41.checkpoint.slices import rank_slices, share
+from v41.checkpoint.slices import share
 from v41.comm.group import Group
 from v41.engine.allowances import MARGIN_BYTES
 from v41.engine.backend import choose_ops, lane_launcher
@@ -38,6 +37,7 @@ from v41.model.step import skipping_pass, whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.interface import Ops
 from v41.ops.operands import DECODE_ROWS
+from v41.ops.toolchain.driver import DriverLauncher
 from v41.settings.machine import MIB
 from v41.settings.switches import Switches
 
@@ -108,19 +108,20 @@ class Engine:
         *,
         pool: Path | None = None,
         drafter: DrafterFiles | None = None,
+        launcher: DriverLauncher | None = None,
         progress: Callable[[int, int], None] | None = None,
     ) -> "Engine":
         """An engine with the checkpoint's weights, on the backend that suits the group's device.
 
-        `progress` is told the bytes read so far, and the total.
+        A `launcher` spares loading the kernels again. `progress` is told the bytes read so far, and the total.
         """
-        ops = choose_ops(checkpoint.geometry, group, switches)
-        slices = rank_slices(checkpoint, group.rank, group.world_size, switches.down_rows)
+        ops = choose_ops(checkpoint.geometry, group, switches, launcher)
+        reader = RankReader(checkpoint, group.rank, group.world_size, down_rows=switches.down_rows)
         make_drafter = (
             None if drafter is None else partial(load_drafter, drafter, switches=switches, device=group.device)
         )
-        done, total = 0, sum(part.nbytes for part in slices.values())
-        with loading_bar(total, "Loading weights", group.rank == 0) as advance_bar:
+        done, total = 0, reader.total_bytes
+        with reader, loading_bar(total, "Loading weights", group.rank == 0) as advance_bar:
 
             def advance(nbytes: int) -> None:
                 nonlocal done
@@ -129,8 +130,8 @@ class Engine:
                 if progress is not None:
                     progress(done, total)
 
-            with RankReader(checkpoint, group.rank, group.world_size, advance, switches.down_rows) as reader:
-                return cls(checkpoint, reader, group, ops, plan, switches, profile, pool, make_drafter)
+            reader.on_bytes = advance
+            return cls(checkpoint, reader, group, ops, plan, switches, profile, pool, make_drafter)
 
     def warm_up(self) -> None:
         """Runs a prefill and each size of decode step, and captures the latter. Replaces the sequence."""
@@ -164,7 +165,8 @@ class Engine:
         `logits_from` decides what the decoder may skip, so it must be the same for all chunks of a prompt.
         """
         self._clock.interrupt()
-        span, count = self._write_inputs(tokens, start, stop, decoding=False), stop - start
+        span, count = Span(SLOT, self._begin_pass(start, stop, decoding=False)), stop - start
+        self._inputs.write(tokens, span, self._engram.read(tokens, start, stop))
         if stop < len(tokens):
             self._engram.prefetch(tokens, stop, min(stop + self.plan.chunk, len(tokens)))
         if 0 < self._switches.empty_cache_tokens <= count and self.device.type == "cuda":
@@ -176,8 +178,8 @@ class Engine:
             tails = whole_pass(self._geometry, count)
         layer_tokens = [tail.full for tail in tails]
         self._token_layers += sum(layer_tokens)
-        step = self._inputs.step(count, stop, span, tails, outputs=len(range(max(start, logits_from), stop)))
-        step = replace(step, replayed=len(range(start, min(stop, resumed.rows))))
+        outputs, replayed = range(max(start, logits_from), stop), range(start, min(stop, resumed.rows))
+        step = self._inputs.step(count, stop, span, tails, len(outputs), len(replayed))
         ends_prompt_of = stop - resumed.start if stop == len(tokens) else None
         nbytes = self._footprint.workspace_for(count) + self.model.kv.global_rows.borrowed_bytes(stop)
         with self.experts.prefill(nbytes, layer_tokens, ends_prompt_of) as memory:
@@ -202,15 +204,21 @@ class Engine:
     @contextmanager
     def round(self, tokens: Sequence[int], start: int) -> Iterator[None]:
         """Around one run of `rounds` on `tokens` from `start` on, which has finished on the device when this ends."""
-        count = len(tokens) - start
-        self._write_inputs(tokens, start, len(tokens), decoding=True)
-        self._token_layers += count * self._geometry.layers
-        with self.experts.round(count, self._geometry.experts_per_token):
-            self._clock.start(range(start, len(tokens)))
+        positions = self._begin_pass(start, len(tokens), decoding=True)
+        self._inputs.post(tokens, positions, self._engram.read(tokens, start, len(tokens)))
+        self._token_layers += len(positions) * self._geometry.layers
+        with self.experts.round(len(positions), self._geometry.experts_per_token):
+            self._clock.start(positions)
             yield
-        self._clock.stop()
+            if self.device.type == "cuda":
+                torch.cuda.current_stream(self.device).synchronize()
+            self._clock.stop()
         self.model.group.check()
-        self._sequence.settle()
+        self._sequence.check()
+
+    def expect_round(self, tokens: Sequence[int], start: int) -> None:
+        """Starts on the Engram rows of the round that is likely to come next. Any other pass may come instead."""
+        self._engram.prefetch(tokens, start, len(tokens))
 
     def map_pages(self, pages: Sequence[int]) -> None:
         """The pool's page for each PAGE_TOKENS positions, as far as passes will reach. At first, 0, 1, 2 and so on."""
@@ -225,25 +233,31 @@ class Engine:
         """Of the positions below `length`: all that are kept, or after a round up to DECODE_ROWS fewer."""
         self._sequence.save_snapshot(length, pages)
 
+    @property
+    def expert_misses(self) -> int:
+        """A running total, which costs less than all `counters`."""
+        return self.experts.placement.counters()["misses"]
+
     def counters(self) -> dict[str, float]:
-        """Running totals, without the warm-up."""
+        """Running totals, without the warm-up. It does not wait for the device."""
         totals: dict[str, float] = {"token_layers": self._token_layers}
-        for part in (self.experts, self.experts.transfers, self._engram, self.model.kv.global_rows, self._clock):
+        for part in (self.experts, self.experts.transfers, self._engram, self._clock):
             totals |= part.counters()
+        totals |= self.model.kv.global_rows.counters(*self.rounds.record.lookups())
         return {name: total - self._warm_up_counts.get(name, 0) for name, total in totals.items()}
 
     def close(self) -> None:
+        self.experts.close()  # it waits for the device
         self.rounds.close()
-        self.experts.close()
+        self._inputs.close()
         self._sequence.close()
         self._embedding.close()
         self._engram.close()
 
-    def _write_inputs(self, tokens: Sequence[int], start: int, stop: int, decoding: bool) -> Span:
+    def _begin_pass(self, start: int, stop: int, decoding: bool) -> range:
         limit, context = DECODE_ROWS if decoding else self.plan.chunk, self.plan.max_model_len
         if not 0 < stop - start <= limit or stop > context:
             raise ValueError(f"positions {start} to {stop} are not 1 to {limit} tokens within a context of {context}")
-        span = Span(SLOT, range(start, stop))
-        self._sequence.begin_pass(span.positions, decoding)
-        self._inputs.write(tokens, span, self._engram.read(tokens, start, stop))
-        return span
+        positions = range(start, stop)
+        self._sequence.begin_pass(positions, decoding)
+        return positions

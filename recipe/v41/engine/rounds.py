@@ -2,17 +2,22 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from v41.engine.inputs import StepInputs
 from v41.engine.sampling.inputs import SamplingInputs
 from v41.engine.speculation.speculator import Speculator
-from v41.model.drafter import Drafter
+from v41.memory.pinned_words import PinnedWords
+from v41.memory.transfers import Copy
+from v41.model.drafter import Drafter, Drafts
 from v41.model.step import whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.operands import DECODE_ROWS
 from v41.ops.sampling import MOST_DRAFTS
+
+_LOOKUP_WORDS = 4  # two int64
 
 
 @dataclass(frozen=True)
@@ -22,10 +27,48 @@ class Outcome:
     confidences: list[float]
 
 
-class Rounds:
-    """The device's side of a round. The engine writes its inputs, and has the expert store ready around it.
+class Record:
+    """What a round leaves in host memory. `outcome` and `lookups` are for when the device has finished."""
 
-    Nothing is rolled back: all state is addressed by position, so the next round writes over the rejected rows.
+    def __init__(self, drafts: int, device: torch.device) -> None:
+        sizes = [_LOOKUP_WORDS, 1, DECODE_ROWS, drafts, drafts]
+        self._words = PinnedWords(sum(sizes), device)
+        self._targets = self._words.tensor.split(sizes)
+        lookups, self._accepted, self._choices, self._drafts, confidences, _ = np.split(
+            self._words.array, np.cumsum(sizes)
+        )
+        self._lookups, self._confidences = lookups.view(np.int64), confidences.view(np.float32)
+
+    def copies(self, lookups: Tensor, accepted: Tensor, choices: Tensor, block: Drafts | None) -> list[Copy]:
+        to_lookups, to_accepted, to_choices, to_drafts, to_confidences = self._targets
+        copies = [
+            (to_lookups.view(torch.int64), lookups),
+            (to_accepted, accepted),
+            (to_choices[: len(choices)], choices),
+        ]
+        if block is not None:
+            count = len(to_drafts)
+            copies += (to_drafts, block.tokens[:count]), (to_confidences.view(torch.float32), block.confidence[:count])
+        return copies
+
+    def outcome(self) -> Outcome:
+        tokens = self._choices[: self._accepted[0] + 1]
+        return Outcome(tokens.tolist(), self._drafts.tolist(), self._confidences.tolist())
+
+    def lookups(self) -> list[int]:
+        """The values of `GlobalRows.lookups`."""
+        return list(self._lookups.tolist())
+
+    def close(self) -> None:
+        self._words.close()
+
+
+class Rounds:
+    """The device's side of a round. The engine posts its inputs, and has the expert store ready around it.
+
+    The first launch fetches all inputs from host memory and the last writes the record there, so the host only launches
+    the graph and waits. Nothing is rolled back: all state is addressed by position, so the next round writes over the
+    rejected rows.
     """
 
     def __init__(
@@ -46,14 +89,12 @@ class Rounds:
         self._memory = memory
         self._max_model_len = max_model_len
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        drafts = 0 if drafter is None else min(drafter.block, MOST_DRAFTS)
-        self._record_parts = [1, DECODE_ROWS, drafts, drafts]  # accepted, choices, drafts, confidences
-        self._record = torch.zeros(sum(self._record_parts), dtype=torch.int32, device=memory.device)
+        self.record = Record(0 if drafter is None else min(drafter.block, MOST_DRAFTS), memory.device)
 
     @property
     def nbytes(self) -> int:
         """What it holds on the device, beside its workspace."""
-        return self.sampling.nbytes + self._record.nbytes
+        return self.sampling.nbytes
 
     def run(self, count: int) -> Tensor:
         """The logits of the `count` rows."""
@@ -62,11 +103,6 @@ class Rounds:
         graph, logits = self._graphs[count]
         graph.replay()
         return logits
-
-    def outcome(self) -> Outcome:
-        """Of the last run, in one transfer."""
-        accepted, choices, drafts, confidences = self._record.cpu().split(self._record_parts)
-        return Outcome(choices.tolist()[: int(accepted) + 1], drafts.tolist(), confidences.view(torch.float32).tolist())
 
     def capture(self, count: int) -> None:
         graph = torch.cuda.CUDAGraph()
@@ -77,21 +113,24 @@ class Rounds:
     def device_pass(self, count: int) -> Tensor:
         model, drafter, ops, preferences = self._model, self._drafter, self._model.ops, self.sampling.preferences
         step = self._inputs.step(count, self._max_model_len, None, whole_pass(ops.geometry, count), count)
-        accepted, choices, drafts, confidences = self._record.split(self._record_parts)
         ops.workspace.begin_pass(self._memory)
+        self._copy(self._inputs.fetches(count) + self.sampling.fetches(count))
         with model.group.decoding():
             taps = None if drafter is None else drafter.taps(count)
             logits = model.logits(model.forward(step, taps))
             chosen = ops.sample(logits, step.rows.positions, preferences, self.sampling.constraints[:count])
             verdict = ops.accept_drafts(chosen, step.tokens, step.rows.positions)
-            accepted.copy_(verdict.accepted)
-            choices[:count].copy_(chosen)
+            block = None
             if drafter is not None and taps is not None:
                 drafter.remember(taps, step.rows)
                 block = drafter.draft(verdict.anchor, verdict.position, step.rows.slots[:1], preferences.draws)
-                drafts.copy_(block.tokens[: len(drafts)])
-                confidences.view(torch.float32).copy_(block.confidence[: len(drafts)])
+        self._copy(self.record.copies(model.kv.global_rows.lookups, verdict.accepted, chosen, block))
         return logits
 
     def close(self) -> None:
         self._graphs.clear()  # NCCL cannot shut down while a graph holds its work
+        self.sampling.close()
+        self.record.close()
+
+    def _copy(self, copies: list[Copy]) -> None:
+        self._model.ops.copy_parts([target for target, _ in copies], [source for _, source in copies])

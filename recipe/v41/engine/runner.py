@@ -5,8 +5,8 @@ all ranks have found the same. Rank 0 alone scores, and chooses the next drafts.
 """
 
 import secrets
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -82,13 +82,18 @@ class Runner:
             return StepResult()
         drafts, self._drafts = self._drafts, None
         self._sampler.prepare(drafts, grammar_masks)
-        logits, outcome = self._run_round(drafts)
-        tokens = outcome.tokens
-        if tokens[0] < 0:
+        with self._round_of(drafts) as start:
+            logits = self._engine.decode(self.tokens, start)
+        outcome = self._engine.rounds.record.outcome()
+        tokens, failed = outcome.tokens, outcome.tokens[0] < 0
+        drafts = self._agree(tokens, [] if failed else self._next_drafts(len(logits), outcome))
+        if failed:
             return StepResult(failure=self._sampler.failure(tokens[0]) if self._group.rank == 0 else None)
         self.tokens += tokens
+        with self._round_of(drafts) as start:
+            self._engine.expect_round(self.tokens, start)
         self._sampler.record(tokens)
-        return self._report(logits, outcome) if self._group.rank == 0 else StepResult(tokens)
+        return self._report(logits, tokens, drafts) if self._group.rank == 0 else StepResult(tokens)
 
     def _prefill(self, start: int, stop: int) -> None:
         logits_from = len(self._prefilled) if self._request.prompt_logprobs is None else 0
@@ -102,24 +107,34 @@ class Runner:
             if self._group.rank == 0:
                 self._prompt_scores.append(compute_logprobs(logits, actual, self._request.prompt_logprobs))
 
-    def _run_round(self, drafts: list[int]) -> tuple[Tensor, Outcome]:
+    @contextmanager
+    def _round_of(self, drafts: list[int]) -> Iterator[int]:
+        """Meanwhile `tokens` ends with `drafts`. Yields the anchor's position."""
         length = len(self.tokens)
         self.tokens += drafts  # in place, as a copy would cost as much as the context is long
         try:
-            logits = self._engine.decode(self.tokens, length - 1)
+            yield length - 1
         finally:
             del self.tokens[length:]
-        outcome = self._engine.rounds.outcome()
-        digests = self._group.exchange(zlib.crc32(repr(outcome.tokens).encode()))
-        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-            raise FaultError(
-                f"ranks 0 and {others[0]} chose different tokens for position {length} from what should be the same "
-                "logits; check the cards and their links with `v41 selftest`"
-            )
-        return logits, outcome
 
-    def _report(self, logits: Tensor, outcome: Outcome) -> StepResult:
-        tokens = outcome.tokens
+    def _next_drafts(self, rows: int, outcome: Outcome) -> list[int]:
+        if self._speculator is None:
+            return []
+        self._speculator.observe(rows, outcome.tokens, self._engine.expert_misses)
+        return self._speculator.propose(outcome.drafts, outcome.confidences)
+
+    def _agree(self, tokens: list[int], drafts: list[int]) -> list[int]:
+        """Rank 0's `drafts`, once every rank has shown the same `tokens`."""
+        shown = self._group.exchange([len(tokens), *tokens, *drafts])
+        chosen = [values[1 : 1 + values[0]] for values in shown]
+        if others := [rank for rank, own in enumerate(chosen) if own != chosen[0]]:
+            raise FaultError(
+                f"ranks 0 and {others[0]} chose different tokens for position {len(self.tokens)} from what should be "
+                "the same logits; check the cards and their links with `v41 selftest`"
+            )
+        return shown[0][1 + len(tokens) :]
+
+    def _report(self, logits: Tensor, tokens: list[int], drafts: list[int]) -> StepResult:
         prompt_logprobs = Logprobs.join(self._prompt_scores) if self._prompt_scores else None
         self._prompt_scores = []
         if prompt_logprobs is not None and not prompt_logprobs.values.isfinite().all():
@@ -129,8 +144,4 @@ class Runner:
             # Row by row, or the order of a sum would depend on how many drafts were accepted.
             rows = zip(logits.split(1), tokens, strict=False)
             logprobs = Logprobs.join([compute_logprobs(row, [token], options) for row, token in rows])
-        drafts = []
-        if self._speculator is not None:
-            self._speculator.observe(len(logits), tokens, self._engine.counters()["expert_misses"])
-            drafts = self._speculator.propose(outcome.drafts, outcome.confidences)
         return StepResult(tokens, logprobs, prompt_logprobs, drafts=drafts)

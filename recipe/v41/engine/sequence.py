@@ -94,6 +94,10 @@ class SequenceState:
         """Waits until the pool has the rows of all passes so far."""
         if self._buffers and self._group.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
+        self.check()
+
+    def check(self) -> None:
+        """For passes that have finished on the device."""
         self._rows.check()
 
     def close(self) -> None:

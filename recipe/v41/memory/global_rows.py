@@ -73,7 +73,7 @@ class GlobalRows:
         self.arena = torch.zeros(arena_bytes, dtype=torch.uint8, device=device)
         self.strips = torch.tensor(strips, dtype=torch.int64, device=device).view(-1, len(Strip._fields))
         self._pages = torch.arange(self.sequence_pages, dtype=torch.int32, device=device)[None]
-        self._lookups = torch.zeros(2, dtype=torch.int64, device=device)
+        self.lookups = torch.zeros(2, dtype=torch.int64, device=device)  # as `RowCache.lookups`
         self.sources = {
             layer: self._source(2 * index, strips[2 * index], strips[2 * index + 1], geometry.head_dim, wide)
             for index, layer in enumerate(geometry.kv_source_layers)
@@ -137,8 +137,8 @@ class GlobalRows:
         if self.pool is not None and self.pool.strayed.item():
             raise FaultError("a pass reached KV rows for which the host pool has no page")
 
-    def counters(self) -> dict[str, float]:
-        picks, misses = self._lookups.tolist() if self.spills else (0, 0)
+    def counters(self, picks: int, misses: int) -> dict[str, float]:
+        """Given the values of `lookups`, which a round's record brings to the host."""
         return {
             "kv_hits": picks - misses,
             "kv_misses": misses,
@@ -161,7 +161,7 @@ class GlobalRows:
         if self.spills:
             lines = self.hot_positions // latents.ratio
             rows = torch.zeros((lines, latents.row_bytes), dtype=torch.uint8, device=device)
-            older = RowCache(rows, torch.full((lines,), -1, dtype=torch.int32, device=device), self._lookups)
+            older = RowCache(rows, torch.full((lines,), -1, dtype=torch.int32, device=device), self.lookups)
         in_order = latents._replace(offset=0, capacity=self.sequence_pages * PAGE_TOKENS // latents.ratio)
         return Source(
             ratio=latents.ratio,

@@ -17,6 +17,7 @@ from v41.ops.toolchain.host import host_library
 SECTOR_SIZES = (512, 1024, 2048, 4096)
 
 _BUFFERED = 0  # in place of a sector size
+_MOST_HEAP_BYTES = 64 << 10  # a round's rows, for which mapping would cost more than finding them
 _INDEX_BYTES_PER_ROW = 16  # the native tables that find a gather's repeats and misses
 _KERNEL_BYTES_PER_READ = 2048  # generous, for a request and its completion
 
@@ -60,8 +61,9 @@ class RowFile:
     def gather(self, offsets: NDArray[np.int64]) -> NDArray[np.uint8]:
         """The rows that start at these places in the file, [*offsets.shape, row bytes]. One call at a time."""
         offsets = np.ascontiguousarray(offsets, dtype=np.int64)
+        nbytes = offsets.size * self._row_bytes
         # Mapped, as malloc would keep a freed chunk's rows in each thread's heap, beyond what the plan allows.
-        memory = mmap.mmap(-1, max(offsets.size * self._row_bytes, 1), flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) if nbytes > _MOST_HEAP_BYTES else None
         rows: NDArray[np.uint8] = np.ndarray((*offsets.shape, self._row_bytes), dtype=np.uint8, buffer=memory)
         if failure := _library().engram_gather(
             self._open_handle(), offsets.ctypes.data, offsets.size, rows.ctypes.data, self.counts

@@ -47,11 +47,11 @@ class ResidentExperts:
 def load_drafter(files: DrafterFiles, target: Transformer, switches: Switches, device: torch.device) -> Drafter:
     """It shares the target's backend, workspace and group. On the meta device nothing is read."""
     group = target.group
-    total = DrafterReader(files, group.rank, group.world_size, down_rows=switches.down_rows).total_bytes
     with (
-        loading_bar(total, "Loading the drafter", group.rank == 0 and device.type != "meta") as advance,
-        DrafterReader(files, group.rank, group.world_size, advance, switches.down_rows) as reader,
+        DrafterReader(files, group.rank, group.world_size, down_rows=switches.down_rows) as reader,
+        loading_bar(reader.total_bytes, "Loading the drafter", group.rank == 0 and device.type != "meta") as advance,
     ):
+        reader.on_bytes = advance
         return drafter_from(reader, files.geometry, target, switches, device)
 
 

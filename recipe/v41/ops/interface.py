@@ -8,7 +8,7 @@ packed bytes], which changes no bit of any result.
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -44,6 +44,10 @@ class Ops(SamplingOps, DraftingOps):
         other = copy.copy(self)
         other.geometry = geometry
         return other
+
+    @abstractmethod
+    def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        """One to five contiguous parts, each of whole 32-bit words. Either side may be pinned host memory."""
 
     # Matrices
 

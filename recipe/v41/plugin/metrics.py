@@ -46,5 +46,6 @@ class Metrics:
 
     def publish(self, totals: Mapping[str, float]) -> None:
         for name, counter in self._counters.items():
-            counter.inc(totals[name] - self._published[name])
+            if gain := totals[name] - self._published[name]:
+                counter.inc(gain)
         self._published = dict(totals)

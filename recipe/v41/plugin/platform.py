@@ -36,6 +36,8 @@ class V41Platform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         vllm_config.parallel_config.worker_cls = "v41.plugin.worker.Worker"
+        if vllm_config.parallel_config.world_size > 1:
+            vllm_config.parallel_config.distributed_executor_backend = "v41.plugin.executor.Executor"
         vllm_config.parallel_config.numa_bind = False  # it would ask us about GPUs; the worker binds itself
         vllm_config.scheduler_config.scheduler_cls = "v41.plugin.scheduler.Scheduler"
         vllm_config.cache_config.enable_prefix_caching = False

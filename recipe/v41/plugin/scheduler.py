@@ -5,10 +5,10 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 from vllm.v1.engine import EngineCoreOutputs
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from v41.engine.prefix.cache import Lookup, Prompt
@@ -83,6 +83,11 @@ class Scheduler(VllmScheduler):
                 attach_orders(output, self._cache.before_step(self._stop, self._following()))
         return output
 
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
+        """vLLM calls this once the workers have the step, so they need not wait for the status file."""
+        self._board.refresh()
+        return super().get_grammar_bitmask(scheduler_output)
+
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
@@ -93,6 +98,8 @@ class Scheduler(VllmScheduler):
             self._cache.after_step()
             self._board.cache_changed(self._cache.usage())
         outputs = super().update_from_output(scheduler_output, model_runner_output)
+        if isinstance(model_runner_output, StepOutput):
+            self.update_draft_token_ids(DraftTokenIds(model_runner_output.req_ids, [model_runner_output.drafts]))
         self._notice_end()
         return outputs
 

@@ -66,7 +66,12 @@ class StatusBoard:
         record.expert_hits += hits - self._expert_hits
         record.expert_misses += misses - self._expert_misses
         self._expert_hits, self._expert_misses = hits, misses
-        if not record.rounds or now >= self._next_refresh:
+        if not record.rounds:
+            self._publish()
+
+    def refresh(self) -> None:
+        """Shows a reply's progress, at intervals."""
+        if time.monotonic() >= self._next_refresh:
             self._publish()
 
     def ended(self, end: str, reply_tokens: int) -> None:

@@ -11,27 +11,33 @@ from v41.engine.runner import StepResult
 from v41.engine.sampling.failures import BrokenLogitsError, NoTokenAllowedError
 
 _ORDERS = "v41_orders"
+_NO_ORDERS = Orders()
+_FOR_THE_STATUS = ("expert_hits", "expert_misses")
 
 
 @dataclass
 class StepOutput(ModelRunnerOutput):
     failures: dict[str, RequestError] = field(default_factory=dict)  # by request id
+    drafts: list[int] = field(default_factory=list)  # for the next step
     sound: bool = True  # no NaN was seen
-    counters: dict[str, float] = field(default_factory=dict)  # rank 0's running totals
+    counters: dict[str, float] = field(default_factory=dict)  # those of rank 0's running totals that the status shows
 
 
 def attach_orders(step: SchedulerOutput, orders: Orders) -> None:
-    setattr(step, _ORDERS, orders)
+    if orders != _NO_ORDERS:
+        setattr(step, _ORDERS, orders)
 
 
 def orders_of(step: SchedulerOutput) -> Orders:
-    return getattr(step, _ORDERS, Orders())
+    return getattr(step, _ORDERS, _NO_ORDERS)
 
 
-def step_output(request_id: str, result: StepResult, counters: dict[str, float]) -> StepOutput:
+def step_output(request_id: str, result: StepResult, totals: dict[str, float]) -> StepOutput:
     sound = not isinstance(result.failure, BrokenLogitsError)
+    counters = {name: totals[name] for name in _FOR_THE_STATUS}
     # A copy: vLLM trims the list at a stop, and at TP 1 it is in the worker's own process.
     output = StepOutput(req_ids=[request_id], sampled_token_ids=[list(result.tokens)], sound=sound, counters=counters)
+    output.drafts = list(result.drafts)
     if scores := result.logprobs:
         output.logprobs = LogprobsLists(scores.tokens.numpy(), scores.values.numpy(), scores.ranks.numpy())
     if scores := result.prompt_logprobs:

@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 import torch
 from vllm import envs
 from vllm.tasks import SupportedTask
+from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from v41.checkpoint.drafter.files import open_drafter
@@ -52,7 +53,6 @@ class Worker(WorkerBase):
         self._timer = StepTimer(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, self._end_a_hang)
         self._resources = ExitStack()
         self._running: tuple[str, Runner] | None = None  # with its request's id
-        self._drafts: list[int] = []  # for its next step
         self._serving = False
         self._metrics = Metrics(self.rank)
         self._recorder: TraceRecorder | None = None
@@ -72,8 +72,7 @@ class Worker(WorkerBase):
             if self.rank == 0 and self._config.record_trace is not None:  # before loading, as it may be refused
                 recorder = TraceRecorder(self._config.record_trace, geometry)
                 self._recorder = self._resources.enter_context(closing(recorder))
-            if self._group.device.type == "cuda":
-                self._check_kernels()
+            launcher = self._checked_launcher() if self._group.device.type == "cuda" else None
             path = profile_path(self._config.state_dir, geometry)
             profile = read_profile(path, geometry, quiet=self.rank != 0)
             switches, draft = Switches.from_envs(envs), self._config.draft
@@ -85,6 +84,7 @@ class Worker(WorkerBase):
                 profile,
                 pool=self._config.pool,
                 drafter=None if draft is None else open_drafter(draft, geometry, self._checkpoint.vocabulary),
+                launcher=launcher,
                 progress=LoadingReporter(StatusFile(self._folder.status)) if self.rank == 0 else None,
             )
             self._resources.callback(self._engine.close)
@@ -96,11 +96,12 @@ class Worker(WorkerBase):
         with self._failures_end_the_server():
             self._engine.warm_up()
             self._engine.experts.recorder = self._recorder  # only now, so that a trace has no warm-up in it
+        freeze_gc_heap()  # or a full collection would stop a reply for a tenth of a second
         self._serving = True
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        """None asks vLLM to call `sample_tokens`."""
+        """None asks vLLM to call `sample_tokens`. That costs a round trip, which only a grammar's masks need."""
         with self._failures_end_the_server():
             orders_of(scheduler_output).carry_out(self._engine)
             if self._running is not None and self._running[0] in scheduler_output.finished_req_ids:
@@ -121,22 +122,14 @@ class Worker(WorkerBase):
             assert self._running is not None
             request_id, runner = self._running
             runner.forward(start, start + count, scheduler_output.scheduled_spec_decode_tokens.get(request_id, ()))
-            return None
+            return None if scheduler_output.has_structured_output_requests else self._sample(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
         with self._failures_end_the_server():
-            assert self._running is not None
-            request_id, runner = self._running
-            result = runner.sample(None if grammar_output is None else torch.tensor(grammar_output.grammar_bitmask))
-            self._drafts = list(result.drafts)
-            counters = self._engine.counters()
-            self._metrics.publish(counters)
-            if result.failure is not None:
-                _log.warning("Request %s failed. %s", request_id, result.failure)
-            return step_output(request_id, result, counters)
+            return self._sample(None if grammar_output is None else torch.tensor(grammar_output.grammar_bitmask))
 
-    def take_draft_token_ids(self) -> DraftTokenIds | None:
-        return None if self._running is None else DraftTokenIds([self._running[0]], [self._drafts])
+    def take_draft_token_ids(self) -> None:
+        """The drafts travel with the step's result."""
 
     def probe_forward(self) -> str | None:
         """Backs /health_generate. None is healthy."""
@@ -174,10 +167,22 @@ class Worker(WorkerBase):
         if self._group.device.type == "cuda":
             torch.cuda.synchronize(self._group.device)
 
-    def _check_kernels(self) -> None:
-        report = check_kernels(DriverLauncher(self._group.device))
+    def _sample(self, grammar_masks: torch.Tensor | None) -> ModelRunnerOutput:
+        assert self._running is not None
+        request_id, runner = self._running
+        result = runner.sample(grammar_masks)
+        counters = self._engine.counters()
+        self._metrics.publish(counters)
+        if result.failure is not None:
+            _log.warning("Request %s failed. %s", request_id, result.failure)
+        return step_output(request_id, result, counters)
+
+    def _checked_launcher(self) -> DriverLauncher:
+        launcher = DriverLauncher(self._group.device)
+        report = check_kernels(launcher)
         if self.rank == 0:
             _log.info("%d kernel checks passed on %s in %.1f s", report.passed, report.card, report.seconds)
+        return launcher
 
     def _runner_for(self, new: NewRequestData) -> Runner:
         params, prompt = new.sampling_params, new.prompt_token_ids

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from v41.engine.sampling.options import SamplingOptions
+from v41.memory.pinned_words import PinnedWords
+from v41.memory.transfers import Copy
 from v41.ops.operands import DECODE_ROWS, Draws
 from v41.ops.sampling import MOST_DRAFTS, PROMPT_USE, REPLY_USE, Constraints, Preferences, mask_words
 
@@ -19,7 +21,7 @@ _LEAST_TOP_P = torch.finfo(torch.float32).tiny
 
 
 class SamplingInputs:
-    """They hold one request, and choose greedily until the first."""
+    """They hold one request, and choose greedily until the first. Constraints are posted, for a round to fetch."""
 
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self.vocab_size = vocab_size
@@ -38,7 +40,10 @@ class SamplingInputs:
             masks=torch.full((DECODE_ROWS, mask_words(vocab_size)), ALL_ALLOWED, dtype=torch.int32, device=device),
             drafts=torch.full((DECODE_ROWS, MOST_DRAFTS), -1, dtype=torch.int32, device=device),
         )
-        self._masked = False
+        self._posted_masks = PinnedWords(self.constraints.masks.numel(), device)
+        self._posted_drafts = PinnedWords(self.constraints.drafts.numel(), device)
+        self._posted_drafts.array.fill(-1)
+        self._masked = True
         self.write_options(SamplingOptions(temperature=0), seed=0)
 
     @property
@@ -58,15 +63,25 @@ class SamplingInputs:
         if bias := options.logit_bias:
             values = torch.tensor(list(bias.values()), dtype=torch.float32, device=preferences.bias.device)
             preferences.bias[self._ids(list(bias))] = values
-        self.write_masks(None)
+        self.post_masks(None)
 
-    def write_masks(self, masks: np.ndarray | None) -> None:
+    def post_masks(self, masks: np.ndarray | None) -> None:
         """For the first rows. None allows everything, and costs nothing if that was so before."""
         if masks is not None:
-            self.constraints.masks[: len(masks)].copy_(torch.from_numpy(masks))
+            self._posted_masks.array[: masks.size] = masks.ravel()
         elif self._masked:
-            self.constraints.masks.fill_(ALL_ALLOWED)
+            self._posted_masks.array.fill(ALL_ALLOWED)
         self._masked = masks is not None
+
+    def fetches(self, rows: int) -> list[Copy]:
+        """The copies that bring in what was posted for the first `rows`."""
+        constraints = self.constraints[:rows]
+        pairs = (constraints.masks, self._posted_masks), (constraints.drafts, self._posted_drafts)
+        return [(target, posted.tensor[: target.numel()].view(target.shape)) for target, posted in pairs]
+
+    def close(self) -> None:
+        self._posted_masks.close()
+        self._posted_drafts.close()
 
     # These three matter only to a request with a penalty.
 
@@ -77,9 +92,9 @@ class SamplingInputs:
         ids = self._ids(tokens)
         self.preferences.uses.index_add_(0, ids, torch.full_like(ids, REPLY_USE, dtype=torch.int32))
 
-    def write_drafts(self, drafts: Sequence[int]) -> None:
+    def post_drafts(self, drafts: Sequence[int]) -> None:
         rows = [[*drafts[:row], *[-1] * (MOST_DRAFTS - row)] for row in range(len(drafts) + 1)]
-        self.constraints.drafts[: len(rows)].copy_(torch.tensor(rows, dtype=torch.int32))
+        self._posted_drafts.array.reshape(-1, MOST_DRAFTS)[: len(rows)] = rows
 
     def _ids(self, tokens: Sequence[int]) -> Tensor:
         return torch.tensor(tokens, dtype=torch.int64, device=self._numbers.device)

@@ -38,11 +38,11 @@ class Sampler:
             raise ValueError(f"a round of {rows} rows got {len(grammar)} grammar masks")
         masks = [self._mask_after(drafts[:row], grammar[row]) for row in range(rows)]
         if all(mask is None for mask in masks):
-            self._inputs.write_masks(None)
+            self._inputs.post_masks(None)
         else:
-            self._inputs.write_masks(np.stack([self._everything() if mask is None else mask for mask in masks]))
+            self._inputs.post_masks(np.stack([self._everything() if mask is None else mask for mask in masks]))
         if self._penalised:
-            self._inputs.write_drafts(drafts)
+            self._inputs.post_drafts(drafts)
 
     def record(self, tokens: Sequence[int]) -> None:
         """Adds `tokens` to the reply."""

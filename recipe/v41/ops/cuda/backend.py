@@ -3,6 +3,7 @@
 from v41.checkpoint.geometry import Geometry
 from v41.errors import InputError
 from v41.ops.cuda.attention import AttentionOps
+from v41.ops.cuda.copying import CopyingOps
 from v41.ops.cuda.drafting import CudaDraftingOps
 from v41.ops.cuda.indexer import IndexerOps
 from v41.ops.cuda.moe import MoeOps
@@ -15,7 +16,16 @@ from v41.ops.toolchain.sources import kernel_table
 
 
 class CudaOps(
-    CudaSamplingOps, CudaDraftingOps, StreamOps, RowOps, IndexerOps, PagingOps, AttentionOps, RoutingOps, MoeOps
+    CudaSamplingOps,
+    CudaDraftingOps,
+    CopyingOps,
+    StreamOps,
+    RowOps,
+    IndexerOps,
+    PagingOps,
+    AttentionOps,
+    RoutingOps,
+    MoeOps,
 ):
     """Every op as v41k kernels. Nothing here waits for the GPU or allocates, so a pass can be captured."""
 

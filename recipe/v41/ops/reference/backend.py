@@ -1,7 +1,7 @@
 """Every op in plain torch, written to be read beside docs/model.md."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -43,6 +43,10 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         self.workspace = HeapWorkspace(device)
         self.wide = wide
         self._dequantized = DequantizedWeights(wide)
+
+    def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         return _product(x.to(self.wide), self._weight(weight))

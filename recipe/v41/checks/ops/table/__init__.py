@@ -14,7 +14,18 @@ cases token by token and through a captured graph, and checks that no other oper
 import re
 
 from v41.checks.ops.case import Case, Cost
-from v41.checks.ops.table import attention, drafting, experts, indexer, matrices, paging, rows, sampling, stream
+from v41.checks.ops.table import (
+    attention,
+    copying,
+    drafting,
+    experts,
+    indexer,
+    matrices,
+    paging,
+    rows,
+    sampling,
+    stream,
+)
 from v41.errors import InputError
 
 CASES: tuple[Case, ...] = (
@@ -27,6 +38,7 @@ CASES: tuple[Case, ...] = (
     *experts.CASES,
     *sampling.CASES,
     *drafting.CASES,
+    *copying.CASES,
 )
 QUICK_CASES = tuple(case for case in CASES if case.cost is Cost.QUICK)
 TIMED_CASES = tuple(case for case in CASES if case.timed)

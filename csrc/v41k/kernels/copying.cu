@@ -1,0 +1,23 @@
+// A round's small copies, several in one launch. Either side may be pinned host memory.
+//
+// A copy engine would make them queue behind the experts that move beside a round.
+#include "common.cuh"
+
+constexpr int THREADS = 256;
+constexpr int PARTS = 5;
+
+DEVICE void copy_word(void* target, const void* source, int words) {
+  const int word = blockIdx.x * THREADS + threadIdx.x;
+  if (word < words) static_cast<uint32_t*>(target)[word] = static_cast<const uint32_t*>(source)[word];
+}
+
+// The grid is (tiles of the longest part, parts). A thread has one word, so all reads of the host wait together.
+KERNEL(copy_parts, THREADS, 1)(void* target0, const void* source0, int words0, void* target1, const void* source1,
+                               int words1, void* target2, const void* source2, int words2, void* target3,
+                               const void* source3, int words3, void* target4, const void* source4, int words4) {
+  if (blockIdx.y == 0) copy_word(target0, source0, words0);
+  if (blockIdx.y == 1) copy_word(target1, source1, words1);
+  if (blockIdx.y == 2) copy_word(target2, source2, words2);
+  if (blockIdx.y == 3) copy_word(target3, source3, words3);
+  if (blockIdx.y == PARTS - 1) copy_word(target4, source4, words4);
+}

@@ -1,0 +1,76 @@
+"""Integers that the ranks show each other in shared memory: microseconds, where gloo's sockets take hundreds."""
+
+import mmap
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from v41.comm.agreement import AgreedFailure, on_all_ranks
+from v41.errors import FaultError
+from v41.memory.pages import shared_pool
+
+MOST_VALUES = 14
+
+_TURN, _COUNT, _VALUES = range(3)  # a notice's words
+_NOTICE_WORDS = _VALUES + MOST_VALUES  # two cache lines
+_SIDES = 2  # a rank can be one turn ahead of another, and no more
+_GPU_SPIN_SECONDS = 0.02  # ranks on GPUs arrive together; on a CPU the late one needs the core
+_NAP_SECONDS = 1e-4
+_LONGEST_NAP_SECONDS = 0.01
+_NAP_SHARE_OF_WAIT = 0.02
+
+
+class Board:
+    """Every rank constructs it together. A notice's turn is written last, and x86-64 keeps stores in order."""
+
+    def __init__(self, rank: int, world_size: int, on_gpus: bool, patience_seconds: float) -> None:
+        self._rank = rank
+        self._spin_seconds = _GPU_SPIN_SECONDS if on_gpus else 0
+        self._patience_seconds = patience_seconds
+        self._turn = 0
+        shape = (_SIDES, world_size, _NOTICE_WORDS)
+        self._sides = list(np.frombuffer(_shared(rank, np.zeros(shape, np.int64).nbytes), np.int64).reshape(shape))
+
+    def exchange(self, values: Sequence[int]) -> list[list[int]]:
+        if len(values) > MOST_VALUES:
+            raise ValueError(f"a rank can show {MOST_VALUES} values, not {len(values)}")
+        self._turn += 1
+        side = self._sides[self._turn % _SIDES]
+        side[self._rank, _COUNT : _VALUES + len(values)] = (len(values), *values)
+        side[self._rank, _TURN] = self._turn
+        self._wait_for_all(side[:, _TURN])
+        return [notice[_VALUES : _VALUES + notice[_COUNT]] for notice in side.tolist()]
+
+    def _wait_for_all(self, turns: np.ndarray) -> None:
+        began = time.monotonic()
+        while min(seen := turns.tolist()) < self._turn:
+            waited = time.monotonic() - began
+            if waited < self._spin_seconds:
+                os.sched_yield()
+            elif waited < self._patience_seconds:
+                time.sleep(min(max(_NAP_SHARE_OF_WAIT * waited, _NAP_SECONDS), _LONGEST_NAP_SECONDS))
+            else:
+                late = seen.index(min(seen))
+                raise FaultError(f"rank {self._rank} waited {self._patience_seconds:g} s for rank {late}")
+
+
+def _shared(rank: int, nbytes: int) -> mmap.mmap:
+    mappings = []
+
+    def open_mapping(path: Path) -> None:
+        with path.open("r+b") as file:
+            mappings.append(mmap.mmap(file.fileno(), nbytes))
+
+    try:
+        with ExitStack() as owner:
+            path, *_ = on_all_ranks(
+                "make shared memory", lambda: owner.enter_context(shared_pool(nbytes)) if rank == 0 else Path()
+            )
+            on_all_ranks("map rank 0's shared memory", lambda: open_mapping(path))
+    except AgreedFailure as failure:
+        raise FaultError(str(failure)) from None
+    return mappings[0]
