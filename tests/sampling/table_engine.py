@@ -51,6 +51,7 @@ class TableEngine:
     def __init__(self, table, drafter=None, group=None, backend=ReferenceOps, context=CONTEXT):
         self.table = table
         self.group = group or LoopbackGroup(CPU)
+        self.exchange = self.group.exchange
         self.calls = []
         self.expected = []
         ops = backend(replace(TINY, vocab_size=len(table)), CPU)

@@ -22,7 +22,7 @@ from v41.engine.chunks import run_chunk
 from v41.engine.footprint import LOGIT_ROWS
 from v41.engine.inputs import StepInputs
 from v41.engine.plan import Plan, engram_readers
-from v41.engine.round_clock import RoundClock
+from v41.engine.round_clock import GapPart, RoundClock
 from v41.engine.rounds import Rounds
 from v41.engine.sequence import SequenceState
 from v41.memory.engram import EngramReader
@@ -205,7 +205,10 @@ class Engine:
     def round(self, tokens: Sequence[int], start: int) -> Iterator[None]:
         """Around one run of `rounds` on `tokens` from `start` on, which has finished on the device when this ends."""
         positions = self._begin_pass(start, len(tokens), decoding=True)
-        self._inputs.post(tokens, positions, self._engram.read(tokens, start, len(tokens)))
+        self._clock.mark(GapPart.SCHEDULING)
+        engram_blocks = self._engram.read(tokens, start, len(tokens))
+        self._clock.mark(GapPart.ENGRAM)
+        self._inputs.post(tokens, positions, engram_blocks)
         self._token_layers += len(positions) * self._geometry.layers
         with self.experts.round(len(positions), self._geometry.experts_per_token):
             self._clock.start(positions)
@@ -215,6 +218,13 @@ class Engine:
             self._clock.stop()
         self.model.group.check()
         self._sequence.check()
+
+    def exchange(self, values: Sequence[int]) -> list[list[int]]:
+        """The group's, after a round."""
+        self._clock.mark()
+        shown = self.model.group.exchange(values)
+        self._clock.mark(GapPart.RANKS)
+        return shown
 
     def expect_round(self, tokens: Sequence[int], start: int) -> None:
         """Starts on the Engram rows of the round that is likely to come next. Any other pass may come instead."""

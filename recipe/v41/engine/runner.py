@@ -125,7 +125,7 @@ class Runner:
 
     def _agree(self, tokens: list[int], drafts: list[int]) -> list[int]:
         """Rank 0's `drafts`, once every rank has shown the same `tokens`."""
-        shown = self._group.exchange([len(tokens), *tokens, *drafts])
+        shown = self._engine.exchange([len(tokens), *tokens, *drafts])
         chosen = [values[1 : 1 + values[0]] for values in shown]
         if others := [rank for rank, own in enumerate(chosen) if own != chosen[0]]:
             raise FaultError(

@@ -1,4 +1,4 @@
-"""Reads a pass's Engram rows from the table on disk, a chunk ahead when told which comes next."""
+"""Reads a pass's Engram rows from the table on disk, a pass ahead when told which comes next."""
 
 import logging
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from v41.checkpoint.engram import EngramHash, EngramTable
+from v41.memory.engram_columns import EngramColumns
 from v41.memory.row_file import RowFile, row_file_bytes
 from v41.settings.serve import MAX_CHUNK
 
@@ -17,8 +18,7 @@ logger = logging.getLogger(__name__)
 READERS = 64
 CACHE_BYTES = 64 << 20
 
-_HASH_TILE_TOKENS = 1024  # the hash makes every rank's columns, so its scratch is bounded by tiling
-_FIXED_BYTES = 3 << 20  # that scratch, at the release's 48 rows a token; the code; the prefetching thread
+_FIXED_BYTES = 3 << 20  # the code, the prefetching thread and its heap
 _LIVE_PASSES = 2  # the one whose rows the caller holds, and the one being read
 _OFFSET_BYTES = np.dtype(np.int64).itemsize
 _TOKEN_BYTES = 40  # a Python integer in a list
@@ -61,12 +61,9 @@ class EngramReader:
     ) -> None:
         if readers < 1 or cache_bytes < 0:
             raise ValueError(f"{readers} readers and {cache_bytes} bytes of cache: the least are 1 and 0")
-        self._hashing = hashing
-        self._table = table
-        self._columns = columns
+        self._columns = EngramColumns(hashing, table, columns)
         self._max_tokens = max_tokens
-        self._layers, self._max_ngram = hashing.multipliers.shape
-        max_rows = self._layers * max_tokens * len(columns)
+        max_rows = self._columns.layers * max_tokens * len(columns)
         self.file = RowFile(table.path, table.row_bytes, depth=readers, cache_bytes=cache_bytes, max_rows=max_rows)
         self._background = ThreadPoolExecutor(1, thread_name_prefix="engram")
         self._prefetch: _Prefetch | None = None
@@ -83,7 +80,7 @@ class EngramReader:
         excerpt = self._excerpt(tokens, start, stop)
         if self._prefetch and self._prefetch.excerpt == excerpt:
             blocks = self._prefetch.blocks
-            wait([blocks])  # if this is interrupted, the prefetch must still be there to cancel
+            blocks.exception()  # waits. If this is interrupted, the prefetch must still be there to cancel
             self._prefetch = None
             return blocks.result()
         self._cancel_prefetch()
@@ -111,7 +108,7 @@ class EngramReader:
             raise ValueError(
                 f"positions {start} to {stop} are not at most {self._max_tokens} within {len(tokens)} tokens"
             )
-        first = max(start - (self._max_ngram - 1), 0)
+        first = max(start - (self._columns.max_ngram - 1), 0)
         return _Excerpt(list(tokens[first:stop]), start - first)
 
     def _cancel_prefetch(self) -> None:
@@ -122,11 +119,6 @@ class EngramReader:
             self._prefetch = None
 
     def _gather(self, excerpt: _Excerpt) -> NDArray[np.uint8]:
-        tokens, start = excerpt
-        count, columns = len(tokens) - start, self._columns
-        offsets = np.empty((self._layers, count, len(columns)), dtype=np.int64)
-        for first in range(0, count, _HASH_TILE_TOKENS):
-            stop = min(first + _HASH_TILE_TOKENS, count)
-            rows = self._hashing.rows(tokens, start + first, start + stop)[:, :, columns.start : columns.stop]
-            offsets[:, first:stop] = self._table.byte_offsets(rows).transpose(1, 0, 2)
-        return self.file.gather(offsets).reshape(self._layers, count, len(columns) * self._table.row_bytes)
+        rows = self.file.gather(self._columns.offsets(*excerpt))
+        layers, tokens, columns, row_bytes = rows.shape
+        return rows.reshape(layers, tokens, columns * row_bytes)

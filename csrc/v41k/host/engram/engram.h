@@ -1,4 +1,5 @@
-// Gathers rows of one size from a file: each distinct row once, from a cache or with many reads in flight.
+// Finds a rank's Engram rows, and gathers them from the file: each distinct row once, from a cache or with many reads
+// in flight.
 //
 // A function that can fail returns null, or a message that lasts until its thread's next failure.
 #pragma once
@@ -13,6 +14,19 @@ struct EngramCounts {
     uint64_t disk_reads;
     uint64_t cache_hits;
 };
+
+// A rank's columns of the hash. Products of a compressed id and a multiplier are from 0 to below 2^63.
+struct EngramColumns {
+    int64_t layers, count, max_ngram, vocab_size, pad_token, row_bytes;
+    const int64_t* token_map;    // [vocab_size]: compressed ids
+    const int64_t* multipliers;  // [layers, max_ngram], by distance back
+    const int64_t* lengths;      // [count]: of each column's n-grams, never falling
+    const int64_t* primes;       // [layers, count]: each column's number of rows
+    const int64_t* starts;       // [layers, count]: where its first row starts in the file
+};
+
+// Fills `offsets` [layers, stop - start, count] from `tokens` [stop]. False if one is not in the vocabulary.
+bool engram_locate(const EngramColumns* columns, const int64_t* tokens, int64_t start, int64_t stop, int64_t* offsets);
 
 // `sector_bytes` is the alignment that a descriptor opened with O_DIRECT needs, and 0 for a buffered one. The
 // descriptor stays the caller's. All memory is allocated here.

@@ -2,46 +2,76 @@
 
 import asyncio
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from pydantic import SecretStr
 
 from v41.checks.speed.result import MS_PER_SECOND, Figure, Row
 from v41.checks.validate.client import connect
 from v41.checks.validate.reply import user
-from v41.checks.validate.server import discover
+from v41.checks.validate.server import Server, discover
+from v41.engine.round_clock import GapPart
 from v41.errors import FaultError
 
-_REPLIES = 5  # after one to warm up
-_REPLY_TOKENS = 128
+_REPLIES = 5
+_WARM_UP_TOKENS = 8
+_LEAST_TOKENS, _MOST_TOKENS = 32, 128
+_REPLY_SECONDS = 10  # a reply is shortened to this where rounds are slow, as when ranks share a card
 _TIMEOUT_SECONDS = 600
-_COUNTERS = [f"v41_{name}_total" for name in ("rounds", "round_seconds", "round_gaps", "round_gap_seconds")]
+_PARTS = {
+    GapPart.SCHEDULING: "vLLM and the reply",
+    GapPart.RANKS: "waiting for the other ranks",
+    GapPart.ENGRAM: "for Engram rows",
+}
+
+
+@dataclass(frozen=True)
+class _Means:
+    """Seconds, over one reply."""
+
+    round: float
+    gap: float
+    parts: dict[GapPart, float]
 
 
 def host_rows(root: str, key: SecretStr | None) -> Iterator[Row]:
-    within, between = zip(*asyncio.run(_mean_seconds(root, key))[1:], strict=True)
+    tokens, replies = asyncio.run(_measure(root, key))
+
+    def median_ms(seconds: list[float]) -> str:
+        return f"{Figure.of(seconds, MS_PER_SECOND).median:.2f}"
+
+    parts = ", ".join(f"{name} {median_ms([each.parts[part] for each in replies])}" for part, name in _PARTS.items())
     yield Row(
         name="host",
         label="host time a round outside the graph, through the server",
         unit="ms",
-        **Figure.of(between, MS_PER_SECOND).model_dump(),
+        **Figure.of([each.gap for each in replies], MS_PER_SECOND).model_dump(),
         baseline="about 2 ms in the best V100 port",
         target=1,
-        note=f"that server's graph took {Figure.of(within, MS_PER_SECOND).median:.2f} ms; the target is for TP 4",
+        note=f"{parts}; that server's graph took {median_ms([each.round for each in replies])} ms, in replies of "
+        f"{tokens} tokens; the target is for TP 4",
     )
 
 
-async def _mean_seconds(root: str, key: SecretStr | None) -> list[tuple[float, float]]:
-    """For each reply: of a round, and of a gap."""
-    means = []
+async def _measure(root: str, key: SecretStr | None) -> tuple[int, list[_Means]]:
     async with connect(root, key, _TIMEOUT_SECONDS) as client:
         server = await discover(client, None)
         await server.plain_fields()  # it finds them with a request of its own
-        for reply in range(1 + _REPLIES):
-            before = await server.counters()
-            await server.ask([user(f"Tell story number {reply}.")], _REPLY_TOKENS, ignore_eos=True)
-            counted = await server.counted_since(before)
-            rounds, round_seconds, gaps, gap_seconds = (counted.get(name, 0) for name in _COUNTERS)
-            if not (rounds and gaps):
-                raise FaultError(f"{root}/metrics counted no gaps between rounds; is it a v41 server?")
-            means.append((round_seconds / rounds, gap_seconds / gaps))
-    return means
+        warm_up = await _reply(server, root, 0, _WARM_UP_TOKENS)
+        tokens = min(max(int(_REPLY_SECONDS / warm_up.round), _LEAST_TOKENS), _MOST_TOKENS)
+        return tokens, [await _reply(server, root, 1 + number, tokens) for number in range(_REPLIES)]
+
+
+async def _reply(server: Server, root: str, number: int, tokens: int) -> _Means:
+    before = await server.counters()
+    await server.ask([user(f"Tell story number {number}.")], tokens, ignore_eos=True)
+    counted = await server.counted_since(before)
+
+    def total(name: str) -> float:
+        return counted.get(f"v41_{name}_total", 0)
+
+    rounds, gaps = total("rounds"), total("round_gaps")
+    if not (rounds and gaps):
+        raise FaultError(f"{root}/metrics counted no gaps between rounds; is it a v41 server?")
+    parts = {part: total(part) / gaps for part in GapPart}
+    return _Means(total("round_seconds") / rounds, total("round_gap_seconds") / gaps, parts)

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-
-import numpy as np
+from operator import mul
 
 # What is kept of the past, each round.
 _COSTS_KEPT = 0.99  # they follow the machine and the depth of the context
@@ -29,16 +28,16 @@ class VerifyPlanner:
     """Fits seconds = fixed + a cost for each row + a cost for each miss, by least squares that forget."""
 
     def __init__(self) -> None:
-        self._products = np.zeros((3, 3))  # of (1, rows, misses)
-        self._timed = np.zeros(3)  # the same, times seconds
-        self._costs = np.zeros(3)
+        self._products = [[0.0] * 3] * 3  # of (1, rows, misses)
+        self._timed = [0.0] * 3  # the same, times seconds
+        self._costs = 0.0, 0.0, 0.0
         self._tokens = self._seconds = self._misses = self._rows = 0.0
 
     @property
     def row_seconds(self) -> float:
         """What one more row costs now, with the misses that it brings."""
-        _, row, miss = self._costs.tolist()
-        return float(max(row + miss * self._misses / self._rows, 0.0))
+        _, row, miss = self._costs
+        return max(row + miss * self._misses / self._rows, 0.0)
 
     def count(self, survival: Sequence[float]) -> int:
         """`survival[i]` is the chance that draft i is accepted.
@@ -52,15 +51,36 @@ class VerifyPlanner:
         return gains.index(max(gains))
 
     def observe(self, cost: RoundCost) -> None:
-        features, seconds = np.array([1.0, cost.rows, cost.misses]), cost.seconds
+        features, seconds = (1.0, cost.rows, cost.misses), cost.seconds
         if self._seconds:
-            usual = self._timed[0] / self._products[0, 0]
-            seconds = min(seconds, _LONGEST_SURPRISE * max(usual, features @ self._costs))
-        self._products = _COSTS_KEPT * self._products + np.outer(features, features)
-        self._timed = _COSTS_KEPT * self._timed + features * seconds
-        assumed = np.array([0.0, _ROW_SHARE_OF_ROUND * self._timed[0] / self._products[0, 0], 0.0])
-        self._costs = np.linalg.solve(self._products + np.diag([0.0, 1.0, 1.0]), self._timed + assumed)
+            usual = self._timed[0] / self._products[0][0]
+            seconds = min(seconds, _LONGEST_SURPRISE * max(usual, _dot(features, self._costs)))
+        self._products = [_decayed(row, features, by) for row, by in zip(self._products, features, strict=True)]
+        self._timed = _decayed(self._timed, features, seconds)
+        self._costs = self._fit()
         self._tokens = _RATE_KEPT * self._tokens + cost.tokens
         self._seconds = _RATE_KEPT * self._seconds + seconds
         self._misses = _MISSES_KEPT * self._misses + cost.misses
         self._rows = _MISSES_KEPT * self._rows + cost.rows
+
+    def _fit(self) -> tuple[float, float, float]:
+        """Solves the normal equations by eliminating the fixed cost. numpy would take a tenth of the host's time."""
+        (rounds, rows, misses), (_, rows_squared, crossed), (_, _, misses_squared) = self._products
+        seconds, by_rows, by_misses = self._timed
+        usual = seconds / rounds
+        # Each 1 is the round that is assumed.
+        row_spread, miss_spread = rows_squared + 1 - rows * rows / rounds, misses_squared + 1 - misses * misses / rounds
+        shared = crossed - rows * misses / rounds
+        row_seconds, miss_seconds = by_rows + (_ROW_SHARE_OF_ROUND - rows) * usual, by_misses - misses * usual
+        determinant = row_spread * miss_spread - shared * shared
+        row = (row_seconds * miss_spread - miss_seconds * shared) / determinant
+        miss = (miss_seconds * row_spread - row_seconds * shared) / determinant
+        return usual - (row * rows + miss * misses) / rounds, row, miss
+
+
+def _decayed(sums: Sequence[float], features: Sequence[float], factor: float) -> list[float]:
+    return [_COSTS_KEPT * total + feature * factor for total, feature in zip(sums, features, strict=True)]
+
+
+def _dot(first: Sequence[float], second: Sequence[float]) -> float:
+    return sum(map(mul, first, second), 0.0)

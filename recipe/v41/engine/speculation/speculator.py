@@ -46,9 +46,10 @@ class Speculator:
         sound = len(list(takewhile(_is_sound, zip(drafts, confidences, strict=True))))
         chains = rival_guesses(drafts[:sound], confidences[:sound], self._lookup.match(MOST_DRAFTS))
         self._calibration.watch(chains)
-        best = max(chains, key=lambda chain: sum(self._calibration.survival(chain)))
-        room = max(self._context - self._length, 0)
-        survival = self._calibration.survival(best[:room])
+        best, survival = max(
+            ((chain, self._calibration.survival(chain)) for chain in chains), key=lambda rival: sum(rival[1])
+        )
+        del survival[max(self._context - self._length, 0) :]
         count = len(survival) if self._planner is None else self._planner.count(survival)
         return [guess.token for guess in best[:count]]
 
