@@ -69,5 +69,5 @@ def test_without_a_server_the_config_stands_in(tmp_path):
 
 @pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "127.0.0.1:port", "http://[", "a b"])
 def test_a_bad_url_is_refused(url):
-    with pytest.raises(InputError, match="is not an address"):
+    with pytest.raises(InputError, match="must be an HTTP address"):
         connect("claude", "--url", url)

@@ -6,6 +6,7 @@ import platform
 import subprocess
 import threading
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from v41.checkpoint.files import open_checkpoint
 from v41.checks.engram_bench import file_as_table
 from v41.errors import FaultError
 from v41.memory.engram import EngramReader, engram_host_bytes
+from v41.memory.engram_columns import EngramColumns
 from v41.ops.toolchain.host import host_folder, host_sources
 from v41.settings.paths import host_compiler
 
@@ -70,6 +72,18 @@ def test_a_rank_gets_the_bytes_of_its_own_columns(synth_dir, either_way, readers
     with closing(EngramReader(*source, readers=readers, cache_bytes=cache_bytes)) as reader:
         for start, stop in [(0, 1), (1, 7), (2, 1100), (1099, 1100)]:
             assert np.array_equal(reader.read(tokens, start, stop), stored_blocks(*source, tokens, start, stop))
+
+
+def test_the_native_hash_finds_each_column_in_tables_that_lie_apart(stored):
+    hashing, table = stored
+    table = replace(table, parts=((0, 32), (hashing.layer_rows[0], FILE_BYTES)))
+    tokens = random_tokens(9)
+    for columns, start in (range(24), 0), (range(6, 12), 2), (range(15, 17), 5):
+        stated = table.byte_offsets(hashing.rows(tokens, start, len(tokens))[:, :, columns]).transpose(1, 0, 2)
+        assert np.array_equal(EngramColumns(hashing, table, columns).offsets(tokens, start), stated)
+    for token in (-1, len(hashing.token_map)):
+        with pytest.raises(ValueError, match="token ids must be from 0"):
+            EngramColumns(hashing, table, COLUMN).offsets([token, 1], 1)
 
 
 def test_a_row_comes_from_the_disk_once(stored):

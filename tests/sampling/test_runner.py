@@ -164,6 +164,8 @@ def test_nan_logits_after_a_rejection_change_nothing():
 def findings_of_rank(group):
     engine, schedule = TableEngine(TABLE, TableDrafter(TABLE), group), partial(from_rank_0, group)
     results = run(Request(PROMPT, prompt_logprobs=LogprobOptions(top=1)), engine, 40, chunk=3, schedule=schedule)
+    rounds = [call for call in engine.calls if call[0] == "decode"]
+    assert engine.expected[:-1] == rounds[1:]  # with rank 0's drafts, before any scheduler has told of them
     with pytest.raises(FaultError, match="ranks 0 and 2 chose different tokens for position 8"):
         run(Request(PROMPT, GREEDY), TableEngine(-TABLE if group.rank == 2 else TABLE, group=group), 1)
 

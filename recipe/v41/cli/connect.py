@@ -12,10 +12,10 @@ from enum import StrEnum
 from http import HTTPStatus
 from http.client import HTTPException
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import typer
 
+from v41.cli.connection import ApiKeyOption
 from v41.cli.options import ConfigOption, PhaseOption, text_option
 from v41.errors import InputError
 from v41.settings.choices import Choices, gather
@@ -52,9 +52,7 @@ def connect(
     url: Annotated[
         str | None, text_option("URL", "The server, as the agent reaches it.", "where `v41 serve` listens")
     ] = None,
-    api_key: Annotated[
-        str | None, text_option("KEY", "For asking the server. It is not printed.", "$VLLM_API_KEY")
-    ] = None,
+    api_key: ApiKeyOption = None,
     phase: PhaseOption = None,
     config: ConfigOption = None,
 ) -> None:
@@ -68,18 +66,12 @@ def connect(
 
 
 def _base_url(given: str | None, choices: Choices) -> str:
-    if given is None:
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(choices["host"].value, choices["host"].value)
-        return f"http://{f'[{host}]' if ':' in host else host}:{choices['port'].value}"
-    url = given if "://" in given else f"http://{given}"
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.split() == [url]
-    except ValueError:
-        is_valid = False
-    if not is_valid:
-        raise InputError(f"--url {given!r} is not an address such as http://127.0.0.1:8000")
-    return url.rstrip("/").removesuffix("/v1")
+    from v41.checks.validate.client import server_root
+
+    if given is not None:
+        return server_root(given)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(choices["host"].value, choices["host"].value)
+    return f"http://{f'[{host}]' if ':' in host else host}:{choices['port'].value}"
 
 
 def _describe(url: str, choices: Choices) -> Served:

@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 
 from v41.comm.group import Group
+from v41.errors import FaultError
 from v41.memory.host_buffer import HostBuffer
 from v41.memory.kv import KvStore
 from v41.memory.pages import PoolPlan, Resume
+from v41.memory.pinned_words import PinnedWords
 from v41.memory.snapshots import Snapshots, snapshot_bytes
 from v41.memory.transfers import Transfers
 from v41.ops.interface import Ops
@@ -49,15 +51,13 @@ class SequenceState:
         self._ops = ops
         self._group = group
         self._writes = path is None or group.rank == 0
-        self._buffers: list[HostBuffer] = []
+        self._strayed = PinnedWords(1, group.device)
+        self._pool: HostBuffer | None = None
         self._snapshots: Snapshots | None = None
         if plan.pages:
-            self._buffers = [
-                HostBuffer(plan.nbytes, group.device, path),
-                HostBuffer(torch.int32.itemsize, group.device),
-            ]
-            pool = self._buffers[0].tensor.view(plan.pages, plan.page_bytes)
-            self._rows.attach(pool, self._buffers[1].tensor.view(torch.int32), self._writes, transfers)
+            self._pool = HostBuffer(plan.nbytes, group.device, path)
+            pool = self._pool.tensor.view(plan.pages, plan.page_bytes)
+            self._rows.attach(pool, self._strayed.tensor, self._writes, transfers)
             self._snapshots = Snapshots(stores, pool, transfers, group.device)
 
     def map_pages(self, pages: Sequence[int]) -> None:
@@ -92,16 +92,18 @@ class SequenceState:
 
     def settle(self) -> None:
         """Waits until the pool has the rows of all passes so far."""
-        if self._buffers and self._group.device.type == "cuda":
+        if self._pool is not None and self._group.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         self.check()
 
     def check(self) -> None:
         """For passes that have finished on the device."""
-        self._rows.check()
+        if self._strayed.array[0]:
+            raise FaultError("a pass reached KV rows for which the host pool has no page")
 
     def close(self) -> None:
         if self._snapshots is not None:
             self._snapshots.close()
-        for buffer in self._buffers:
-            buffer.close()
+        if self._pool is not None:
+            self._pool.close()
+        self._strayed.close()

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from v41.checkpoint.geometry import Geometry
-from v41.errors import FaultError
 from v41.memory.pages import pages_for
 from v41.memory.transfers import Transfers
 from v41.memory.windows import REWIND_ROWS
@@ -131,11 +130,6 @@ class GlobalRows:
     def count_mirrored(self, positions: range) -> None:
         if self.mirrors:
             self.mirrored_bytes += self._bytes_of(positions)
-
-    def check(self) -> None:
-        """For work that has finished on the GPU."""
-        if self.pool is not None and self.pool.strayed.item():
-            raise FaultError("a pass reached KV rows for which the host pool has no page")
 
     def counters(self, picks: int, misses: int) -> dict[str, float]:
         """Given the values of `lookups`, which a round's record brings to the host."""

@@ -41,7 +41,7 @@ def server_root(url: str) -> str:
     """`url` with a scheme and without `/v1`. No message repeats it, as it may hold a secret."""
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and len(url.split()) == 1
     except ValueError:
         usable = False
     if not usable:
