@@ -4,12 +4,14 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 
 from v41.checkpoint.drafter.release import release_drafter
 from v41.checkpoint.release import release_checkpoint
 from v41.checkpoint.synth import TINY
 from v41.engine.plan import Plan, make_plan
-from v41.errors import InputError
+from v41.engine.room import check_room
+from v41.errors import FaultError, InputError
 from v41.ops.cuda.backend import check_geometry
 from v41.settings.machine import GIB, MIB, Machine
 from v41.settings.switches import Switches
@@ -35,6 +37,17 @@ def plan_of(checkpoint=None, machine=BOX, world_size=4, length=524_288, chunk=81
 @pytest.fixture(scope="module")
 def plan():
     return plan_of()
+
+
+def test_a_context_too_large_for_the_margin_is_refused_with_an_offload_that_fits(plan, monkeypatch):
+    def check(plan, context_mib):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (BOX.gpu_bytes - context_mib * MIB, 0))
+        check_room(plan, 3, torch.device("cuda", 3))
+
+    check(plan, 1000)
+    with pytest.raises(FaultError, match=r"cuda:3 has \d+ MiB too little free") as refusal:
+        check(plan, 1500)
+    check(plan_of(offload=float(str(refusal.value).rpartition("--offload ")[2])), 1700)
 
 
 def test_the_reference_box_keeps_82_percent_resident(plan):

@@ -22,6 +22,7 @@ from v41.engine.chunks import run_chunk
 from v41.engine.footprint import LOGIT_ROWS
 from v41.engine.inputs import StepInputs
 from v41.engine.plan import Plan, engram_readers
+from v41.engine.room import check_room
 from v41.engine.round_clock import GapPart, RoundClock
 from v41.engine.rounds import Rounds
 from v41.engine.sequence import SequenceState
@@ -70,6 +71,7 @@ class Engine:
         self._clock = RoundClock()
         self._warm_up_counts: dict[str, float] = {}
 
+        check_room(plan, group.rank, self.device)
         layouts = expert_layouts(source.slices, geometry)
         self.experts = ExpertStore(
             plan.ranks[group.rank].store, layouts, self.device, switches, lane_launcher(ops, self.device), profile
