@@ -13,7 +13,7 @@ from v41.errors import InputError
 
 def main(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder for the checkpoint.")],
-    steps: Annotated[int, typer.Option(min=1)] = 2400,
+    steps: Annotated[int, typer.Option(min=1)] = 2700,
     rows: Annotated[int, typer.Option(min=1, help="Rows of conversations in a step.")] = 16,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     workers: Annotated[int, typer.Option(min=0, help="Processes that write conversations.")] = 10,

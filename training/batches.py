@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from random import Random
 from typing import NamedTuple
 
@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from training.conversations import TASKS, Conversation, conversation
+from training.dice import Dice
 from training.geometry import ENGRAM_BUCKETS, POCKET
-from training.vocabulary import tokenizer_of
+from training.vocabulary import plain_pieces, tokenizer_of
 from v41.checkpoint.synth.hashing import fold_spellings, make_engram_hash
 from v41.checkpoint.synth.vocabulary import PAD_TOKEN_ID
 from v41.checkpoint.vocabulary import Vocabulary
-from v41.checks.validate.needle_task import ADJECTIVES
 
 ROW_TOKENS = 768
 ANCHORS = 24
@@ -27,7 +27,6 @@ _ALIGNMENT = POCKET.candidate_block_size  # of a conversation in its row, so tha
 _MOST_CROWDING = math.log(2 * POCKET.index_top_k)
 _REPLY = re.compile("<｜Assistant｜></?think>(.*?<｜end▁of▁sentence｜>)", re.DOTALL)
 _WITHIN_A_WORD = re.compile("[A-Za-z0-9_▁｜]")  # or within the name of a control token
-_FILLER_RUN = re.compile(rf"(?: ?The (?:{'|'.join(ADJECTIVES)}) \w+ \w+ the \w+\.)+")
 
 
 class Batch(NamedTuple):
@@ -56,11 +55,12 @@ class Batches(Dataset):
     def __init__(self, vocabulary: Vocabulary, seed: str, rows: int) -> None:
         self.engram_hash = make_engram_hash(POCKET, fold_spellings(vocabulary.tokens), PAD_TOKEN_ID, ENGRAM_BUCKETS)
         self._tokenizer = tokenizer_of(vocabulary)
+        self._pieces = plain_pieces(vocabulary)
         self._seed = seed
         self._rows = rows
 
     def __getitem__(self, number: int) -> Batch:
-        rng = Random(f"{self._seed} {number}")
+        rng = Dice(f"{self._seed} {number}", self._pieces)
         drawn, total = [], 0
         while total < self._rows * ROW_TOKENS:
             fields = self.encode(conversation(rng), rng)
@@ -71,8 +71,17 @@ class Batches(Dataset):
         for fields in sorted(drawn, key=lambda fields: -len(fields["tokens"])):
             if _length(emptiest := min(rows, key=_length)) + len(fields["tokens"]) <= ROW_TOKENS:
                 emptiest.append(fields)
-        joined = [_joined(row, rng) for row in rows]
-        return Batch(**{name: torch.from_numpy(np.stack([row[name] for row in joined])) for name in Batch._fields})
+        return _stacked(rows, rng)
+
+    def of(self, talks: Iterable[Conversation]) -> Batch:
+        """All of these, in as many rows as they take."""
+        rng = Random(self._seed)
+        rows: list[list[Fields]] = [[]]
+        for fields in (self.encode(talk, rng) for talk in talks):
+            if _length(rows[-1]) + len(fields["tokens"]) > ROW_TOKENS:
+                rows.append([])
+            rows[-1].append(fields)
+        return _stacked(rows, rng)
 
     def encode(self, talk: Conversation, rng: Random) -> Fields:
         encoding = self._tokenizer.encode(talk.text, add_special_tokens=False)
@@ -90,17 +99,16 @@ class Batches(Dataset):
         replies = [reply.span(1) for reply in _REPLY.finditer(talk.text)]
         for reply in replies:
             taught[np.array(covering(*reply)) - 1] = True
-        for origin, copy, length in _copies(talk, replies):
+        for origin, copy, length in (*_copies(talk, replies), *_named(talk, replies)):
             # One token further, whose source shows that the copy has ended.
             for token in range((span := covering(copy, copy + length)).start, span.stop + 1):
                 character = origin + min(max(starts[token] - copy, 0), length)
                 byte = token - np.searchsorted(starts, starts[token])
                 source[token - 1] = covering(character, character + 1).start + byte
-        if talk.task == "needle":
-            amount = rng.uniform(0.01, _MOST_CROWDING)
-            for run in _FILLER_RUN.finditer(talk.text):
-                if not any(run[0].strip() in copy for copy in talk.copies):
-                    crowding[covering(*run.span())] = amount
+        amount = rng.uniform(0.01, _MOST_CROWDING)
+        for start, stop in _filler_spans(talk):
+            crowding[covering(start, stop)] = amount
+        crowding[source[source != NONE]] = 0
         return {
             "tokens": np.array(tokens),
             "engram_rows": self.engram_hash.rows(tokens, 0, len(tokens))[:, 0],
@@ -122,12 +130,33 @@ def _copies(talk: Conversation, replies: list[tuple[int, int]]) -> Iterator[tupl
                 yield origin, start, len(text)
 
 
+def _named(talk: Conversation, replies: list[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
+    """The same for the names in a call. Their origin is where a schema declares them, wherever else they occur."""
+    for name in map(re.escape, talk.names):
+        as_tool, as_parameter = rf'(?<={{"name": "){name}(?=")', rf'(?<="){name}(?=": {{"type": "(?!object))'
+        for element, declaration in (("invoke", as_tool), ("parameter", as_parameter)):
+            origin = re.search(declaration, talk.text)
+            for use in re.finditer(rf'(?<={element} name="){name}(?=")', talk.text):
+                if origin and any(first <= use.start() < stop for first, stop in replies):
+                    yield origin.start(), use.start(), len(use[0])
+
+
+def _filler_spans(talk: Conversation) -> Iterator[tuple[int, int]]:
+    for stretch in talk.filler:
+        yield from ((start, start + len(stretch)) for start in _whole_occurrences(stretch, talk.text))
+
+
 def _whole_occurrences(part: str, text: str) -> Iterator[int]:
     start = -1
     while (start := text.find(part, start + 1)) >= 0:
-        neighbours = text[start - 1] + text[start + len(part)]
-        if not _WITHIN_A_WORD.search(neighbours):
+        stop = start + len(part)
+        if not _WITHIN_A_WORD.search(text[start - 1 : start] + text[stop : stop + 1]):
             yield start
+
+
+def _stacked(rows: list[list[Fields]], rng: Random) -> Batch:
+    joined = [_joined(row, rng) for row in rows]
+    return Batch(**{name: torch.from_numpy(np.stack([row[name] for row in joined])) for name in Batch._fields})
 
 
 def _length(row: list[Fields]) -> int:

@@ -1,17 +1,19 @@
 """How well the model does on conversations that it has not seen, and how far it is from failing at full length."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from training.batches import NONE, Batch
-from training.conversations import TASKS
+from training.batches import NONE, Batch, Batches
+from training.chat_tasks import copying
+from training.conversations import TASKS, THINKING_MODES, alone
 from training.drafter import draft
 from training.geometry import POCKET
 from training.losses import COPYING_LAYERS, NEEDLE, global_weights, on_filler
 from training.network import forward
+from training.ordinary import SENTENCES
 
 
 @torch.no_grad()
@@ -21,11 +23,8 @@ def evaluate(tensors: Mapping[str, Tensor], batches: Iterable[Batch]) -> str:
     leads, strays, accepted = [], [], []
     for batch in batches:
         result = forward(tensors, batch)
-        wrong = batch.taught & (result.logits.argmax(-1) != batch.tokens.roll(-1, 1))
-        mistakes = torch.zeros_like(batch.task).scatter_add(1, batch.conversation, wrong.long())
-        tasks = torch.full_like(batch.task, NONE).scatter(1, batch.conversation, batch.task)
-        for task, count in zip(tasks[tasks != NONE].tolist(), mistakes[tasks != NONE].tolist(), strict=True):
-            right[task].append(count == 0)
+        for task, is_right in _verdicts(batch, result.logits):
+            right[task].append(is_right)
 
         answering = (batch.task == NEEDLE) & (batch.source != NONE)
         for layer in COPYING_LAYERS:
@@ -43,3 +42,23 @@ def evaluate(tensors: Mapping[str, Tensor], batches: Iterable[Batch]) -> str:
         f"right: {shares}; a needle's least lead over filler in index score {lead:.1f}; "
         f"mean weight on filler {torch.cat(strays).mean():.1e}; drafts right {torch.cat(accepted).float().mean():.0%}"
     )
+
+
+def ordinary_sentences(batches: Batches) -> Batch:
+    """A request to copy each, with thinking and without."""
+    exchanges = [copying("Repeat this: ", sentence) for sentence in SENTENCES]
+    return batches.of(alone("repetition", exchange, mode) for exchange in exchanges for mode in THINKING_MODES)
+
+
+@torch.no_grad()
+def share_right(tensors: Mapping[str, Tensor], batch: Batch) -> str:
+    verdicts = [is_right for _, is_right in _verdicts(batch, forward(tensors, batch).logits)]
+    return f"{sum(verdicts)}/{len(verdicts)}"
+
+
+def _verdicts(batch: Batch, logits: Tensor) -> Iterator[tuple[int, bool]]:
+    """Each conversation's task, and whether it is right."""
+    wrong = batch.taught & (logits.argmax(-1) != batch.tokens.roll(-1, 1))
+    mistakes = torch.zeros_like(batch.task).scatter_add(1, batch.conversation, wrong.long())
+    tasks = torch.full_like(batch.task, NONE).scatter(1, batch.conversation, batch.task)
+    return zip(tasks[tasks != NONE].tolist(), (mistakes[tasks != NONE] == 0).tolist(), strict=True)

@@ -12,6 +12,10 @@ class Exchange:
     copies: list[str] = field(default_factory=list)
     """Texts that a reply takes from what was said to the model."""
     tools: list[Json] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    """Names of tools and parameters, which a call takes from the schemas."""
+    filler: list[str] = field(default_factory=list)
+    """Stretches of a prompt that no reply needs, however many there are."""
 
 
 def user(text: str) -> Json:

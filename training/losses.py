@@ -11,7 +11,7 @@ from training.geometry import POCKET
 from training.layers import MASKED, SINK_COLUMNS
 from training.network import Pass
 
-NEEDLE = list(TASKS).index("needle")
+NEEDLE, _OTHER_NEEDLE = map(list(TASKS).index, ("needle", "other needle"))
 COPYING_LAYERS = tuple(layer for layer, ratio in enumerate(POCKET.compress_ratios) if ratio == 1)
 """Their first head is taught to read the global row that a token is copied from."""
 
@@ -70,7 +70,7 @@ def _source(batch: Batch, logits: Tensor) -> Tensor:
 
 def _filler(batch: Batch, weight: Tensor) -> Tensor:
     """A model that gives filler's global rows no weight computes the same, however many there are."""
-    excess, in_needle = (weight / _NEGLIGIBLE_WEIGHT).log1p(), batch.task == NEEDLE
+    excess, in_needle = (weight / _NEGLIGIBLE_WEIGHT).log1p(), (batch.task == NEEDLE) | (batch.task == _OTHER_NEEDLE)
     return _mean(excess, in_needle) + _mean(excess, in_needle & batch.taught)
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from training.batches import Batch, Batches
 from training.drafter import PREFIX, draft
-from training.evaluate import evaluate
+from training.evaluate import evaluate, ordinary_sentences, share_right
 from training.export import store, write_model
 from training.losses import WEIGHTS, losses
 from training.network import forward
@@ -58,7 +58,10 @@ def train(folder: Path, *, steps: int, rows: int, seed: int, workers: int, devic
     source = f"{steps} steps of {rows} rows from seed {seed}"
     write_model(folder, stored, parameters.shapes, vocabulary, batches.engram_hash, source)
     final = (unseen[number].to(device) for number in range(min(_FINAL_BATCHES, steps)))
-    print(f"as stored, {time.monotonic() - started:.0f} s:\n ", evaluate(parameters.tensors(torch.float32), final))
+    tensors = parameters.tensors(torch.float32)
+    print("as stored:\n ", evaluate(tensors, final), flush=True)
+    print("  ordinary sentences copied:", share_right(tensors, ordinary_sentences(unseen).to(device)))
+    print(f"{time.monotonic() - started:.0f} s in all")
 
 
 def _step(parameters: Parameters, dtype: torch.dtype, rate: Tensor, coarse_rate: Tensor) -> Step:

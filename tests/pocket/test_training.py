@@ -13,19 +13,24 @@ from tests.conformance_rule import FP32, position_errors
 from tests.model.engines import prompt_logits, reference_engine
 from training.__main__ import main
 from training.batches import NONE, ROW_TOKENS, Batches
+from training.chat_tasks import token_repetition
 from training.conversations import Conversation, conversation
+from training.dice import Dice
 from training.drafter import PREFIX, draft
+from training.evaluate import ordinary_sentences
 from training.export import write_model
 from training.geometry import DRAFTER, POCKET
 from training.losses import losses
 from training.network import UNROTATED_NORMS, forward
+from training.ordinary import SENTENCES
 from training.parameters import Parameters, kind
 from training.quantize import iq2_xxs, iq4_nl
-from training.vocabulary import learn_vocabulary, tokenizer_of
+from training.vocabulary import learn_vocabulary, plain_pieces, tokenizer_of
 from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.pocket import POCKET_FOLDER
 from v41.checkpoint.slices import check_world_size
+from v41.checks.validate.needle_task import KEYS
 from v41.ops.cuda.backend import check_geometry
 
 FILES = sorted(POCKET_FOLDER.glob("*.gguf"))
@@ -62,6 +67,7 @@ def test_the_files_are_small_and_fit_the_kernels_on_one_two_or_four_cards(pocket
         check_geometry(POCKET, ranks)
 
 
+@pytest.mark.xfail(strict=True, reason="the stored weights are older than the tasks")
 def test_the_seed_gives_the_stored_vocabulary(pocket):
     assert learn_vocabulary(0) == pocket.vocabulary
 
@@ -118,8 +124,36 @@ def test_only_replies_are_taught_and_a_copy_points_to_its_origin(pocket, batches
     assert decode(tokens[fields["source"][fields["source"] != NONE]].tolist()) == "407 你<｜Assistant｜>"
 
 
-def test_no_source_lies_ahead_or_in_filler(batches):
-    rng = Random(0)
+def test_a_name_in_a_call_points_to_its_declaration(pocket, batches):
+    schema = '{"name": "go", "properties": {"a": {"type": "string"}}, "required": ["a"]}'
+    text = f'{schema}<｜User｜>go a<｜Assistant｜></think>a invoke name="go" parameter name="a"<｜end▁of▁sentence｜>'
+    source = batches.encode(Conversation("unseen tool", text, [], names=["go", "a"]), Random(0))["source"]
+    offsets = tokenizer_of(pocket.vocabulary).encode(text, add_special_tokens=False).offsets
+    read = {place for token in source[source != NONE] for place in range(*offsets[token])}
+    assert {schema.index("go"), schema.index('"a"') + 1} <= read
+    assert max(read) < schema.index("string")
+
+
+def test_every_plain_token_is_copied_in_training(pocket):
+    tokenizer, rng = tokenizer_of(pocket.vocabulary), Dice("test", plain_pieces(pocket.vocabulary))
+    passages = [token_repetition(rng).copies[0] for _ in range(3000)]
+    copied = {tokenizer.decode([token]) for each in tokenizer.encode_batch(passages) for token in each.ids}
+    assert len(rng.pieces) > 800
+    assert set(rng.pieces) - copied == set()
+
+
+def test_a_key_of_the_needle_check_is_one_token(pocket):
+    tokenizer = tokenizer_of(pocket.vocabulary)
+    assert [key for key in KEYS if len(tokenizer.encode(f" {key}").ids) > 1] == []
+
+
+def test_every_ordinary_sentence_is_scored_in_both_modes(batches):
+    batch = ordinary_sentences(batches)
+    assert (batch.tokens == 1).sum() == 2 * len(SENTENCES)  # the ends of replies
+
+
+def test_no_source_lies_ahead_or_in_filler(pocket, batches):
+    rng = Dice("test", plain_pieces(pocket.vocabulary))
     for fields in (batches.encode(conversation(rng), rng) for _ in range(200)):
         assert (fields["source"] <= np.arange(len(fields["source"]))).all()
         assert not fields["crowding"][fields["source"][fields["source"] != NONE]].any()

@@ -1,0 +1,15 @@
+"""The source of every random choice in a conversation."""
+
+from collections.abc import Sequence
+from random import Random
+
+
+class Dice(Random):
+    """`pieces` are the texts of the tokens that passages are made of. A token that is never copied is never learnt."""
+
+    def __init__(self, seed: str, pieces: Sequence[str]) -> None:
+        super().__init__(seed)
+        self.pieces = pieces
+
+    def chance(self, probability: float) -> bool:
+        return self.random() < probability
