@@ -27,6 +27,12 @@ class FakeCopies(HostCopies):
         self.now, self.copies = 0.0, 0
         time.monotonic = lambda: self.now
 
+    def use_kernel(self, kernels):
+        if self.fault == "kernel":
+            raise FaultError("cuCtxSynchronize failed with CUDA_ERROR_ILLEGAL_ADDRESS")
+        if self.fault == "slow kernel":
+            self.gb_per_s /= 2
+
     def try_large_block(self):
         if self.fault == "large":
             raise FaultError("cuMemHostRegister failed with CUDA_ERROR_INVALID_VALUE")

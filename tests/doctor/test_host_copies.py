@@ -1,12 +1,16 @@
 """The probe's own calls, against a driver that locks nothing."""
 
+import ctypes
+
 import pytest
 from cuda.bindings import driver
 
+from tests.comm.fakes import FileSharing
 from v41.checks.doctor.host_copies import HostCopies
 from v41.errors import FaultError
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
+CARD = ctypes.create_string_buffer(4 << 20)
 
 
 @pytest.fixture
@@ -26,11 +30,17 @@ def test_a_block_past_2_gib_is_locked_and_given_back(locked):
     assert -size > 2 << 30
 
 
-def test_a_card_that_sees_locked_memory_at_other_addresses_is_refused(locked, monkeypatch):
+class ReadsOnly(FileSharing):
+    def copy(self, to_address, from_address, nbytes):
+        if to_address == ctypes.addressof(CARD):
+            super().copy(to_address, from_address, nbytes)
+
+
+def test_a_kernel_must_both_read_and_write_the_hosts_memory(locked, monkeypatch):
+    monkeypatch.setattr(driver, "cuMemAlloc", lambda nbytes: (SUCCESS, driver.CUdeviceptr(ctypes.addressof(CARD))))
     copies = HostCopies()
     copies.start_cuda()
-    monkeypatch.setattr(driver, "cuDeviceGetAttribute", lambda attribute, device: (SUCCESS, 1))
     copies.lock_memory()
-    monkeypatch.setattr(driver, "cuDeviceGetAttribute", lambda attribute, device: (SUCCESS, 0))
-    with pytest.raises(FaultError, match="the host's own addresses"):
-        copies.lock_memory()
+    copies.use_kernel(FileSharing(None))
+    with pytest.raises(FaultError, match="came back wrong"):
+        copies.use_kernel(ReadsOnly(None))

@@ -31,13 +31,13 @@ def small_transfers(monkeypatch):
 
 def uplink_findings(cards, **options):
     """By check, the last. `options` are for the last card."""
-    findings = check_uplink(cards, lambda card: FakeCopies(**options if card is cards[-1] else {}))
+    findings = check_uplink(cards, lambda card: FakeCopies(**options if card is cards[-1] else {}), lambda card: None)
     return {finding.check: finding for finding in findings}
 
 
 def test_a_sound_uplink(cards):
     findings = uplink_findings(cards[:2])
-    assert list(findings) == ["CUDA", "locked memory", "PCIe link", "uplink"]
+    assert list(findings) == ["CUDA", "locked memory", "PCIe link", "uplink", "mapped memory"]
     assert {finding.status for finding in findings.values()} == {"ok"}
     assert findings["uplink"].detail == "12.0 GB/s from the host to all cards at once; alone: 6.0, 6.0"
 
@@ -73,6 +73,7 @@ def test_a_link_is_judged_while_it_is_busy(cards, monkeypatch, tmp_path):
         ("hang", "CUDA", "had not answered"),
         ("lock", "locked memory", "ulimit -l unlimited"),
         ("copy", "uplink", "ECC_UNCORRECTABLE"),
+        ("kernel", "mapped memory", "a kernel on GPU 0 cannot use locked host memory: cuCtxSynchronize failed"),
     ],
 )
 def test_a_card_that_fails_in_the_probe(cards, monkeypatch, fault, check, phrase):
@@ -80,6 +81,11 @@ def test_a_card_that_fails_in_the_probe(cards, monkeypatch, fault, check, phrase
         monkeypatch.setattr(uplink, "START_SECONDS", 0.5)
     finding = list(uplink_findings(cards[:1], fault=fault).values())[-1]
     assert (finding.check, finding.status) == (check, "failed") and phrase in str(finding)
+
+
+def test_kernels_that_read_the_host_far_slower_than_copies_get_a_warning(cards):
+    finding = uplink_findings(cards[:1], fault="slow kernel")["mapped memory"]
+    assert finding.status == "warning" and "3.0 GB/s from the host, where copies reach 6.0" in finding.detail
 
 
 @pytest.mark.parametrize(("ram", "status"), [(8 << 30, "failed"), (4 << 30, "ok")])
@@ -145,3 +151,4 @@ def test_the_real_probes_on_one_card():
     print(*findings.values(), sep="\n")
     assert [findings[check].status for check in ("CUDA", "locked memory", "peer access")] == ["ok"] * 3
     assert float(findings["uplink"].detail.split()[0]) > 1
+    assert findings["mapped memory"].detail.startswith("kernels read")

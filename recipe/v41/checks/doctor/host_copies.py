@@ -2,43 +2,57 @@
 
 import ctypes
 import mmap
+import os
 import time
 from typing import Any
 
 from cuda.bindings import driver
 
 from v41.comm.probe_child import Transfers
+from v41.comm.sharing import Sharing
 from v41.errors import FaultError
 
 LOCKED_BYTES = 128 << 20
 LARGE_BYTES = (2 << 30) + LOCKED_BYTES
 """A rank locks several GiB in one piece, and some kernels refuse more than 2."""
 
+_CHECKED_BYTES = 4 << 20
 _PORTABLE_AND_MAPPED = 3
 
 
 class HostCopies:
     """To the one card that the child sees. It is pickled unused, and what it takes is freed with its process."""
 
+    _kernels: Sharing | None = None
+
     def start_cuda(self) -> None:
         _call(driver.cuInit, 0)
-        self._device = _call(driver.cuDeviceGet, 0)
-        _call(driver.cuCtxSetCurrent, _call(driver.cuDevicePrimaryCtxRetain, self._device))
+        device = _call(driver.cuDeviceGet, 0)
+        _call(driver.cuCtxSetCurrent, _call(driver.cuDevicePrimaryCtxRetain, device))
         self._on_card = _call(driver.cuMemAlloc, LOCKED_BYTES)
 
     def lock_memory(self) -> None:
         self._mapping, self._on_host = _locked(LOCKED_BYTES)
-        attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
-        if not _call(driver.cuDeviceGetAttribute, attribute, self._device):
-            raise FaultError("it does not reach that memory at the host's own addresses, as under WSL")
 
     def try_large_block(self) -> None:
         mapping, address = _locked(LARGE_BYTES)
         _call(driver.cuMemHostUnregister, address)
         mapping.close()
 
+    def use_kernel(self, kernels: Sharing) -> None:
+        """From now on a kernel copies, as in a round. It must read and write at the host's own addresses."""
+        self._kernels = kernels
+        self._mapping[:_CHECKED_BYTES] = content = os.urandom(_CHECKED_BYTES)
+        kernels.copy(int(self._on_card), self._on_host, _CHECKED_BYTES)
+        kernels.copy(self._on_host + _CHECKED_BYTES, int(self._on_card), _CHECKED_BYTES)
+        if self._mapping[_CHECKED_BYTES : 2 * _CHECKED_BYTES] != content:
+            raise FaultError("the data came back wrong")
+
     def copy(self) -> None:
-        _call(driver.cuMemcpyHtoD, self._on_card, self._on_host, LOCKED_BYTES)  # from locked memory, it waits
+        if self._kernels is None:
+            _call(driver.cuMemcpyHtoD, self._on_card, self._on_host, LOCKED_BYTES)  # from locked memory, it waits
+        else:
+            self._kernels.copy(int(self._on_card), self._on_host, LOCKED_BYTES)
 
 
 _copies: HostCopies
@@ -53,6 +67,10 @@ def start_cuda(_: Transfers, copies: HostCopies) -> None:
 def lock_memory(_: Transfers) -> None:
     _copies.lock_memory()
     _copies.copy()  # the first is slow
+
+
+def use_kernel(_: Transfers, kernels: Sharing) -> None:
+    _copies.use_kernel(kernels)
 
 
 def try_large_block(_: Transfers) -> None:

@@ -1,19 +1,22 @@
-"""Starts CUDA on each card, locks host memory, and times copies from it: each card alone, then all at once."""
+"""Starts CUDA on each card, locks host memory, and times copies from it: each card alone, all at once, by kernels."""
 
 import platform
 import resource
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import psutil
 
 from v41.checks.doctor import host_copies
 from v41.checks.doctor.cards import Card, Link, read_link
-from v41.checks.doctor.findings import GIGABYTE, Finding, failed, ok, warning
+from v41.checks.doctor.findings import GIGABYTE, Finding, failed, guarded, ok, warning
 from v41.checks.doctor.health import check_links
 from v41.checks.doctor.host_copies import LARGE_BYTES, LOCKED_BYTES, HostCopies
+from v41.checks.doctor.peers import cuda_ipc
 from v41.comm.probe import Probe
+from v41.comm.sharing import Sharing
 from v41.errors import FaultError
 from v41.settings.machine import GIB, MIB, find_host_bytes
 
@@ -22,11 +25,14 @@ COPY_SECONDS = 0.7
 _SAMPLE_SECONDS = 0.05
 _LEAST_GB_PER_S = 10.0  # together: Gen3 x16 gives about 12
 _LEAST_GB_PER_S_A_CARD = 5.0  # Gen3 x8 gives about 6
+_LEAST_KERNEL_SHARE = 0.6  # of the copy engines' speed
 _READ_KERNEL_LOG = "Look for Xid lines in `sudo dmesg`"
 
 
 def check_uplink(
-    cards: Sequence[Card], copies: Callable[[Card], HostCopies] = lambda card: HostCopies()
+    cards: Sequence[Card],
+    copies: Callable[[Card], HostCopies] = lambda card: HostCopies(),
+    kernels: Callable[[Card], Sharing] = cuda_ipc,
 ) -> Generator[Finding, None, bool]:
     """Returns whether CUDA starts on every card."""
     with ExitStack() as stack:
@@ -46,11 +52,12 @@ def check_uplink(
         yield _locked_memory(errors)
         if not errors:
             try:
-                yield from _timed_copies(probes)
+                gb_per_s = yield from _timed_copies(probes)
             except FaultError as error:
                 yield failed("uplink", f"a copy from the host failed: {error}", _READ_KERNEL_LOG)
             else:
                 yield from _large_block(probes[cards[0]])
+                yield from guarded("mapped memory", lambda: [_mapped_memory(probes, kernels, gb_per_s)])
         return True
 
 
@@ -91,7 +98,8 @@ def _large_block(probe: Probe) -> Iterator[Finding]:
         )
 
 
-def _timed_copies(probes: dict[Card, Probe]) -> Iterator[Finding]:
+def _timed_copies(probes: dict[Card, Probe]) -> Generator[Finding, None, float]:
+    """Returns the GB/s of all cards together."""
     links, alone = {}, []
     for card, probe in probes.items():
         probe.tell(host_copies.copy_for, COPY_SECONDS)
@@ -99,9 +107,7 @@ def _timed_copies(probes: dict[Card, Probe]) -> Iterator[Finding]:
         alone.append(_gb_per_s([probe]))
     yield from check_links(links, loaded=True)
 
-    for probe in probes.values():
-        probe.tell(host_copies.copy_for, COPY_SECONDS)
-    together = _gb_per_s(list(probes.values()))
+    together = _gb_per_s_together(probes)
     detail = f"{together:.1f} GB/s from the host"
     if len(probes) > 1:
         detail += f" to all cards at once; alone: {', '.join(f'{speed:.1f}' for speed in alone)}"
@@ -113,6 +119,21 @@ def _timed_copies(probes: dict[Card, Probe]) -> Iterator[Finding]:
         )
     else:
         yield ok("uplink", detail)
+    return together
+
+
+def _mapped_memory(probes: dict[Card, Probe], kernels: Callable[[Card], Sharing], by_copies: float) -> Finding:
+    for card, probe in probes.items():
+        probe.tell(host_copies.use_kernel, kernels(replace(card, number=0)))  # a probe sees only its own card
+    for card, error in _errors(probes).items():
+        remedy = f"{_READ_KERNEL_LOG}. Run v41 on Linux itself, not under WSL, and boot with iommu=pt"
+        return failed("mapped memory", f"a kernel on {card} cannot use locked host memory: {error}", remedy)
+    together = _gb_per_s_together(probes)
+    detail = f"kernels read {together:.1f} GB/s from the host"
+    if together < _LEAST_KERNEL_SHARE * by_copies:
+        detail += f", where copies reach {by_copies:.1f}. A round fetches its missing experts in this way"
+        return warning("mapped memory", detail, "Boot with iommu=pt, and turn ACS off in the BIOS")
+    return ok("mapped memory", detail)
 
 
 def _link_while_busy(card: Card, probe: Probe) -> Link:
@@ -122,6 +143,12 @@ def _link_while_busy(card: Card, probe: Probe) -> Link:
     while time.monotonic() < deadline and not probe.has_answered(_SAMPLE_SECONDS):
         seen.append(read_link(card))
     return max(seen, key=lambda link: (link.width or 0, link.generation or 0))
+
+
+def _gb_per_s_together(probes: dict[Card, Probe]) -> float:
+    for probe in probes.values():
+        probe.tell(host_copies.copy_for, COPY_SECONDS)
+    return _gb_per_s(list(probes.values()))
 
 
 def _gb_per_s(probes: Sequence[Probe]) -> float:
