@@ -18,7 +18,7 @@ int main() {
   for (int slot = 0; slot < GPU_SLOTS; ++slot) spec.gpu_slots.push_back({slot * SLOT, 0});
   for (int slot = 0; slot < HOST_SLOTS; ++slot) spec.host_slots.push_back({slot * SLOT, 0});
   Placement placement(spec, nullptr);
-  int64_t gpu[GPU_SLOTS] = {}, host[HOST_SLOTS] = {}, arrived[EXPERTS];
+  int64_t gpu[GPU_SLOTS] = {}, host[HOST_SLOTS] = {};
   for (int id = 0; id < LAYERS * EXPERTS; ++id) {
     const int64_t slot = placement.gpu_offsets()[id];
     (slot == NOWHERE ? host[placement.host_offsets()[id] / SLOT] : gpu[slot / SLOT]) = id;
@@ -43,10 +43,8 @@ int main() {
     for (int layer = 0; layer < LAYERS; ++layer) {
       int picks[PICKS];
       for (int& pick : picks) pick = random() % EXPERTS;
-      if (publish_picks(mapped.mailbox, layer, EXPERTS, picks, PICKS, table.data())) {
-        fetch_experts(mapped.mailbox, layer, EXPERTS, PATIENCE, reinterpret_cast<char*>(gpu),
-                      reinterpret_cast<char*>(host), table.data(), arrived);
-      }
+      fetch_experts(mapped.mailbox, layer, EXPERTS, picks, PICKS, PATIENCE, reinterpret_cast<char*>(gpu),
+                    reinterpret_cast<char*>(host), table.data());
       for (int pick : picks) {
         if (gpu[table[layer * EXPERTS + pick] / SLOT] != layer * EXPERTS + pick) return 1;
       }

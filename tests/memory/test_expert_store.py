@@ -17,7 +17,10 @@ from v41.errors import FaultError
 from v41.memory.experts import ExpertStore
 from v41.memory.placement import NOWHERE
 from v41.memory.pools import largest_offload, plan_store
+from v41.memory.staging import cut_tiles
 from v41.memory.transfers import TransferQueue
+from v41.memory.workspace import HeapWorkspace
+from v41.ops.cuda.backend import CudaOps
 from v41.ops.matrix import ExpertLayout, Layout
 from v41.ops.operands import Routing
 from v41.ops.reference.backend import ReferenceOps
@@ -39,7 +42,7 @@ class LateQueue(TransferQueue):
         super().__init__(device)
         self._jobs = []
 
-    def start(self, work, nbytes):
+    def start(self, work, nbytes, from_mark=False):
         self._jobs.append((work, nbytes))
         return len(self._jobs) - 1
 
@@ -88,13 +91,8 @@ class Rig:
             for layer, routed in enumerate(self.store.layers):
                 self.store.decode_memory.fill_(0)
                 routing = self.routing(rows, among)
-                picks = routing.experts.unique().tolist()
-                missing = [expert for expert in picks if routed.slots[expert] == NOWHERE]
-                fetch = self.store.publish(layer, routing)
-                self.check(layer, routed, set(picks) - set(missing))
-                if fetch is not None:
-                    assert (fetch() != NOWHERE).nonzero().flatten().tolist() == missing
-                self.check(layer, routed, picks)
+                self.store.fetcher(layer).fetch(routing.experts)
+                self.check(layer, routed, routing.experts.unique().tolist())
 
     def prefill(self, tokens, loan=LARGEST_LOAN, layers=GEOMETRY.layers, ends_prompt=True, among=GEOMETRY.experts):
         layer_tokens = [max(1, tokens >> layer) * (layer < layers) for layer in range(GEOMETRY.layers)]
@@ -139,10 +137,11 @@ PREFILLS = st.tuples(
 def test_no_expert_is_ever_lost_or_stale(queue, options, steps):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("v41.memory.transfers.TransferQueue", queue)
+        patch.setattr("v41.memory.staging.LEAST_RING_SLOTS", 1)  # so that rings have to grow
         rig = Rig(**options)
-    for step, *arguments in steps:
-        getattr(rig, step)(*arguments)
-    rig.check_every_expert()
+        for step, *arguments in steps:
+            getattr(rig, step)(*arguments)
+        rig.check_every_expert()
 
 
 @pytest.mark.parametrize("on_kernels", [False, True])
@@ -153,6 +152,47 @@ def test_a_full_host_arena_swaps(on_kernels):
     counters = rig.store.counters()
     assert counters["expert_swaps"] == counters["expert_misses"] > 0
     rig.check_every_expert()
+
+
+@pytest.mark.parametrize("spare_share", [0, 0.3])
+def test_one_launch_routes_and_fetches(spare_share):
+    rig = Rig(spare_share=spare_share, launcher=(launcher := ShimLauncher()))
+    ops = CudaOps(GEOMETRY, launcher, HeapWorkspace(CPU))
+    for rows in (1, 6, 4):
+        with rig.store.round(rows, K):
+            for layer, routed in enumerate(rig.store.layers):
+                *logits, bias = torch.from_numpy(rig.rng.normal(size=(rows + 1, GEOMETRY.experts))).float().round()
+                routing = ops.route(torch.stack(logits), bias, rig.store.fetcher(layer))
+                plain = ops.route(torch.stack(logits), bias)
+                assert torch.equal(routing.experts, plain.experts)
+                assert torch.equal(routing.weights, plain.weights)
+                rig.check(layer, routed, routing.experts.unique().tolist())
+    assert launcher.launched == dict.fromkeys(("route", "route_and_fetch"), 3 * GEOMETRY.layers)
+    assert min(rig.store.counters()[name] for name in ("lane_wait_seconds", "lane_copy_seconds")) > 0
+    rig.check_every_expert()
+
+
+def test_a_short_prompt_borrows_the_ring_as_it_needs_it(monkeypatch):
+    monkeypatch.setattr("v41.memory.staging.LEAST_RING_SLOTS", 2)
+
+    def evicted(tokens, among):
+        rig = Rig(offload=0.4, stage_slots=20, routed_prefill_max=100)
+        resident = (rig.store.placement.gpu_offsets != NOWHERE).sum()
+        rig.prefill(tokens, loan=0, among=among)
+        return resident - (rig.store.placement.gpu_offsets != NOWHERE).sum()
+
+    # Low numbers start resident. The last prompt is swept.
+    assert evicted(30, among=4) < evicted(30, among=19) < evicted(101, among=4)
+
+
+def test_only_a_sweeps_tiles_count_the_experts_that_nobody_picked():
+    starts = np.cumsum([0, *[1, 0, 0] * 4])
+
+    def stops(swept):
+        return [tile.experts.stop for tile in cut_tiles(starts, swept, ring_slots=3, most_picks=100)]
+
+    assert stops(swept=False) == [9, 12]
+    assert stops(swept=True) == list(range(1, 13))
 
 
 def test_spare_slots_move_write_backs_to_the_background():
@@ -202,16 +242,24 @@ def test_the_end_of_a_prompt_admits_its_experts(ends_prompt):
     for _ in range(4):
         with rig.store.round(1, K):
             for layer in range(GEOMETRY.layers):
-                rig.store.publish(layer, Routing(torch.tensor([[22, 23]], dtype=torch.int32), torch.ones(1, K)))()
+                rig.store.fetcher(layer).fetch(torch.tensor([[22, 23]], dtype=torch.int32))
     assert ((rig.store.placement.gpu_offsets[:, :K] != NOWHERE) == ends_prompt).all()
 
 
 def test_a_lane_that_fails_says_so_for_good():
     rig = Rig()
     with pytest.raises(FaultError, match="could not serve"), rig.store.round(1, K):
-        rig.store.publish(0, Routing(torch.tensor([[0, GEOMETRY.experts]], dtype=torch.int32), torch.ones(1, K)))
+        rig.store.fetcher(0).fetch(torch.tensor([[0, GEOMETRY.experts]], dtype=torch.int32))
     with pytest.raises(FaultError, match="could not serve"), rig.store.round(1, K):
         pass
+
+
+def test_a_table_that_is_out_of_step_fails_the_round():
+    rig = Rig()
+    absent = np.flatnonzero(rig.store.placement.gpu_offsets[0] == NOWHERE)[-K:]
+    with pytest.raises(FaultError, match="could not serve"), rig.store.round(1, K):
+        rig.store.layers[0].slots[absent[0]] = 0
+        rig.store.fetcher(0).fetch(torch.from_numpy(absent).int())
 
 
 def test_the_lane_under_thread_sanitizer(tmp_path):

@@ -33,7 +33,7 @@ def launched_by(cases):
 
 def op_kernels():
     """The collectives need several ranks and the lane's kernels a lane, so both have tests of their own."""
-    return kernel_table().keys() - peer_kernels().keys() - {"publish_picks", "fetch_experts"}
+    return kernel_table().keys() - peer_kernels().keys() - {"route_and_fetch", "fetch_experts"}
 
 
 def families(kernels):

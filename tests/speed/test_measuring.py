@@ -104,8 +104,8 @@ def test_launches_count_kernels_collectives_and_torchs_own(load, monkeypatch):
         plain = count_launches(rank, next(conversation.rounds(1, eager=True)))
         route = type(rank.engine.model.ops).route
 
-        def wasteful(ops, logits, bias):
-            return route(ops, logits.mul_(1).view(logits.shape), bias)
+        def wasteful(ops, logits, *rest):
+            return route(ops, logits.mul_(1).view(logits.shape), *rest)
 
         monkeypatch.setattr(type(rank.engine.model.ops), "route", wasteful)
         more = count_launches(rank, next(conversation.rounds(1, eager=True)))
@@ -113,7 +113,9 @@ def test_launches_count_kernels_collectives_and_torchs_own(load, monkeypatch):
     assert more.by_layer == [count + 1 for count in plain.by_layer]
     assert len(plain.by_layer) == GEOMETRY.layers
     assert (plain.median_layer["all_reduce"], plain.median_layer["gather_columns"]) == (1, 2)
-    assert "torch copy_" not in plain.median_layer  # neither the scripted routing's nor a gather's
+    assert (
+        not {"torch scatter_", "torch copy_"} & plain.median_layer.keys()
+    )  # neither the scripted routing's nor a gather's
     assert plain.in_round > sum(plain.by_layer) > 10 * GEOMETRY.layers
 
 

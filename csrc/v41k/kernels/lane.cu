@@ -1,91 +1,156 @@
-// The model stream's side of lane_protocol.h. Addresses are of mapped host memory, which is only accessed as volatile.
+// The model stream's side of lane_protocol.h, in one launch for each layer.
+//
+// Every block finds the picks and the misses by itself. With no miss the first block writes the request, and that is
+// all. Otherwise each writes it, waits for the reply, and takes a share of each move. So none depends on another.
 #include "clock.cuh"
 #include "lane_protocol.h"
+#include "route.cuh"
 
-constexpr int THREADS = 256;
-constexpr int IN_FLIGHT = 8;  // loads for each thread: a read over PCIe takes microseconds
-static_assert(MAX_PICKS <= THREADS);
+constexpr int THREADS = 768;
+constexpr int FETCH_BLOCKS = 16;
+constexpr int IN_FLIGHT = 4;  // loads for each thread: a read over PCIe takes microseconds
+constexpr int64_t USUAL_REPLY_NANOSECONDS = 50000;
+static_assert(THREADS == DECODE_ROWS * TOKEN_THREADS && MAX_PICKS <= THREADS);
 
-DEVICE volatile Exchange* exchange_of(int64_t mailbox, int layer) {
-  return reinterpret_cast<volatile Exchange*>(mailbox + sizeof(Mailbox)) + layer;
+// `mailbox` and `host_arena` are addresses of mapped host memory. `table` [layers, experts] holds each expert's slot.
+struct Store {
+  int layer, expert_count;
+  int64_t mailbox, patience_nanoseconds;
+  uint8_t* arena;
+  int64_t host_arena;
+  int64_t* table;
+  int* finished_blocks;  // 0 between launches
+};
+
+// In shared memory.
+struct Request {
+  int picks[MAX_PICKS];
+  bool absent[MAX_EXPERTS];
+};
+
+// By the threads from `first_thread` on.
+DEVICE void note_absent(const Store& store, Request& request, int first_thread) {
+  for (int expert = threadIdx.x - first_thread; expert < store.expert_count; expert += THREADS - first_thread) {
+    request.absent[expert] = store.table[store.layer * store.expert_count + expert] == NOWHERE;
+  }
 }
 
-// One block. `table` [layers, experts] holds each expert's slot; `arrived` [experts] is cleared for fetch_experts.
-KERNEL(publish_picks, THREADS, 1)(const int* __restrict__ picks, int count, int layer, int experts, int64_t mailbox,
-                                  const int64_t* table, uint32_t* rounds, int* missed, int64_t* arrived) {
-  volatile Exchange* exchange = exchange_of(mailbox, layer);
-  bool missing = false;
-  if (threadIdx.x < count) {
-    const int expert = picks[threadIdx.x];
-    exchange->picks[threadIdx.x] = expert;
-    missing = table[layer * experts + expert] == NOWHERE;
-    if (threadIdx.x == 0) exchange->pick_count = count;
-    __threadfence_system();
+// The distinct picks that have no slot. The whole block calls this.
+DEVICE int count_misses(const Request& request, int count) {
+  const int pick = threadIdx.x;
+  bool misses = pick < count && request.absent[request.picks[pick]];
+  if (misses) {
+#pragma unroll 6
+    for (int earlier = 0; earlier < pick; ++earlier) misses &= request.picks[earlier] != request.picks[pick];
   }
-  for (int expert = threadIdx.x; expert < experts; expert += THREADS) arrived[expert] = NOWHERE;
-  missing = __syncthreads_or(missing);
-  if (threadIdx.x == 0) {
-    *missed = missing;
-    exchange->request_round = ++rounds[layer];
-  }
+  return __syncthreads_count(misses);
 }
 
-DEVICE bool await_reply(volatile Mailbox* mailbox, volatile Exchange* exchange, uint32_t round, int64_t patience) {
-  const int64_t start = nanoseconds();
-  while (exchange->reply_round != round) {
-    if (mailbox->failure != HEALTHY) return false;
-    // A long pause between the two looks, as when the GPU runs another process, is not the lane's fault.
-    if (nanoseconds() - start > patience && exchange->reply_round != round) {
+// UNWRITTEN if the lane has failed.
+DEVICE int64_t await_word(const Store& store, const volatile int64_t* word, int64_t start) {
+  volatile Mailbox* mailbox = reinterpret_cast<volatile Mailbox*>(store.mailbox);
+  while (true) {
+    // The clock comes first: a long pause after the look, as when the GPU runs another process, is not the lane's fault.
+    const int64_t waited = nanoseconds() - start, value = *word;
+    if (value != UNWRITTEN) return value;
+    if (waited > USUAL_REPLY_NANOSECONDS && mailbox->failure != HEALTHY) return UNWRITTEN;
+    if (waited > store.patience_nanoseconds) {
       mailbox->failure = NO_REPLY;
-      return false;
+      return UNWRITTEN;
     }
   }
-  __threadfence_system();  // the plan is read after its flag
-  return true;
 }
 
-// Every block waits for the reply by itself and takes a share of each move, so none depends on another.
-KERNEL(fetch_experts, THREADS, 1)(int layer, int experts, int64_t mailbox, int64_t patience_nanoseconds,
-                                  const uint32_t* rounds, const int* missed, uint8_t* arena, int64_t host_arena,
-                                  int64_t* table, int64_t* arrived) {
-  __shared__ Move moves[MAX_PICKS];
-  __shared__ int move_count;
-  if (!*missed) return;
-  volatile Exchange* exchange = exchange_of(mailbox, layer);
-  if (threadIdx.x == 0) {
-    const bool replied =
-        await_reply(reinterpret_cast<volatile Mailbox*>(mailbox), exchange, rounds[layer], patience_nanoseconds);
-    move_count = replied ? exchange->move_count : 0;
+// The block's share. The host slot was written before this launch, so plain loads will do.
+DEVICE void make_move(const Store& store, const Move& move) {
+  uint4* slot = reinterpret_cast<uint4*>(store.arena + move.gpu);
+  uint4* home = reinterpret_cast<uint4*>(store.host_arena + move.other);
+  const int vectors = static_cast<int>(move.bytes / sizeof(uint4)), stride = gridDim.x * THREADS;
+  for (int first = blockIdx.x * THREADS + threadIdx.x; first < vectors; first += IN_FLIGHT * stride) {
+    uint4 incoming[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      if (first + i * stride < vectors) incoming[i] = home[first + i * stride];
+    }
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      const int vector = first + i * stride;
+      if (vector >= vectors) break;
+      const uint4 outgoing = move.kind == SWAP ? slot[vector] : zero_vector();
+      slot[vector] = incoming[i];
+      if (move.kind == SWAP) home[vector] = outgoing;
+    }
   }
-  __syncthreads();
-  for (int word = threadIdx.x; word < move_count * static_cast<int>(sizeof(Move) / sizeof(int)); word += THREADS) {
-    reinterpret_cast<int*>(moves)[word] = reinterpret_cast<volatile int*>(exchange->moves)[word];
+}
+
+// The whole block calls this, after a barrier that completes `request`.
+DEVICE void fetch(const Store& store, const Request& request, int count) {
+  __shared__ union {
+    int64_t words[MAX_PICKS * MOVE_WORDS];
+    Move moves[MAX_PICKS];
+  } reply;
+  volatile Exchange* exchange = reinterpret_cast<volatile Exchange*>(store.mailbox + sizeof(Mailbox)) + store.layer;
+  const int misses = count_misses(request, count);
+  if (misses > 0 || blockIdx.x == 0) {
+    if (threadIdx.x < count) exchange->picks[threadIdx.x] = request.picks[threadIdx.x];
+    if (threadIdx.x == 0) exchange->pick_count = count, exchange->miss_count = misses;
   }
+  if (misses == 0) return;
+  __syncthreads();  // no thread waits before all have written
+
+  const int64_t asked = nanoseconds();
+  bool failed = false;
+  for (int word = threadIdx.x; word < misses * MOVE_WORDS && !failed; word += THREADS) {
+    failed = (reply.words[word] = await_word(store, exchange->reply + word, asked)) == UNWRITTEN;
+  }
+  const int moves = __syncthreads_or(failed) ? 0 : misses;
+  const int64_t answered = nanoseconds();
+  for (int index = 0; index < moves; ++index) make_move(store, Move(reply.moves[index]));
   __syncthreads();
 
-  for (int index = 0; index < move_count; ++index) {
-    const Move move = moves[index];
-    int64_t* slot = reinterpret_cast<int64_t*>(arena + move.gpu);
-    volatile int64_t* home = reinterpret_cast<volatile int64_t*>(host_arena + move.other);
-    const int words = static_cast<int>(move.bytes / sizeof(int64_t));
-    for (int first = blockIdx.x * THREADS * IN_FLIGHT + threadIdx.x; first < words;
-         first += gridDim.x * THREADS * IN_FLIGHT) {
-      int64_t incoming[IN_FLIGHT];
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; ++i) {
-        if (first + i * THREADS < words) incoming[i] = home[first + i * THREADS];
-      }
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; ++i) {
-        const int word = first + i * THREADS;
-        if (word >= words) break;
-        if (move.kind == SWAP) home[word] = slot[word];
-        slot[word] = incoming[i];
-      }
-    }
-    if (blockIdx.x == 0 && threadIdx.x == 0) {
-      if (move.evicted >= 0) table[move.evicted] = NOWHERE;
-      table[move.expert] = arrived[move.expert - layer * experts] = move.gpu;
-    }
+  // The table changes only once every block has read it.
+  if (threadIdx.x > 0 || atomicAdd(store.finished_blocks, 1) < gridDim.x - 1) return;
+  *store.finished_blocks = 0;
+  for (int index = 0; index < moves; ++index) {
+    const Move& move = reply.moves[index];
+    if (move.evicted >= 0) store.table[move.evicted] = NOWHERE;
+    store.table[move.expert] = move.gpu;
   }
+  exchange->wait_nanoseconds = answered - asked;
+  exchange->copy_nanoseconds = nanoseconds() - answered;
+}
+
+// `route` for up to DECODE_ROWS tokens, after which their experts are resident.
+KERNEL(route_and_fetch, THREADS, 1)(const float* __restrict__ logits, const float* __restrict__ bias, int tokens,
+                                    int expert_count, int k, float routed_scale, int* experts, float* weights, int layer,
+                                    int64_t mailbox, int64_t patience_nanoseconds, uint8_t* arena, int64_t host_arena,
+                                    int64_t* table, int* finished_blocks) {
+  __shared__ Ranking rankings[DECODE_ROWS];
+  __shared__ Request request;
+  const Store store{layer, expert_count, mailbox, patience_nanoseconds, arena, host_arena, table, finished_blocks};
+  const int scored = threadIdx.x / TOKEN_THREADS, token = warp_id();
+  if (scored < tokens) score_experts(logits + scored * expert_count, bias, expert_count, rankings[scored]);
+  __syncthreads();
+  if (token < tokens) {
+    const Pick pick = choose_experts(logits + token * expert_count, expert_count, k, routed_scale, rankings[token]);
+    const int index = token * k + pick.place;
+    if (lane_id() < k) request.picks[index] = pick.expert;
+    if (lane_id() < k && blockIdx.x == 0) experts[index] = pick.expert, weights[index] = pick.weight;
+  } else if (token >= DECODE_ROWS) {
+    note_absent(store, request, DECODE_ROWS * WARP);
+  }
+  __syncthreads();
+  fetch(store, request, tokens * k);
+}
+
+// The same for `count` picks that another backend made.
+KERNEL(fetch_experts, THREADS, 1)(const int* __restrict__ picks, int count, int expert_count, int layer, int64_t mailbox,
+                                  int64_t patience_nanoseconds, uint8_t* arena, int64_t host_arena, int64_t* table,
+                                  int* finished_blocks) {
+  __shared__ Request request;
+  const Store store{layer, expert_count, mailbox, patience_nanoseconds, arena, host_arena, table, finished_blocks};
+  if (threadIdx.x < count) request.picks[threadIdx.x] = picks[threadIdx.x];
+  note_absent(store, request, 0);
+  __syncthreads();
+  fetch(store, request, count);
 }

@@ -1,11 +1,13 @@
 // How the model stream and the lane, a host thread, talk during a decode round. Both sides compile this file.
 //
-// The mailbox lies in mapped host memory, and is a ring with an exchange for each layer. In round r, for each layer:
-//   1. the stream writes the layer's picks, then request_round = r;
-//   2. the lane records them. If any is not resident it writes a plan, then reply_round = r;
-//   3. if the stream's own slot table lacks a pick, it waits for that reply, makes the moves, and updates the table.
+// The mailbox lies in mapped host memory, and is a ring with an exchange for each layer. In a round, for each layer:
+//   1. the stream writes its request: the picks, and how many distinct ones its own slot table lacks;
+//   2. the lane records them. If any is not resident it replies with a move for each;
+//   3. the stream waits for those moves, makes them, and updates its table.
 // Within a round only replies change the table, and the lane sees requests in order, so both agree on what is a miss.
-// A round starts only after the lane has read the whole of the last one, so no exchange is overwritten unread.
+//
+// There is no flag and no fence, each of which would cost a trip over PCIe. Every word of a request and of a reply is
+// UNWRITTEN when a round starts, and gets one value in it, so a reader just waits for each word that it needs.
 //
 // The lane issues no GPU work. CUDA maps many streams onto few hardware queues, so a copy that it issued could be
 // queued behind the very kernel that waits for it.
@@ -13,6 +15,7 @@
 
 constexpr int MAX_PICKS = 192;  // of one layer in one round
 constexpr long long NOWHERE = -1;
+constexpr int UNWRITTEN = -2;
 
 enum MoveKind : int {
   LOAD,        // host slot `other` to `gpu`
@@ -29,15 +32,15 @@ struct Move {
   int padding;
 };
 
+constexpr int MOVE_WORDS = sizeof(Move) / sizeof(long long);  // none of which can equal UNWRITTEN
+
 enum Failure : int { HEALTHY, NO_REPLY, NO_REQUEST, BAD_REQUEST };
 
 struct alignas(128) Exchange {
-  unsigned request_round;
-  int pick_count;
+  int pick_count, miss_count;
   int picks[MAX_PICKS];
-  alignas(128) unsigned reply_round;
-  int move_count;
-  Move moves[MAX_PICKS];
+  alignas(128) long long reply[MAX_PICKS * MOVE_WORDS];
+  long long wait_nanoseconds, copy_nanoseconds;  // the stream's, if it got a reply; read after the round
 };
 
 // The exchanges follow.

@@ -215,8 +215,7 @@ class Engine:
         with self.experts.round(len(positions), self._geometry.experts_per_token):
             self._clock.start(positions)
             yield
-            if self.device.type == "cuda":
-                torch.cuda.current_stream(self.device).synchronize()
+            self.experts.await_round()
             self._clock.stop()
         self.model.group.check()
         self._sequence.check()

@@ -69,7 +69,7 @@ class _WorstCaseExperts:
     def put(self, layer: int, expert: int, packed: Tensor) -> None:
         pass
 
-    def publish(self, layer: int, routing: Routing) -> None:
+    def fetcher(self, layer: int) -> None:
         pass
 
     def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:

@@ -1,9 +1,9 @@
 """Holds this rank's slice of every routed expert, on its GPU or in host memory. docs/memory.md explains the design."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from time import perf_counter
 from typing import Protocol
 
 import numpy as np
@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from v41.memory.host_buffer import HostBuffer
-from v41.memory.lane import CpuClient, KernelClient, Lane
+from v41.memory.lane import Lane, LaneClient
 from v41.memory.placement import NOWHERE, MoveKind, Placement
 from v41.memory.pools import StorePlan
-from v41.memory.staging import StagingPass, cut_tiles, tile_experts, tile_picks
+from v41.memory.readback import Readback
+from v41.memory.staging import StagingPass, cut_tiles, first_ring_slots, swept_layers, tile_picks
 from v41.memory.trace import TraceWriter
 from v41.memory.transfers import Copy, TransferQueue, Transfers, copy_now
+from v41.memory.workspace import aligned
+from v41.ops.fetcher import Fetcher
 from v41.ops.matrix import ExpertLayout, RoutedExperts
 from v41.ops.operands import ExpertTile, Routing, SortedPicks
 from v41.ops.toolchain.launcher import Launcher
@@ -34,8 +37,8 @@ class ExpertSource(Protocol):
 
     def put(self, layer: int, expert: int, packed: Tensor) -> None: ...
 
-    def publish(self, layer: int, routing: Routing) -> Callable[[], Tensor] | None:
-        """Announces a decode round's picks. Returns the `fetch` of `Ops.experts_up`, if any can be missing."""
+    def fetcher(self, layer: int) -> Fetcher | None:
+        """For a decode round's `Ops.route`, unless the source need not hear of the picks."""
 
     def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
         """A prefill's tiles, by rising expert. A tile's experts are on the device until the next is asked for."""
@@ -66,11 +69,13 @@ class ExpertStore:
         self.layers = [
             RoutedExperts(layout, self._arena, row) for layout, row in zip(layouts, self._table, strict=True)
         ]
-        memory = self.lane, self._arena, self._host_arena, self._table
-        self._client = CpuClient(*memory) if launcher is None else KernelClient(*memory, launcher)
+        self._client = LaneClient(self.lane, self._arena, self._host_arena, self._table, launcher)
+        self._readback = Readback(plan.experts + 1 + PROMPT_TAIL_TOKENS * plan.round_experts, device)
         self.transfers = Transfers(device)
         self._inward, self._outward = self.transfers.inward, self.transfers.outward
-        self._background: list[tuple[TransferQueue, int]] = []
+        self._background: dict[TransferQueue, np.ndarray] = {}  # the moves beside this round
+        self._round_is_running = False
+        self._host_seconds = 0.0
         self._table_is_stale = False
         self._staging: StagingPass | None = None
         self._prompt_tail: list[np.ndarray] | None = None
@@ -90,20 +95,33 @@ class ExpertStore:
     @contextmanager
     def round(self, rows: int, k: int) -> Iterator[None]:
         """Around a decode round, which has finished on the device when this ends. A failed round raises FaultError."""
+        self.lane.check()
+        began = perf_counter()
         self.placement.give_back()
-        self._start_background()
+        self._plan_background()
         self._upload_table()
         self.lane.start_round()
+        self._round_is_running = True
+        self._host_seconds += perf_counter() - began
         yield
-        if self._device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+        self.await_round()
+        began = perf_counter()
         self.lane.finish_round()
         if self.recorder is not None:
             self.recorder.round(self.lane.last_picks(rows * k).reshape(-1, rows, k))
+        self._finish_background()
+        self._host_seconds += perf_counter() - began
 
-    def publish(self, layer: int, routing: Routing) -> Callable[[], Tensor] | None:
-        self._client.publish(layer, routing.experts)
-        return partial(self._client.fetch, layer) if self._plan.ring_slots else None
+    def await_round(self) -> None:
+        """Within `round`, once the device has been given all of it. The background copies are issued in its shadow."""
+        if self._round_is_running:
+            self._round_is_running = False
+            self._copy_background()
+            if self._device.type == "cuda":
+                torch.cuda.current_stream(self._device).synchronize()
+
+    def fetcher(self, layer: int) -> Fetcher:
+        return self._client.fetcher(layer)
 
     @contextmanager
     def prefill(
@@ -113,24 +131,23 @@ class ExpertStore:
 
         `layer_tokens` never rises. `ends_prompt_of` is the prompt's count of new tokens, if this chunk is its last.
         """
-        ring_bytes = self._plan.ring_bytes
-        self._finish_background()
-        moves = self.placement.lend(ring_bytes + workspace_bytes, idle_layer=sum(map(bool, layer_tokens)))
-        copy_now(self._copies(moves))
-        self._table_is_stale = True
-        swept = sum(tokens > self._switches.routed_prefill_max for tokens in layer_tokens)
+        self.lane.check()
+        ring_slots = first_ring_slots(self._plan, layer_tokens, self._switches)
+        self._lend(workspace_bytes, ring_slots, idle_layer=sum(map(bool, layer_tokens)))
         self._staging = staging = StagingPass(
             self._plan,
             self.placement,
             self._arena,
             self._host_arena.tensor,
             self._inward,
-            swept,
+            aligned(workspace_bytes),
+            ring_slots,
+            swept_layers(layer_tokens, self._switches),
             self._switches.stage_ring,
         )
         tail: list[np.ndarray] = []
         self._prompt_tail = None if ends_prompt_of is None else tail
-        yield self._arena[ring_bytes : ring_bytes + workspace_bytes]
+        yield self._arena[:workspace_bytes]
         staging.finish()
         self._staged_bytes += staging.staged_bytes
         if ends_prompt_of is not None:
@@ -141,27 +158,17 @@ class ExpertStore:
                 self.recorder.prompt(ends_prompt_of, tail + [tail[0][:0]] * (len(self.layers) - len(tail)))
 
     def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
-        staging = self._staging
-        assert staging is not None  # within `prefill`
-        starts = picks.starts.cpu().numpy()  # the one wait for the device in a layer
-        if self._prompt_tail is not None:
-            self._prompt_tail.append(routing.experts[-PROMPT_TAIL_TOKENS:].cpu().numpy().copy())
-        self._staged_table.copy_(torch.from_numpy(staging.begin_layer(layer, np.diff(starts) > 0)))
-        routed = replace(self.layers[layer], slots=self._staged_table)
-        most_experts = tile_experts(self._plan.ring_slots or self._switches.stage_slots)
-        for tile in cut_tiles(starts, most_experts, tile_picks(*routing.experts.shape)):
-            staging.acquire(tile)
-            if tile.places:
-                yield tile, routed
-            staging.release(tile)
+        tail = () if self._prompt_tail is None else (routing.experts[-PROMPT_TAIL_TOKENS:],)
+        self._readback.start(picks.starts, *tail)
+        return self._staged_tiles(layer, tile_picks(*routing.experts.shape))
 
     def restart(self, profile: np.ndarray) -> None:
         """Forgets the picks since `profile`, takes back what was lent, and does all background work now."""
-        self._finish_background()
         self.placement.give_back()
         self.placement.reseed(profile)
-        while self._start_background():
-            pass
+        while self._plan_background():
+            self._copy_background()
+            self._finish_background()
 
     def scores(self) -> np.ndarray:
         """The hot-expert profile, [layers, experts]."""
@@ -169,35 +176,68 @@ class ExpertStore:
 
     def counters(self) -> dict[str, float]:
         own = {f"expert_{name}": count for name, count in self.placement.counters().items()}
-        return {**own, **self.lane.counters(), "staged_bytes": self._staged_bytes}
+        return (
+            own | self.lane.counters() | {"staged_bytes": self._staged_bytes, "expert_host_seconds": self._host_seconds}
+        )
 
     def close(self) -> None:
         self.lane.stop()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         self._host_arena.close()
+        self._readback.close()
         self.lane.mailbox.close()
 
-    def _start_background(self) -> bool:
-        self._finish_background()
-        moves = self.placement.start_background()
+    def _lend(self, workspace_bytes: int, ring_slots: int, idle_layer: int) -> None:
+        copy_now(self._copies(self.placement.lend(self._plan.loan_bytes(workspace_bytes, ring_slots), idle_layer)))
+        self._table_is_stale = True
+
+    def _staged_tiles(self, layer: int, most_picks: int) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
+        staging, most_slots = self._staging, self._plan.ring_slots
+        assert staging is not None  # within `prefill`
+        starts, *tail = self._readback.finish()  # the one wait for the device in a layer
+        if self._prompt_tail is not None:
+            self._prompt_tail += tail
+        picked = starts[1:] > starts[:-1]
+        # A loop, as the greater loan may evict more of the layer's picks.
+        while staging.ring_slots < min(len(cold := staging.cold_experts(layer, picked)), most_slots):
+            staging.ring_slots = min(most_slots, 2 * staging.ring_slots)
+            self._lend(staging.ring_start, staging.ring_slots, idle_layer=len(self.layers))
+        swept = layer < staging.swept_layers
+        tiles = list(cut_tiles(starts, swept, most_slots or self._switches.stage_slots, most_picks))
+        _upload(self._staged_table, staging.begin_layer(layer, cold, tiles))
+        routed = replace(self.layers[layer], slots=self._staged_table)
+        for tile in tiles:
+            staging.acquire()
+            if tile.places:
+                yield tile, routed
+            staging.release()
+
+    def _plan_background(self) -> bool:
+        if not len(moves := self.placement.start_background()):
+            return False
         for queue, kind in ((self._inward, MoveKind.LOAD), (self._outward, MoveKind.WRITE_BACK)):
             if len(own := moves[moves["kind"] == kind]):
-                self._background.append((queue, queue.copy(self._copies(own))))
-        self._table_is_stale |= bool(self._background)
-        return bool(self._background)
+                queue.mark()
+                self._background[queue] = own
+        self._table_is_stale |= self._inward in self._background  # a load may evict
+        return True
+
+    def _copy_background(self) -> None:
+        jobs = [(queue, queue.copy(self._copies(moves), from_mark=True)) for queue, moves in self._background.items()]
+        for queue, job in jobs:
+            queue.wait(job)
 
     def _finish_background(self) -> None:
-        self._table_is_stale |= bool(self._background)
-        while self._background:
-            queue, job = self._background.pop()
-            queue.wait(job)
-        self.placement.finish_background()
+        if self._background:
+            self._table_is_stale |= self._inward in self._background
+            self._background.clear()
+            self.placement.finish_background()
 
     def _upload_table(self) -> None:
         """Within a round the stream keeps its table in step by itself. This adds the changes made between rounds."""
         if self._table_is_stale:
-            self._table.copy_(torch.from_numpy(self.placement.gpu_offsets))
+            _upload(self._table, self.placement.gpu_offsets)
             self._table_is_stale = False
 
     def _copies(self, moves: np.ndarray) -> Iterator[Copy]:
@@ -205,3 +245,8 @@ class ExpertStore:
             slot = self._arena[gpu : gpu + nbytes]
             other_slot = (self._arena if kind == MoveKind.RELOCATE else self._host_arena.tensor)[other : other + nbytes]
             yield (slot, other_slot) if kind == MoveKind.LOAD else (other_slot, slot)
+
+
+def _upload(table: Tensor, offsets: np.ndarray) -> None:
+    """From pageable memory, which the driver has read by the time that the call returns."""
+    table.copy_(torch.from_numpy(offsets), non_blocking=True)

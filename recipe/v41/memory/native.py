@@ -36,8 +36,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the argum
     "lane_start_round": (None, _P),
     "lane_finish_round": (c_int, _P, c_int64),
     "lane_counters": (_P, _P),
-    "publish_picks": (c_int, _P, c_int, c_int, _P, c_int, _P),
-    "fetch_experts": (None, _P, c_int, c_int, c_int64, _P, _P, _P, _P),
+    "fetch_experts": (None, _P, c_int, c_int, _P, c_int, c_int64, _P, _P, _P),
 }
 
 

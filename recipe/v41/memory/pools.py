@@ -1,6 +1,6 @@
 """How a rank's two arenas are cut into expert slots.
 
-The GPU arena is a part set aside for good, then the slots. A prefill's staging ring and workspace start at its first
+The GPU arena is a part set aside for good, then the slots. A prefill's workspace and staging ring start at its first
 byte, and borrow the slots that they reach into. So the pools' slots are interleaved: any loan takes an equal share of
 each.
 """
@@ -41,7 +41,7 @@ class StorePlan:
     round_experts: int
     pools: tuple[Pool, ...]
     dedicated_bytes: int
-    ring_slots: int  # none if every expert always stays on the GPU
+    ring_slots: int  # at most; none if every expert always stays on the GPU
 
     @property
     def gpu_slot_bytes(self) -> int:
@@ -55,9 +55,9 @@ class StorePlan:
     def ring_slot_bytes(self) -> int:
         return max(self.expert_bytes)
 
-    @property
-    def ring_bytes(self) -> int:
-        return aligned(self.ring_slots * self.ring_slot_bytes)
+    def loan_bytes(self, workspace_bytes: int, ring_slots: int) -> int:
+        """The ring follows the workspace, so that it can grow."""
+        return aligned(workspace_bytes) + aligned(ring_slots * self.ring_slot_bytes)
 
     @property
     def resident_fraction(self) -> float:
@@ -114,7 +114,7 @@ def plan_store(
     pools = _pools(geometry, expert_bytes, 1 - offload)
     ring_slots = ring_size(geometry, stage_slots) if offload else 0
     plan = StorePlan(tuple(expert_bytes), geometry.experts, round_experts(geometry), pools, 0, ring_slots)
-    loan = plan.ring_bytes + prefill_bytes
+    loan = plan.loan_bytes(prefill_bytes, ring_slots)
     lendable = plan.gpu_slot_bytes if lend and offload else 0
     plan = replace(plan, dedicated_bytes=aligned(max(decode_bytes, loan - lendable)))
 

@@ -29,33 +29,40 @@ class TransferQueue:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._mark = torch.cuda.Event() if device.type == "cuda" else None
         self._running: deque[_Job] = deque()
         self._idle_events: list[torch.cuda.Event] = []
         self._completed = 0
         self.completed_bytes = 0
         self.busy_seconds = 0.0  # on the stream, so 0 on a CPU
 
-    def start(self, work: Callable[[], None], nbytes: int) -> int:
+    def mark(self) -> None:
+        """Notes how far the model's stream has got, for a later job to start `from_mark` instead."""
+        if self._mark is not None:
+            self._mark.record()
+
+    def start(self, work: Callable[[], None], nbytes: int, from_mark: bool = False) -> int:
         """Issues `work`, to begin after all that the model's stream has been given so far. Returns the job's id."""
-        if self._stream is None:
+        if self._stream is None or self._mark is None:
             work()
             self.completed_bytes += nbytes
             self._completed += 1
             return self._completed - 1
         self.poll()
         job = _Job(nbytes, self._event(), self._event())
-        job.done.record()  # borrowed for a moment, to mark how far the model's stream has got
+        if not from_mark:
+            job.done.record()  # borrowed for a moment, to mark how far the model's stream has got
         with torch.cuda.stream(self._stream):
-            job.done.wait()
+            (self._mark if from_mark else job.done).wait()
             job.began.record()
             work()
             job.done.record()
         self._running.append(job)
         return self._completed + len(self._running) - 1
 
-    def copy(self, copies: Iterable[Copy]) -> int:
+    def copy(self, copies: Iterable[Copy], from_mark: bool = False) -> int:
         batch = list(copies)
-        return self.start(lambda: copy_now(batch), sum(target.nbytes for target, _ in batch))
+        return self.start(lambda: copy_now(batch), sum(target.nbytes for target, _ in batch), from_mark)
 
     def join(self, job: int) -> None:
         """Holds back the model's stream, not the host, until the job is done."""

@@ -1,6 +1,6 @@
 """From a drafter's files to one rank's `Drafter`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -37,8 +37,8 @@ class ResidentExperts:
     def put(self, layer: int, expert: int, packed: Tensor) -> None:
         self._arena[self._starts[layer] + expert * len(packed) :][: len(packed)] = packed
 
-    def publish(self, layer: int, routing: Routing) -> Callable[[], Tensor] | None:
-        return None
+    def fetcher(self, layer: int) -> None:
+        pass
 
     def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
         raise ValueError("a drafter's stages never run a prefill")

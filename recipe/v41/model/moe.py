@@ -22,25 +22,26 @@ class MixtureOfExperts:
 
     def own_output(self, layer: int, w: MoeWeights, x: Tensor, decoding: bool) -> Tensor:
         """What `whole_output` needs, of which any rows can be taken by themselves."""
-        routing = self._ops.route(self._ops.linear(x, w.router), w.router_bias)
-        y = (self._at_once if decoding else self._by_tiles)(layer, w.experts, x, routing)
+        fetcher = self._source.fetcher(layer) if decoding else None
+        routing = self._ops.route(self._ops.linear(x, w.router), w.router_bias, fetcher)
+        y = self._at_once(w.experts, x, routing) if decoding else self._by_tiles(layer, w.experts, x, routing)
         return y if self._down_rows else self._group.all_reduce(y)
 
     def whole_output(self, own: Tensor) -> Tensor:
         return self._gathered(own)
 
-    def _at_once(self, layer: int, experts: Experts, x: Tensor, routing: Routing) -> Tensor:
-        fetch = self._source.publish(layer, routing)
-        hidden = self._gathered(self._ops.experts_up(x, routing, experts, fetch))
+    def _at_once(self, experts: Experts, x: Tensor, routing: Routing) -> Tensor:
+        hidden = self._gathered(self._ops.experts_up(x, routing, experts))
         return self._ops.experts_down(hidden, routing, experts)
 
     def _by_tiles(self, layer: int, experts: Experts, x: Tensor, routing: Routing) -> Tensor:
         ops = self._ops
         picks = ops.sort_picks(routing)
+        tiles = self._source.tiles(layer, routing, picks)  # the shared expert runs while the host reads the picks
         total = ops.linear(
             self._gathered(ops.shared_up(x, experts.shared_gate, experts.shared_up)), experts.shared_down
         )
-        for tile, routed in self._source.tiles(layer, routing, picks):
+        for tile, routed in tiles:
             with ops.workspace.scope():
                 hidden = self._gathered(ops.tile_up(x, picks, tile, routed))
                 ops.tile_down(hidden, routing.weights, picks, tile, routed, total)

@@ -17,6 +17,7 @@ from torch import Tensor
 from v41.checkpoint.geometry import Geometry
 from v41.memory.workspace import Workspace
 from v41.ops.drafting import DraftingOps
+from v41.ops.fetcher import Fetcher
 from v41.ops.matrix import Matrix, RoutedExperts
 from v41.ops.operands import (
     Experts,
@@ -179,8 +180,8 @@ class Ops(SamplingOps, DraftingOps):
     # The mixture of experts
 
     @abstractmethod
-    def route(self, logits: Tensor, bias: Tensor) -> Routing:
-        """Each token's experts and their weights, from the router's `logits` [T, E]."""
+    def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
+        """Each token's experts and their weights, from the router's `logits` [T, E]. `fetcher` makes them resident."""
 
     # A decode step's experts, all at once. F and D stand for this rank's share of them.
 

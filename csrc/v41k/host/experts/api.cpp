@@ -94,13 +94,9 @@ void v41k_mailbox_picks(Mailbox* mailbox, int layers, int count, int* out) {
   for (int layer = 0; layer < layers; ++layer) std::copy_n(exchange_of(*mailbox, layer).picks, count, out + layer * count);
 }
 
-int v41k_publish_picks(Mailbox* mailbox, int layer, int experts, const int* picks, int count, const int64_t* table) {
-  return publish_picks(*mailbox, layer, experts, picks, count, table);
-}
-
-void v41k_fetch_experts(Mailbox* mailbox, int layer, int experts, int64_t patience_nanoseconds, char* arena,
-                        char* host_arena, int64_t* table, int64_t* arrived) {
-  fetch_experts(*mailbox, layer, experts, std::chrono::nanoseconds(patience_nanoseconds), arena, host_arena, table,
-                arrived);
+void v41k_fetch_experts(Mailbox* mailbox, int layer, int experts, const int* picks, int count,
+                        int64_t patience_nanoseconds, char* arena, char* host_arena, int64_t* table) {
+  fetch_experts(*mailbox, layer, experts, picks, count, std::chrono::nanoseconds(patience_nanoseconds), arena,
+                host_arena, table);
 }
 }

@@ -1,23 +1,56 @@
 #include "lane.h"
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
+namespace {
+
+bool holds_request(const Exchange& exchange) {
+  const int count = acquire(exchange.pick_count);
+  return count != UNWRITTEN && all_written(&exchange.miss_count, 1) &&
+         all_written(exchange.picks, std::clamp(count, 0, MAX_PICKS));
+}
+
+}  // namespace
+
 Lane::Lane(Placement& placement, Mailbox& mailbox, Clock::duration spin)
-    : placement_(placement), mailbox_(mailbox), spin_(spin), thread_(&Lane::run, this) {}
+    : placement_(placement), mailbox_(mailbox), spin_(spin) {
+  for (int layer = 0; layer < placement_.layers(); ++layer) {
+    std::fill_n(exchange_of(mailbox_, layer).reply, MAX_PICKS * MOVE_WORDS, UNWRITTEN);
+  }
+  thread_ = std::thread(&Lane::run, this);
+}
 
 void Lane::start_round() {
   const std::lock_guard lock(mutex_);
+  // A round that its caller never finished has left words behind, which would pass for this one's.
+  if (open_ && acquire(mailbox_.failure) == HEALTHY) release<int>(mailbox_.failure, NO_REQUEST);
+  open_ = true;
+  if (acquire(mailbox_.failure) != HEALTHY) return;
+  for (int layer = 0; layer < placement_.layers(); ++layer) {
+    Exchange& exchange = exchange_of(mailbox_, layer);
+    std::fill_n(exchange.reply, exchange.miss_count * MOVE_WORDS, UNWRITTEN);
+    std::fill_n(exchange.picks, MAX_PICKS, UNWRITTEN);
+    exchange.pick_count = exchange.miss_count = UNWRITTEN;
+  }
   ++started_;
   changed_.notify_all();
 }
 
 Failure Lane::finish_round(Clock::duration patience) {
   std::unique_lock lock(mutex_);
+  open_ = false;
   const auto idle = [&] { return finished_ == started_; };
   const auto healthy = [&] { return acquire(mailbox_.failure) == HEALTHY; };
   if (healthy() && !changed_.wait_for(lock, patience, idle) && healthy()) release<int>(mailbox_.failure, NO_REQUEST);
   changed_.wait_for(lock, std::chrono::seconds(1), idle);  // after a failure, a thread that lives gives up at once
+  for (int layer = 0; layer < placement_.layers(); ++layer) {
+    const Exchange& exchange = exchange_of(mailbox_, layer);
+    if (!healthy() || exchange.miss_count == 0) continue;
+    counters_.wait_nanoseconds += exchange.wait_nanoseconds;
+    counters_.copy_nanoseconds += exchange.copy_nanoseconds;
+  }
   return static_cast<Failure>(acquire(mailbox_.failure));
 }
 
@@ -31,36 +64,42 @@ void Lane::stop() {
 }
 
 void Lane::run() {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [&] { return stopping_ || finished_ != started_; });
-    if (stopping_) return;
-    const unsigned round = started_;
-    lock.unlock();
+  for (await_round(); !stopping_; await_round()) {
     try {
-      serve_round(round);
+      serve_round();
     } catch (const std::exception&) {
       release<int>(mailbox_.failure, BAD_REQUEST);
     }
-    lock.lock();
+    const std::lock_guard lock(mutex_);
     if (stopping_) return;
-    finished_ = round;
+    finished_ = started_;
     changed_.notify_all();
   }
 }
 
-void Lane::serve_round(unsigned round) {
+// Within a reply the thread stays awake. Waking it costs a system call, and may put it on the core of its waker, which
+// then waits busily for the GPU.
+void Lane::await_round() {
+  const auto due = [&] { return stopping_ || finished_ != started_; };
+  for (const Clock::time_point start = Clock::now(); Clock::now() - start < spin_; std::this_thread::yield()) {
+    if (due()) return;
+  }
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, due);
+}
+
+void Lane::serve_round() {
   const auto abandoned = [&] { return stopping_ || acquire(mailbox_.failure) != HEALTHY; };
   for (int layer = 0; layer < placement_.layers(); ++layer) {
     Exchange& exchange = exchange_of(mailbox_, layer);
     // finish_round bounds this wait. The stream may be held up by another rank, which is no fault of ours.
-    poll(spin_, Clock::duration::max(), [&] { return acquire(exchange.request_round) == round || abandoned(); });
+    poll(spin_, Clock::duration::max(), [&] { return holds_request(exchange) || abandoned(); });
     if (abandoned()) return;
-    answer(layer, exchange, round);
+    answer(layer, exchange);
   }
 }
 
-void Lane::answer(int layer, Exchange& exchange, unsigned round) {
+void Lane::answer(int layer, Exchange& exchange) {
   const Clock::time_point start = Clock::now();
   const int count = exchange.pick_count;
   const auto is_expert = [&](int pick) { return pick >= 0 && pick < placement_.experts(); };
@@ -68,10 +107,13 @@ void Lane::answer(int layer, Exchange& exchange, unsigned round) {
     throw std::out_of_range("a request names no expert");
   }
   const std::vector<Move> moves = placement_.route(layer, exchange.picks, count);
+  if (static_cast<int>(moves.size()) != exchange.miss_count) throw std::logic_error("the slot tables differ");
   if (moves.empty()) return;
-  std::copy(moves.begin(), moves.end(), exchange.moves);
-  exchange.move_count = moves.size();
-  release(exchange.reply_round, round);
+  for (size_t index = 0; index < moves.size() * MOVE_WORDS; ++index) {
+    long long word;
+    std::memcpy(&word, reinterpret_cast<const char*>(moves.data()) + index * sizeof word, sizeof word);
+    release(exchange.reply[index], word);
+  }
   ++counters_.replies;
-  counters_.nanoseconds += std::chrono::nanoseconds(Clock::now() - start).count();
+  counters_.nanoseconds += nanoseconds_since(start);
 }

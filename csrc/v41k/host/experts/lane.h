@@ -3,6 +3,7 @@
 // Between `start_round` and `finish_round` the placement is the thread's, and otherwise the caller's.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -19,30 +20,40 @@ T acquire(const T& flag) { return __atomic_load_n(&flag, __ATOMIC_ACQUIRE); }
 template <class T>
 void release(T& flag, T value) { __atomic_store_n(&flag, value, __ATOMIC_RELEASE); }
 
+template <class Word>
+bool all_written(const Word* words, int count) {
+  return std::all_of(words, words + count, [](const Word& word) { return acquire(word) != UNWRITTEN; });
+}
+
+inline int64_t nanoseconds_since(Clock::time_point start) { return std::chrono::nanoseconds(Clock::now() - start).count(); }
+
 inline Exchange& exchange_of(Mailbox& mailbox, int layer) { return reinterpret_cast<Exchange*>(&mailbox + 1)[layer]; }
 
-// Polls until `done`, busily for the first `spin` and then with naps. Gives up after `patience`.
+// Polls until `done`, busily for the first `spin` and then with naps that grow. Gives up after `patience`.
 template <class Done>
 bool poll(Clock::duration spin, Clock::duration patience, Done done) {
-  constexpr std::chrono::microseconds NAP{200};
+  constexpr std::chrono::microseconds SHORTEST_NAP{200}, LONGEST_NAP{5000};
   for (const Clock::time_point start = Clock::now(); !done();) {
     const Clock::duration waited = Clock::now() - start;
     if (waited > patience) return done();
-    if (waited > spin) std::this_thread::sleep_for(NAP);
+    if (waited > spin) std::this_thread::sleep_for(std::clamp<Clock::duration>((waited - spin) / 4, SHORTEST_NAP, LONGEST_NAP));
   }
   return true;
 }
 
 struct LaneCounters {
   int64_t replies, nanoseconds;  // from seeing a request that misses to answering it
+  int64_t wait_nanoseconds, copy_nanoseconds;  // the stream's, for those replies and for their moves
 };
 
 class Lane {
  public:
-  // `mailbox` is zeroed, and has room for an exchange a layer.
+  // `mailbox` is zeroed, and has room for an exchange a layer. The thread looks busily for a request, or for the next
+  // round, during `spin`.
   Lane(Placement& placement, Mailbox& mailbox, Clock::duration spin);
   ~Lane() { stop(); }
 
+  // Call before the stream gets the round.
   void start_round();
 
   // Call once the stream has run the round. Afterwards the thread is idle, even if the round failed.
@@ -53,8 +64,9 @@ class Lane {
 
  private:
   void run();
-  void serve_round(unsigned round);
-  void answer(int layer, Exchange& exchange, unsigned round);
+  void await_round();
+  void serve_round();
+  void answer(int layer, Exchange& exchange);
 
   Placement& placement_;
   Mailbox& mailbox_;
@@ -62,7 +74,9 @@ class Lane {
   LaneCounters counters_{};
   std::mutex mutex_;
   std::condition_variable changed_;
-  unsigned started_ = 0, finished_ = 0;
+  std::atomic<unsigned> started_{0};
+  unsigned finished_ = 0;
+  bool open_ = false;  // between start_round and finish_round
   std::atomic<bool> stopping_{false};
   std::thread thread_;
 };

@@ -1,6 +1,7 @@
 #include "placement.h"
 
 #include <algorithm>
+#include <functional>
 #include <iterator>
 #include <stdexcept>
 #include <utility>
@@ -15,13 +16,13 @@ Placement::Placement(const PlacementSpec& spec, const float* profile)
       host_(gpu_),
       transit_(gpu_.size(), Transit::NONE) {
   if (profile) policy_.seed(profile);
-  for (int id = 0; id < layers_ * experts_; ++id) pool_of(id).members.push_back(id);
+  for (int layer = 0; layer < layers_; ++layer) pools_.at(layer_pools_[layer]).layers.push_back(layer);
   for (const SlotSpec& slot : spec.gpu_slots) pools_.at(slot.pool).free_gpu.insert(slot.offset);
   for (const SlotSpec& slot : spec.host_slots) pools_.at(slot.pool).free_host.push_back(slot.offset);
 
   for (size_t index = 0; index < pools_.size(); ++index) {
     Pool& pool = pools_[index];
-    const int gpu_slots = pool.free_gpu.size(), members = pool.members.size();
+    const int gpu_slots = pool.free_gpu.size(), members = pool.layers.size() * experts_;
     const int spare = gpu_slots + static_cast<int>(pool.free_host.size()) - members;
     if (spare < 0 || gpu_slots < spec.round_experts) throw std::invalid_argument("a pool has too few slots");
     pool.slot_bytes = spec.slot_bytes[index];
@@ -29,10 +30,11 @@ Placement::Placement(const PlacementSpec& spec, const float* profile)
     pool.clean_reserve = gpu_slots < members ? (spare + 1) / 2 : 0;
     pool.transit_limit = gpu_slots - spec.round_experts;
 
-    std::vector<int> ranking = pool.members;
+    std::vector<int> ranking;
+    for (int layer : pool.layers) std::copy_n(policy_.ranking(layer), experts_, std::back_inserter(ranking));
     std::sort(ranking.begin(), ranking.end(), [&](int a, int b) { return colder(b, a); });
     for (int id : ranking) {
-      if (pool.free_gpu.empty()) host_[id] = take_host_slot(pool, {});
+      if (pool.free_gpu.empty()) host_[id] = take_host_slot(pool, [](int) { return false; });
       else gpu_[id] = take_gpu_slot(pool);
     }
   }
@@ -64,7 +66,7 @@ Move Placement::load(int id, const std::vector<int>& pinned) {
     return move;
   }
   const int victim = move.evicted =
-      coldest_resident(pool, [&](int other) { return std::find(pinned.begin(), pinned.end(), other) == pinned.end(); });
+      coldest_evictable(pool, [&](int other) { return std::find(pinned.begin(), pinned.end(), other) == pinned.end(); });
   if (victim < 0) throw std::logic_error("no expert can be evicted");
   gpu_[id] = move.gpu = gpu_[victim];
   gpu_[victim] = NOWHERE;
@@ -97,7 +99,7 @@ std::vector<Move> Placement::start_background(int loads, int write_backs) {
   for (size_t turn = 0; turn < pools_.size(); ++turn) {
     Pool& pool = pools_[(next_pool_ + turn) % pools_.size()];
     while (has_room(loads) && !pool.free_gpu.empty() && pool.in_transit < pool.transit_limit) {
-      const int id = hottest_absent(pool);
+      const int id = hottest(pool, [&](int other) { return gpu_[other] == NOWHERE && transit_[other] == Transit::NONE; });
       if (id < 0) break;
       admit(id);
     }
@@ -117,7 +119,7 @@ void Placement::admit(int id) {
   if (!pool.free_gpu.empty()) {
     move.gpu = take_gpu_slot(pool);
   } else {
-    move.evicted = coldest_resident(pool, [&](int other) { return host_[other] != NOWHERE; });
+    move.evicted = coldest_evictable(pool, [&](int other) { return host_[other] != NOWHERE; });
     if (move.evicted < 0 || !colder(move.evicted, id)) return;
     move.gpu = std::exchange(gpu_[move.evicted], NOWHERE);
   }
@@ -130,21 +132,15 @@ void Placement::clean_coldest(Pool& pool, size_t limit) {
   // Empty slots are taken before anyone is evicted, so they count towards the reserve.
   const int wanted = pool.clean_reserve - static_cast<int>(pool.free_gpu.size());
   if (wanted <= 0) return;
-  std::vector<int> others = residents(pool);
-  const auto by_score = [&](int a, int b) { return colder(a, b); };
-  const auto reserve_end = others.begin() + std::min<size_t>(wanted, others.size());
-  std::nth_element(others.begin(), reserve_end, others.end(), by_score);
-  std::vector<int> dirty;
-  std::copy_if(others.begin(), reserve_end, std::back_inserter(dirty), [&](int id) { return host_[id] == NOWHERE; });
-  std::sort(dirty.begin(), dirty.end(), by_score);
-  others.erase(others.begin(), reserve_end);
-  for (int id : dirty) {
+  const std::vector<int> reserve = coldest_residents(pool, wanted, [](int) { return true; });
+  for (int id : reserve) {
+    if (host_[id] != NOWHERE) continue;
     if (background_.size() >= limit || pool.in_transit >= pool.transit_limit) return;
-    const int64_t host_slot = take_host_slot(pool, others);
+    const int64_t host_slot = take_host_slot(pool, [&](int other) { return colder(reserve.back(), other); });
     if (host_slot == NOWHERE) return;
     transit_[id] = Transit::LEAVING;
     ++pool.in_transit;
-    background_.push_back(write_back(id, host_slot));
+    background_.push_back(write_back(id, gpu_[id], host_slot));
   }
 }
 
@@ -163,37 +159,47 @@ void Placement::finish_background() {
 std::vector<Move> Placement::lend(int64_t offset, int idle_layer) {
   if (!background_.empty()) throw std::logic_error("background moves are still under way");
   std::vector<Move> moves;
-  for (Pool& pool : pools_) {
-    while (!pool.free_gpu.empty() && *pool.free_gpu.begin() < offset) {
-      pool.lent.push_back(pool.free_gpu.extract(pool.free_gpu.begin()).value());
-    }
-    std::vector<int> staying = residents(pool);
-    const size_t in_the_way = std::count_if(staying.begin(), staying.end(), [&](int id) { return gpu_[id] < offset; });
-    if (in_the_way == 0) continue;
+  for (Pool& pool : pools_) lend(pool, offset, idle_layer, moves);
+  return moves;
+}
 
-    const auto idle = [&](int id) { return id / experts_ >= idle_layer; };
-    std::sort(staying.begin(), staying.end(), [&](int a, int b) { return idle(a) != idle(b) ? idle(b) : colder(b, a); });
-    const auto first_leaving = staying.end() - (in_the_way - std::min(in_the_way, pool.free_gpu.size()));
-    const std::vector<int> leaving(first_leaving, staying.end());
-    staying.erase(first_leaving, staying.end());
-    for (int id : leaving) {
-      if (host_[id] == NOWHERE) {
-        host_[id] = take_host_slot(pool, staying);
-        if (host_[id] == NOWHERE) throw std::logic_error("the host arena cannot hold what is to be lent");
-        moves.push_back(write_back(id, host_[id]));
-      }
-      if (gpu_[id] < offset) pool.lent.push_back(gpu_[id]);
-      else pool.free_gpu.insert(gpu_[id]);
-      gpu_[id] = NOWHERE;
-    }
-    for (int id : staying) {
-      if (gpu_[id] >= offset) continue;
-      pool.lent.push_back(gpu_[id]);
-      moves.push_back({gpu_[id], take_gpu_slot(pool), pool.slot_bytes, RELOCATE, id, -1, 0});
-      gpu_[id] = moves.back().other;
+void Placement::lend(Pool& pool, int64_t offset, int idle_layer, std::vector<Move>& moves) {
+  while (!pool.free_gpu.empty() && *pool.free_gpu.begin() < offset) {
+    pool.lent.push_back(pool.free_gpu.extract(pool.free_gpu.begin()).value());
+  }
+  std::vector<int> in_the_way;
+  for (int layer : pool.layers) {
+    for (int id = layer * experts_; id < (layer + 1) * experts_; ++id) {
+      if (gpu_[id] != NOWHERE && gpu_[id] < offset) in_the_way.push_back(id);
     }
   }
-  return moves;
+  if (in_the_way.empty()) return;
+
+  const auto idle = [&](int id) { return id / experts_ >= idle_layer; };
+  const size_t too_many = in_the_way.size() - std::min(in_the_way.size(), pool.free_gpu.size());
+  std::vector<int> leaving = coldest_residents(pool, too_many, idle);
+  for (int id : coldest_residents(pool, too_many - leaving.size(), std::not_fn(idle))) leaving.push_back(id);
+  std::vector<int64_t> vacated;
+  for (int id : leaving) vacated.push_back(std::exchange(gpu_[id], NOWHERE));
+  for (size_t index = leaving.size(); index-- > 0;) {
+    const int id = leaving[index];
+    if (host_[id] == NOWHERE) {
+      host_[id] = take_host_slot(pool, [](int) { return true; });
+      if (host_[id] == NOWHERE) throw std::logic_error("the host arena cannot hold what is to be lent");
+      moves.push_back(write_back(id, vacated[index], host_[id]));
+    }
+    if (vacated[index] < offset) pool.lent.push_back(vacated[index]);
+    else pool.free_gpu.insert(vacated[index]);
+  }
+
+  // The hottest go furthest from the next loan.
+  std::sort(in_the_way.begin(), in_the_way.end(), [&](int a, int b) { return idle(a) != idle(b) ? idle(b) : colder(b, a); });
+  for (int id : in_the_way) {
+    if (gpu_[id] == NOWHERE) continue;
+    pool.lent.push_back(gpu_[id]);
+    moves.push_back({gpu_[id], take_gpu_slot(pool), pool.slot_bytes, RELOCATE, id, -1, 0});
+    gpu_[id] = moves.back().other;
+  }
 }
 
 void Placement::give_back() {
@@ -208,60 +214,73 @@ void Placement::reseed(const float* profile) {
   wanted_.clear();
 }
 
-// Equal scores go by the expert's number before its layer, so that an empty profile spreads evenly over the layers.
-bool Placement::colder(int a, int b) const {
-  const std::vector<float>& score = policy_.scores();
-  if (score[a] != score[b]) return score[a] < score[b];
-  return a % experts_ != b % experts_ ? a % experts_ > b % experts_ : a > b;
+// At most `count`, from the coldest up: a merge of the layers' rankings.
+template <class Eligible>
+std::vector<int> Placement::coldest_residents(const Pool& pool, size_t count, Eligible eligible) const {
+  using Rest = std::pair<const int*, const int*>;
+  const auto hotter = [&](const Rest& a, const Rest& b) { return colder(*b.first, *a.first); };
+  std::vector<Rest> heap;
+  const auto push = [&](const int* next, const int* end) {
+    next = std::find_if(next, end, [&](int id) { return gpu_[id] != NOWHERE && eligible(id); });
+    if (next == end) return;
+    heap.emplace_back(next, end);
+    std::push_heap(heap.begin(), heap.end(), hotter);
+  };
+  for (int layer : pool.layers) push(policy_.ranking(layer), policy_.ranking(layer) + experts_);
+  std::vector<int> found;
+  while (found.size() < count && !heap.empty()) {
+    std::pop_heap(heap.begin(), heap.end(), hotter);
+    const auto [next, end] = heap.back();
+    heap.pop_back();
+    found.push_back(*next);
+    push(next + 1, end);
+  }
+  return found;
 }
 
-std::vector<int> Placement::residents(const Pool& pool) const {
-  std::vector<int> found;
-  found.reserve(pool.members.size());
-  std::copy_if(pool.members.begin(), pool.members.end(), std::back_inserter(found),
-               [&](int id) { return gpu_[id] != NOWHERE; });
+// These two give -1 if none is eligible.
+template <class Eligible>
+int Placement::coldest_evictable(const Pool& pool, Eligible eligible) const {
+  int found = -1;
+  for (int layer : pool.layers) {
+    const int* ranking = policy_.ranking(layer);
+    for (int place = 0; place < experts_ && (found < 0 || colder(ranking[place], found)); ++place) {
+      const int id = ranking[place];
+      if (gpu_[id] != NOWHERE && transit_[id] == Transit::NONE && eligible(id)) found = id;
+    }
+  }
   return found;
 }
 
 template <class Eligible>
-int Placement::coldest_resident(const Pool& pool, Eligible eligible) const {
-  int coldest = -1;
-  for (int id : pool.members) {
-    if (gpu_[id] == NOWHERE || (coldest >= 0 && !colder(id, coldest))) continue;
-    if (transit_[id] == Transit::NONE && eligible(id)) coldest = id;
+int Placement::hottest(const Pool& pool, Eligible eligible) const {
+  int found = -1;
+  for (int layer : pool.layers) {
+    const int* ranking = policy_.ranking(layer);
+    for (int place = experts_ - 1; place >= 0 && (found < 0 || colder(found, ranking[place])); --place) {
+      if (eligible(ranking[place])) found = ranking[place];
+    }
   }
-  return coldest;
-}
-
-int Placement::hottest_absent(const Pool& pool) const {
-  int hottest = -1;
-  for (int id : pool.members) {
-    if (gpu_[id] == NOWHERE && transit_[id] == Transit::NONE && (hottest < 0 || colder(hottest, id))) hottest = id;
-  }
-  return hottest;
+  return found;
 }
 
 // The highest, since lending starts from the lowest.
 int64_t Placement::take_gpu_slot(Pool& pool) { return pool.free_gpu.extract(std::prev(pool.free_gpu.end())).value(); }
 
-// A free slot, or else the host copy of the hottest of `duplicates_to_drop`, which are resident.
-int64_t Placement::take_host_slot(Pool& pool, const std::vector<int>& duplicates_to_drop) {
-  int64_t slot = NOWHERE;
+// A free slot, or else the host copy of the hottest resident that may lose it.
+template <class Eligible>
+int64_t Placement::take_host_slot(Pool& pool, Eligible may_lose_its_copy) {
   if (!pool.free_host.empty()) {
-    slot = pool.free_host.back();
+    const int64_t slot = pool.free_host.back();
     pool.free_host.pop_back();
     return slot;
   }
-  int hottest = -1;
-  for (int id : duplicates_to_drop) {
-    if (host_[id] != NOWHERE && (hottest < 0 || colder(hottest, id))) hottest = id;
-  }
-  if (hottest >= 0) std::swap(slot, host_[hottest]);
-  return slot;
+  const int loser = hottest(pool, [&](int id) { return host_[id] != NOWHERE && gpu_[id] != NOWHERE && may_lose_its_copy(id); });
+  return loser < 0 ? NOWHERE : std::exchange(host_[loser], NOWHERE);
 }
 
-Move Placement::write_back(int id, int64_t host_slot) {
+Move Placement::write_back(int id, int64_t gpu_slot, int64_t host_slot) {
   const int64_t bytes = pool_of(id).slot_bytes;
   ++counters_.write_backs, counters_.written_bytes += bytes;
-  return {gpu_[id], host_slot, bytes, WRITE_BACK, id, -1, 0};
+  return {gpu_slot, host_slot, bytes, WRITE_BACK, id, -1, 0};
 }

@@ -64,7 +64,7 @@ class Placement {
 
   struct Pool {
     int64_t slot_bytes = 0;
-    std::vector<int> members;
+    std::vector<int> layers;
     std::set<int64_t> free_gpu;
     std::vector<int64_t> lent, free_host;
     int clean_reserve = 0;  // how many of the coldest residents are kept clean
@@ -72,17 +72,21 @@ class Placement {
   };
 
   Pool& pool_of(int id) { return pools_[layer_pools_[id / experts_]]; }
-  bool colder(int a, int b) const;
-  std::vector<int> residents(const Pool& pool) const;
+  bool colder(int a, int b) const { return policy_.colder(a, b); }
   template <class Eligible>
-  int coldest_resident(const Pool& pool, Eligible eligible) const;
-  int hottest_absent(const Pool& pool) const;
+  std::vector<int> coldest_residents(const Pool& pool, size_t count, Eligible eligible) const;
+  template <class Eligible>
+  int coldest_evictable(const Pool& pool, Eligible eligible) const;
+  template <class Eligible>
+  int hottest(const Pool& pool, Eligible eligible) const;
   static int64_t take_gpu_slot(Pool& pool);
-  int64_t take_host_slot(Pool& pool, const std::vector<int>& duplicates_to_drop);
+  template <class Eligible>
+  int64_t take_host_slot(Pool& pool, Eligible may_lose_its_copy);
   Move load(int id, const std::vector<int>& pinned);
-  Move write_back(int id, int64_t host_slot);
+  Move write_back(int id, int64_t gpu_slot, int64_t host_slot);
   void clean_coldest(Pool& pool, size_t limit);
   void admit(int id);
+  void lend(Pool& pool, int64_t offset, int idle_layer, std::vector<Move>& moves);
 
   int layers_, experts_;
   std::vector<int64_t> layer_pools_;

@@ -17,7 +17,13 @@ float faded(float value, float kept) { return value < FORGOTTEN ? 0.0f : value *
 }  // namespace
 
 Policy::Policy(int layers, int experts)
-    : experts_(experts), recent_(static_cast<size_t>(layers) * experts), habit_(recent_), scores_(recent_) {}
+    : experts_(experts), recent_(static_cast<size_t>(layers) * experts), habit_(recent_), scores_(recent_) {
+  for (int id = 0; id < layers * experts; ++id) {
+    tie_places_.push_back(id % experts * layers + id / experts);
+    rankings_.push_back(id);
+  }
+  for (int layer = 0; layer < layers; ++layer) rank(layer);
+}
 
 // A profile holds only the sums. A low one is nearly all habit, and a high one nearly all recent use.
 void Policy::seed(const float* scores) {
@@ -26,6 +32,7 @@ void Policy::seed(const float* scores) {
     habit_[id] = scores[id] / (1 + scores[id] / FULL_HABIT);
     recent_[id] = scores[id] - habit_[id];
   }
+  for (size_t layer = 0; layer < scores_.size() / experts_; ++layer) rank(layer);
 }
 
 void Policy::observe_round(int layer, const int* picks, int count) {
@@ -39,6 +46,7 @@ void Policy::observe_round(int layer, const int* picks, int count) {
   for (const int* pick = picks; pick < picks + count; ++pick) {
     if (std::find(picks, pick, *pick) == pick) add_use(first + *pick);
   }
+  adjust_ranking(layer);
 }
 
 void Policy::observe_prompt(int layer, const int* picks, int count) {
@@ -48,9 +56,26 @@ void Policy::observe_prompt(int layer, const int* picks, int count) {
     scores_[id] = recent_[id] + habit_[id];
   }
   for (int pick = 0; pick < count; ++pick) add_use(first + picks[pick]);
+  rank(layer);
 }
 
 void Policy::add_use(int id) {
   recent_[id] += 1;
   scores_[id] = recent_[id] + habit_[id];
+}
+
+void Policy::rank(int layer) {
+  int* ids = &rankings_[layer * experts_];
+  std::sort(ids, ids + experts_, [&](int a, int b) { return colder(a, b); });
+}
+
+// An insertion sort from the hot end, as a round moves few experts far, and those upwards.
+void Policy::adjust_ranking(int layer) {
+  int *const ids = &rankings_[layer * experts_], *const end = ids + experts_;
+  for (int* sorted = end - 1; sorted > ids; --sorted) {
+    const int id = sorted[-1];
+    int* place = sorted;
+    for (; place < end && colder(*place, id); ++place) place[-1] = *place;
+    place[-1] = id;
+  }
 }

@@ -23,9 +23,20 @@ class Policy {
   // By layer x experts + number. The lowest is the first to go.
   const std::vector<float>& scores() const { return scores_; }
 
+  // Equal scores go by the expert's number before its layer, so that an empty profile spreads evenly over the layers.
+  bool colder(int a, int b) const {
+    return scores_[a] != scores_[b] ? scores_[a] < scores_[b] : tie_places_[a] > tie_places_[b];
+  }
+
+  // The layer's experts, from the coldest up. With these a miss need not look at every expert of a pool.
+  const int* ranking(int layer) const { return &rankings_[layer * experts_]; }
+
  private:
   void add_use(int id);
+  void rank(int layer);
+  void adjust_ranking(int layer);
 
   int experts_;
   std::vector<float> recent_, habit_, scores_;
+  std::vector<int> tie_places_, rankings_;
 };

@@ -10,6 +10,7 @@ from v41.engine.plan import Plan
 from v41.errors import InputError
 from v41.memory.placement import Placement
 from v41.memory.pools import StorePlan, largest_offload, plan_store
+from v41.memory.staging import first_ring_slots
 from v41.memory.trace import Prompt, Round, Trace
 from v41.model.step import skipping_pass
 from v41.ops.operands import DECODE_ROWS
@@ -117,8 +118,10 @@ class Replay:
         positions = range(prompt.tokens)
         for chunk in (positions[start : start + self._chunk] for start in positions[:: self._chunk]):
             logits_from = prompt.tokens - 1 if self._switches.decoder_skip else 0
-            busy_layers = sum(tail.full > 0 for tail in skipping_pass(self._geometry, chunk, logits_from))
-            placement.lend(store.ring_bytes + self._footprint.workspace_for(len(chunk)), busy_layers)
+            layer_tokens = [tail.full for tail in skipping_pass(self._geometry, chunk, logits_from)]
+            ring_slots = first_ring_slots(store, layer_tokens, self._switches)  # a trace cannot tell when it grew
+            loan = store.loan_bytes(self._footprint.workspace_for(len(chunk)), ring_slots)
+            placement.lend(loan, idle_layer=sum(map(bool, layer_tokens)))
         for layer, picks in enumerate(prompt.tail):
             placement.end_prompt(layer, picks)
 

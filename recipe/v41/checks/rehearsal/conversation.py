@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -42,10 +43,10 @@ class Conversation:
             yield partial(self._decode, start, eager)
 
     def repeated_round(self, count: int) -> Iterator[Pass]:
-        """A round on fresh text, and then others that route like it, `count` in all."""
-        self._route(range(len(self._tokens), len(self._tokens) + DECODE_ROWS))
-        for _ in range(count):
-            yield partial(self._decode, self._extend(DECODE_ROWS), eager=False)
+        """A round on fresh text, `count` times over: the same tokens at the same positions, so the same work."""
+        start = self._extend(DECODE_ROWS)
+        self._route(range(start, start + DECODE_ROWS))
+        return repeat(partial(self._decode, start, eager=False), count)
 
     def follow_up(self, count: int) -> Pass:
         """To the first token of the reply to `count` new ones. As in the server, the last of them runs as a round."""

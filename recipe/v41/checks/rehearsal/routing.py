@@ -7,11 +7,14 @@ from torch import Tensor
 from v41.checkpoint.geometry import Geometry
 from v41.memory.workspace import StackWorkspace
 from v41.ops.cuda.backend import CudaOps
+from v41.ops.fetcher import Fetcher
 from v41.ops.interface import Ops
 from v41.ops.operands import Routing
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.launcher import Launcher
 from v41.settings.switches import Switches
+
+_WINNING_LOGIT = 1e12
 
 
 class Script:
@@ -19,42 +22,39 @@ class Script:
 
     def __init__(self, geometry: Geometry, most_tokens: int, device: torch.device) -> None:
         # Tokens come first, so that writing a pass's picks is one plain copy. Until then they are 0 to k - 1.
-        first_experts = torch.arange(geometry.experts_per_token, dtype=torch.int32)
+        first_experts = torch.arange(geometry.experts_per_token)
         self._picks = first_experts.repeat(most_tokens, geometry.layers, 1).to(device)
         self._layers: dict[int, int] = {}
 
     def write(self, picks: np.ndarray) -> None:
         """`picks` is [layers, tokens, k]."""
-        rising = np.sort(picks.transpose(1, 0, 2))
-        self._picks[-len(rising) :].copy_(torch.from_numpy(np.ascontiguousarray(rising, dtype=np.int32)))
+        by_token = np.ascontiguousarray(picks.transpose(1, 0, 2), dtype=np.int64)
+        self._picks[-len(by_token) :].copy_(torch.from_numpy(by_token))
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() == self._picks.untyped_storage().data_ptr()
 
-    def overwrite(self, routing: Routing, bias: Tensor) -> Routing:
+    def favour(self, logits: Tensor, bias: Tensor) -> Tensor:
         """A layer works on the last tokens of a pass. It is known by its router's bias, and numbered on first sight."""
         layer = self._layers.setdefault(bias.data_ptr(), len(self._layers))
-        routing.experts.copy_(self._picks[-len(routing.experts) :, layer])
-        return routing
+        return logits.scatter_(1, self._picks[-len(logits) :, layer], _WINNING_LOGIT)
 
 
 def scripted_ops(
     script: Script, geometry: Geometry, device: torch.device, launcher: Launcher | None, switches: Switches
 ) -> Ops:
-    """The cuda backend, or without `launcher` the reference. The router still runs, and its weights are kept.
+    """The cuda backend, or without `launcher` the reference. The router still runs, but the script's picks win.
 
     A drafter, whose ops have another geometry, routes by itself.
     """
 
     class ScriptedCudaOps(CudaOps):
-        def route(self, logits: Tensor, bias: Tensor) -> Routing:
-            routing = super().route(logits, bias)
-            return script.overwrite(routing, bias) if self.geometry is geometry else routing
+        def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
+            return super().route(script.favour(logits, bias) if self.geometry is geometry else logits, bias, fetcher)
 
     class ScriptedReferenceOps(ReferenceOps):
-        def route(self, logits: Tensor, bias: Tensor) -> Routing:
-            routing = super().route(logits, bias)
-            return script.overwrite(routing, bias) if self.geometry is geometry else routing
+        def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
+            return super().route(script.favour(logits, bias) if self.geometry is geometry else logits, bias, fetcher)
 
     if launcher is None:
         return ScriptedReferenceOps(geometry, device)

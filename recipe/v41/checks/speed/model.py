@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from time import perf_counter
 
 from v41.checks.rehearsal.conversation import Conversation, Pass
@@ -11,6 +11,7 @@ from v41.checks.rehearsal.rank import LoneRank
 from v41.checks.rehearsal.timeline import record_timeline
 from v41.checks.speed.breakdown import Breakdown
 from v41.checks.speed.launches import count_launches
+from v41.checks.speed.misses import MOST_REPEATS, excess, miss_rows
 from v41.checks.speed.observing import marked_range, observing
 from v41.checks.speed.result import (
     GIGA,
@@ -47,19 +48,22 @@ class Sizes:
 @dataclass(frozen=True)
 class _Sample:
     seconds: float
-    counts: dict[str, int]
+    counts: dict[str, float]
 
     @property
     def inward_bytes(self) -> int:
-        return self.counts["expert_loaded_bytes"] + self.counts["staged_bytes"] + self.counts["kv_loaded_bytes"]
+        return self._sum("expert_loaded_bytes", "staged_bytes", "kv_loaded_bytes")
 
     @property
     def outward_bytes(self) -> int:
-        return self.counts["expert_written_bytes"] + self.counts["kv_mirrored_bytes"]
+        return self._sum("expert_written_bytes", "kv_mirrored_bytes")
 
     @property
     def engram_rows(self) -> int:
-        return self.counts["engram_reads"] + self.counts["engram_cache_hits"]
+        return self._sum("engram_reads", "engram_cache_hits")
+
+    def _sum(self, *names: str) -> int:
+        return int(sum(self.counts[name] for name in names))
 
 
 class ModelRows:
@@ -82,8 +86,8 @@ class ModelRows:
     def rounds(self) -> Iterator[Row]:
         conversation = self._shallow()
         fresh = self._run(conversation.rounds(self._sizes.fresh_rounds))
-        warm, work = self._warm_rounds(conversation)
-        yield self._round_row(warm, work, self._sizes.shallow, target=7)
+        samples, work = self._warm_rounds(conversation)
+        yield (warm := self._round_row(samples, work, self._sizes.shallow, target=7))
         misses = mean(each.counts["expert_misses"] for each in fresh)
         loads = sum(each.counts["expert_misses"] + each.counts["expert_admissions"] for each in fresh)
         self._result.round = RoundDetails(
@@ -119,26 +123,12 @@ class ModelRows:
 
     def miss(self) -> Iterator[Row]:
         """Each fresh round is repeated until it runs undisturbed. What the earlier runs took more is the cost."""
-        conversation, beyond, wire = self._shallow(), [], []
-        for _ in range(self._sizes.rounds):
-            *disturbed, clean = self._run(conversation.repeated_round(_SETTLING_ROUNDS + 1))
-            if misses := sum(each.counts["expert_misses"] for each in disturbed):
-                loaded = sum(each.counts["expert_loaded_bytes"] for each in disturbed)
-                wire.append(loaded / GIGA / self._ceilings.pinned_gb_per_s / misses)
-                beyond.append(sum(each.seconds - clean.seconds for each in disturbed) / misses - wire[-1])
-        if not beyond:
-            raise FaultError("no round missed an expert")
-        cost, wire_ms = Figure.of(beyond, MS_PER_SECOND), MS_PER_SECOND * mean(wire)
-        yield Row(
-            name="miss",
-            label="a miss, beyond its time on the wire",
-            unit="ms",
-            **cost.model_dump(),
-            baseline="#1277 0.36 ms (est.)",
-            target=0.05,
-            roofline_share=wire_ms / (wire_ms + max(cost.median, 0)),
-            note=f"the wire takes {wire_ms:.3f} ms here",
-        )
+        conversation = self._shallow()
+        excesses = [
+            excess(self._sample(each).counts for each in conversation.repeated_round(MOST_REPEATS))
+            for _ in range(1 + self._sizes.fresh_rounds)
+        ]
+        yield from miss_rows(excesses[1:], self._ceilings.pinned_gb_per_s)
 
     def follow_ups(self) -> Iterator[Row]:
         conversation = self._shallow()
@@ -270,16 +260,23 @@ class ModelRows:
         self._settle()
         return conversation.follow_up(tokens)
 
-    def _warm_rounds(self, conversation: Conversation) -> tuple[Figure, Work]:
+    def _warm_rounds(self, conversation: Conversation) -> tuple[list[_Sample], Work]:
         self._settle()
         self._run(conversation.rounds(self._sizes.warm_up_rounds, warm=True))
         samples = self._run(conversation.rounds(self._sizes.rounds, warm=True))
         counter = WorkCounter(self._ranks)
         with observing(self._engine.model, counter):
             _run_all(conversation.rounds(1, warm=True, eager=True))
-        return Figure.of([each.seconds for each in samples], MS_PER_SECOND), counter.work
+        return samples, counter.work
 
-    def _round_row(self, warm: Figure, work: Work, depth: int, target: float | None = None) -> Row:
+    def _round_row(self, samples: list[_Sample], work: Work, depth: int, target: float | None = None) -> Row:
+        warm = Figure.of([each.seconds for each in samples], MS_PER_SECOND)
+        graph, store = (
+            MS_PER_SECOND * median(each.counts[name] for each in samples)
+            for name in ("round_seconds", "expert_host_seconds")
+        )
+        note = f"it reads {work.weight_bytes / GIGA:.2f} GB of weights; "
+        note += f"the graph takes {graph:.2f} ms, and the expert store {store:.3f} around it"
         return Row(
             name="round.warm" if target else f"round.warm.{depth}",
             label=f"a warm round at {_named(depth)}: verify 6 rows, draft 5, sample",
@@ -287,7 +284,7 @@ class ModelRows:
             **warm.model_dump(),
             target=target,
             roofline_share=MS_PER_SECOND * self._ceilings.least_seconds(work.weight_bytes, work.flops) / warm.median,
-            note=f"it reads {work.weight_bytes / GIGA:.2f} GB of weights" if target else "",
+            note=note if target else "",
         )
 
     def _profile(self, passes: Iterable[Pass], tokens: int, title: str, follows: bool = False) -> Prefill:
@@ -337,7 +334,7 @@ class ModelRows:
         before, began = self._engine.counters(), perf_counter()
         work()
         seconds = perf_counter() - began
-        return _Sample(seconds, {name: int(total - before[name]) for name, total in self._engine.counters().items()})
+        return _Sample(seconds, {name: total - before[name] for name, total in self._engine.counters().items()})
 
 
 def _run_all(passes: Iterable[Pass]) -> None:

@@ -1,24 +1,31 @@
-"""The router's choice of experts: route.cu."""
+"""The router's choice of experts: route.cu and lane.cu."""
 
 from torch import Tensor
 
 from v41.ops.cuda.base import KernelOps, packed
-from v41.ops.operands import Routing
+from v41.ops.fetcher import Fetcher
+from v41.ops.operands import DECODE_ROWS, Routing
+from v41.ops.toolchain.arguments import Argument
 
 
 class RoutingOps(KernelOps):
-    def route(self, logits: Tensor, bias: Tensor) -> Routing:
+    def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
         (tokens, count), k = logits.shape, self.geometry.experts_per_token
         routing = Routing(self._integers(tokens, k), self._wide(tokens, k))
-        self.launcher.launch(
-            "route",
-            (tokens,),
-            logits=packed(logits, tokens, self.geometry.experts),
-            bias=packed(bias, count),
-            expert_count=count,
-            k=k,
-            routed_scale=self.geometry.routed_scale,
-            experts=routing.experts,
-            weights=routing.weights,
-        )
+        arguments: dict[str, Argument] = {
+            "logits": packed(logits, tokens, self.geometry.experts),
+            "bias": packed(bias, count),
+            "expert_count": count,
+            "k": k,
+            "routed_scale": self.geometry.routed_scale,
+            "experts": routing.experts,
+            "weights": routing.weights,
+        }
+        if fetcher is None:
+            self.launcher.launch("route", (tokens,), **arguments)
+        elif tokens > DECODE_ROWS:
+            raise ValueError(f"a decode step has at most {DECODE_ROWS} rows, not {tokens}")
+        else:
+            grid = (self.launcher.constant("route_and_fetch", "FETCH_BLOCKS"),)
+            self.launcher.launch("route_and_fetch", grid, tokens=tokens, **arguments, **fetcher.kernel_arguments)
         return routing

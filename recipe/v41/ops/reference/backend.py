@@ -9,6 +9,7 @@ from torch.nn.functional import linear, pad, silu, softplus
 
 from v41.checkpoint.geometry import STREAMS, Geometry
 from v41.memory.workspace import HeapWorkspace
+from v41.ops.fetcher import Fetcher
 from v41.ops.matrix import ExpertPart, Matrix, RoutedExperts
 from v41.ops.operands import (
     DECODE_ROWS,
@@ -219,11 +220,13 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
             outputs.append(with_sink.softmax(2)[..., :-1] @ values)
         return _rotated(torch.cat(outputs), -rows.positions[:, None], frequencies)
 
-    def route(self, logits: Tensor, bias: Tensor) -> Routing:
+    def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
         affinity = _by_row(softplus, logits).sqrt()
         ranking = (affinity + bias).argsort(dim=1, descending=True, stable=True)
         chosen = ranking[:, : self.geometry.experts_per_token].sort(dim=1).values
         weights = affinity.gather(1, chosen)
+        if fetcher is not None:
+            fetcher.fetch(chosen.int())
         return Routing(chosen.int(), self.geometry.routed_scale * weights / (weights.sum(1, keepdim=True) + 1e-20))
 
     # Each expert is computed by itself, so that no bit depends on which others are resident or in its tile.
