@@ -1,8 +1,14 @@
 // The routed experts of a prefill, a tile of them at a time: each multiplies the rows of the picks that chose it.
-// Each expert's picks are cut into runs that fill a block's tokens. The grid is (tiles of weight rows, at least all
-// those runs), so a popular expert gets as many blocks as it needs.
+// Each expert's picks are cut into runs that fill a block's tokens, so a popular expert gets as many blocks as it needs.
+//
+// `order` lists the picks by expert, and `starts` and `slots` begin at the tile's first expert. `out` has a row for each
+// of the tile's picks, in that order. So has x, unless `k` is given: then it has a row for each token.
 // One build for each weight format.
+#include "thin_product.cuh"
 #include "tile_product.cuh"
+
+constexpr int THIN_TOKENS = 32;
+constexpr int THIN_MEAN_PICKS = 32;  // of an expert; above that, the large tile is faster
 
 struct Run {
   int expert, first, count;  // none if `count` is 0
@@ -22,13 +28,13 @@ DEVICE Run find_run(const int* starts, int experts, int length, int number) {
   return {};
 }
 
-// `order` lists the picks by expert, and `starts` and `slots` begin at the tile's first expert. `out` has a row for each
-// of the tile's picks, in that order. So has x, unless `k` is given: then it has a row for each token.
-template <class T>
-DEVICE void expert_gemm(const half* x, int k, int first_input, int inputs, const int* order, const int* starts,
-                        int experts, const uint8_t* arena, const int64_t* slots, int64_t offset, int rows, int columns,
-                        const uint32_t* codebook, float* out) {
-  __shared__ typename T::Shared shared;
+// The grid is (tiles of weight rows, at least all the runs).
+KERNEL(expert_gemm_large, THREADS, GEMM_BLOCKS)(
+    const half* __restrict__ x, int k, int first_input, int inputs, const int* __restrict__ order,
+    const int* __restrict__ starts, int experts, const uint8_t* __restrict__ arena, const int64_t* __restrict__ slots,
+    int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook, float* out) {
+  using T = LargeTile;
+  __shared__ T::Shared shared;
   const Run run = find_run(starts, experts, T::TOKENS, blockIdx.y);
   if (run.count == 0) return;
   if (threadIdx.x < T::TOKENS) {
@@ -45,20 +51,29 @@ DEVICE void expert_gemm(const half* x, int k, int first_input, int inputs, const
   multiply_tile<T, FORMAT>(shared, {x, first_input, inputs}, run.count, weights, store);
 }
 
-KERNEL(expert_gemm_small, THREADS, SMALL_BLOCKS)(const half* __restrict__ x, int k, int first_input, int inputs,
-                                      const int* __restrict__ order, const int* __restrict__ starts, int experts,
-                                      const uint8_t* __restrict__ arena, const int64_t* __restrict__ slots,
-                                      int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook,
-                                      float* out) {
-  expert_gemm<SmallTile>(x, k, first_input, inputs, order, starts, experts, arena, slots, offset, rows, columns,
-                         codebook, out);
-}
-
-KERNEL(expert_gemm_large, THREADS, LARGE_BLOCKS)(const half* __restrict__ x, int k, int first_input, int inputs,
-                                      const int* __restrict__ order, const int* __restrict__ starts, int experts,
-                                      const uint8_t* __restrict__ arena, const int64_t* __restrict__ slots,
-                                      int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook,
-                                      float* out) {
-  expert_gemm<LargeTile>(x, k, first_input, inputs, order, starts, experts, arena, slots, offset, rows, columns,
-                         codebook, out);
+// For experts with few picks each. The blocks, however many, share out every run's tiles of weight rows.
+KERNEL(expert_gemm_thin, THIN_THREADS, GEMM_BLOCKS)(
+    const half* __restrict__ x, int k, int first_input, int inputs, const int* __restrict__ order,
+    const int* __restrict__ starts, int experts, const uint8_t* __restrict__ arena, const int64_t* __restrict__ slots,
+    int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook, float* out) {
+  __shared__ ThinTile<THIN_TOKENS> tile;
+  codebook = stage_codebook<FORMAT, THIN_THREADS>(codebook);
+  const int row_tiles = ceil_div(rows, THIN_ROWS);
+  for (int item = blockIdx.x;; item += gridDim.x) {
+    const Run run = find_run(starts, experts, THIN_TOKENS, item / row_tiles);
+    if (run.count == 0) return;
+    const int first_row = item % row_tiles * THIN_ROWS, first_out = run.first - starts[0];
+    const auto x_start = [&](int pick) { return (k ? order[run.first + pick] / k : first_out + pick) * inputs; };
+    const WeightRow own = weight_row(arena + slots[run.expert] + offset, rows, columns, min(first_row + thin_row(), rows - 1));
+    with_count<THIN_TOKENS / FRAGMENT_TOKENS>(ceil_div(run.count, FRAGMENT_TOKENS), [&](auto fragments) {
+      constexpr int FRAGMENTS = decltype(fragments)::value;
+      constexpr int AHEAD = sizeof(FORMAT::Raw) > 16 || FRAGMENTS > 3 ? 1 : FRAGMENTS > 2 ? 2 : 3;  // as registers allow
+      tile.multiply<FORMAT, AHEAD, FRAGMENTS>({x, first_input, inputs}, run.count, x_start, own, 0,
+                                              ceil_div(columns, THIN_DEPTH), codebook);
+    });
+    const int row = first_row + lane_id();
+    for (int pick = warp_id(); pick < run.count && row < rows; pick += THIN_WARPS) {
+      out[static_cast<int64_t>(first_out + pick) * rows + row] = tile.sum(pick, lane_id());
+    }
+  }
 }

@@ -1,19 +1,32 @@
-// The routed experts of a decode step, by dp4a on 8-bit activations (see quantize_rows in moe.cu).
+// The experts of a decode step: the routed ones by dp4a on 8-bit activations, and beside them the shared one.
 //
-// The grid is (tiles of weight rows, picks). On Volta the cost is the instructions that unpack the weights, so one pick's
-// blocks also work for the expert's next few, whose own blocks leave at once. Not for all: those would finish last.
+// The first blocks have the shared expert's tiles, if it is given. The others are (picks, tiles of weight rows). On Volta
+// the cost is the instructions that unpack the weights, so one pick's blocks also work for the expert's next few, whose
+// own blocks leave at once. Not for all: those would finish last. How many `picks_at_once` changes no bit.
 // One build for each weight format.
 // And one for the drafter's MXFP4.
-#include "formats.cuh"
+#include "last_block.cuh"
+#include "quantized_row.cuh"
 #include "swiglu.cuh"
+#include "thin_product.cuh"
 
-constexpr int THREADS = 128;
+constexpr int THREADS = 256;
 constexpr int LANE_ROWS = 4;    // share each load of activations
 constexpr int UP_LANES = 16;    // walk a row together, a group each
 constexpr int DOWN_LANES = 8;   // its rows are shorter
 constexpr int BLOCK_PICKS = 3;
-constexpr int MIN_BLOCKS = sizeof(FORMAT::Raw) <= 16 ? 3 : 1;
+constexpr int DOWN_SHARED_BLOCKS = 4;  // for each tile of rows
+constexpr int SHARED_AHEAD = 2;
+constexpr int MIN_BLOCKS = sizeof(FORMAT::Raw) <= 16 ? 2 : 1;
 constexpr bool LOADS_AHEAD = sizeof(FORMAT::Raw) <= 48;  // wider groups would not fit the registers twice
+static_assert(THREADS == THIN_THREADS);
+
+using SharedFormat = Q5_K;  // the release's; a shared expert of another type has launches of its own
+
+union Staging {
+  QuantizedRow x[BLOCK_PICKS];
+  ThinTile<FRAGMENT_TOKENS> shared_expert;
+};
 
 // Summing onto the bits of 1.5 x 2^23 leaves a float that is off by that much, which saves a slow conversion.
 DEVICE float dot16(const uint32_t* codes, const int4& x) {
@@ -56,88 +69,121 @@ DEVICE float dot_group(const Weights& weights, const int4& first, const int4& se
 // Pick i = token x k + place chose experts[i], and reads row i / picks_per_row of the activations.
 struct Picks {
   const int* experts;
-  int count, picks_per_row;
+  int count, picks_per_row, at_once;
 };
 
-// The block's expert times the rows of up to BLOCK_PICKS of its picks. The picks of an expert without a
-// slot are left for a later launch. A run of LANES lanes has the weight rows `row_at(0)` to `row_at(LANE_ROWS - 1)`,
+// One matrix of each expert.
+struct Routed {
+  const uint8_t* arena;
+  const int64_t* slots;
+  int64_t offset;
+  int rows, columns;
+  const uint32_t* codebook;
+};
+
+// The expert of `own_pick` times the rows of up to BLOCK_PICKS of its picks. An expert lacks a slot only once its fetch
+// has failed, and the round with it. A run of LANES lanes has the weight rows `row_at(0)` to `row_at(LANE_ROWS - 1)`,
 // and its first lane calls `store(pick, sums)`.
 template <int LANES, class RowAt, class Store>
-DEVICE void multiply_expert(const int8_t* x_codes, const float* x_scales, const Picks& picks, const uint8_t* arena,
-                            const int64_t* slots, int64_t offset, int rows, int columns, const uint32_t* codebook,
-                            RowAt row_at, Store store) {
-  const int expert = picks.experts[blockIdx.y], groups = columns / GROUP;
-  const int64_t slot = slots[expert];
+DEVICE void multiply_expert(QuantizedRow* x, const TileInput& input, const Picks& picks, int own_pick,
+                            const Routed& routed, RowAt row_at, Store store) {
+  static_assert(LANES % GROUPS_PER_BLOCK == 0);  // so a lane keeps its place within the blocks
+  const int expert = picks.experts[own_pick], groups = routed.columns / GROUP;
+  const int64_t slot = routed.slots[expert];
   int own_picks[BLOCK_PICKS] = {}, earlier = 0, count = 0;
   for (int first = 0; first < picks.count; first += WARP) {
     const int pick = first + lane_id();
     const bool same = pick < picks.count && picks.experts[pick] == expert;
-    earlier += __popc(__ballot_sync(ALL_LANES, same && pick < blockIdx.y));
-    uint32_t lanes = __ballot_sync(ALL_LANES, same && pick >= blockIdx.y);
-    for (; lanes != 0 && count < BLOCK_PICKS; lanes &= lanes - 1, ++count) {
+    earlier += __popc(__ballot_sync(ALL_LANES, same && pick < own_pick));
+    uint32_t lanes = __ballot_sync(ALL_LANES, same && pick >= own_pick);
+    for (; lanes != 0 && count < picks.at_once; lanes &= lanes - 1, ++count) {
 #pragma unroll
       for (int i = 0; i < BLOCK_PICKS; ++i) own_picks[i] = i == count ? first + __ffs(lanes) - 1 : own_picks[i];
     }
   }
-  if (slot < 0 || earlier % BLOCK_PICKS != 0) return;
+  if (slot < 0 || earlier % picks.at_once != 0) return;
 
-  const Planes planes{arena + slot + offset, rows * groups};
+  const Planes planes{routed.arena + slot + routed.offset, routed.rows * groups};
   const int first_group = threadIdx.x % LANES;
-  int row_starts[LANE_ROWS], x_starts[BLOCK_PICKS];
+  int row_starts[LANE_ROWS];
   FORMAT::Raw raw[LANE_ROWS];
 #pragma unroll
   for (int row = 0; row < LANE_ROWS; ++row) {
     row_starts[row] = row_at(row) * groups;
     raw[row] = FORMAT::load(planes, row_starts[row] + min(first_group, groups - 1));
   }
-#pragma unroll
-  for (int i = 0; i < BLOCK_PICKS; ++i) x_starts[i] = i < count ? own_picks[i] / picks.picks_per_row * groups : 0;
-  const uint32_t* staged = stage_codebook<FORMAT, THREADS>(codebook);
-  __syncthreads();
-
-  float sums[BLOCK_PICKS][LANE_ROWS] = {};
-  for (int group = first_group; group < groups; group += LANES) {
-    int4 first[BLOCK_PICKS], second[BLOCK_PICKS];
-    float scales[BLOCK_PICKS];
-#pragma unroll
-    for (int i = 0; i < BLOCK_PICKS; ++i) {
-      if (i > 0 && i >= count) break;
-      const int4* codes = reinterpret_cast<const int4*>(x_codes) + 2 * x_starts[i] + group;
-      first[i] = codes[0], second[i] = codes[groups], scales[i] = x_scales[x_starts[i] + group];
-    }
-    decltype(decode<FORMAT>(raw[0], group, staged)) weights[LANE_ROWS];
-#pragma unroll
-    for (int row = 0; row < LANE_ROWS; ++row) {
-      const FORMAT::Raw current = LOADS_AHEAD ? raw[row] : FORMAT::load(planes, row_starts[row] + group);
-      if (LOADS_AHEAD && group + LANES < groups) raw[row] = FORMAT::load(planes, row_starts[row] + group + LANES);
-      weights[row] = decode<FORMAT>(current, group, staged);
-    }
-#pragma unroll
-    for (int i = 0; i < BLOCK_PICKS; ++i) {
-      if (i > 0 && i >= count) break;
-#pragma unroll
-      for (int row = 0; row < LANE_ROWS; ++row) {
-        sums[i][row] = fmaf(scales[i], dot_group<FORMAT>(weights[row], first[i], second[i]), sums[i][row]);
-      }
-    }
-  }
-
+  const uint32_t* staged = stage_codebook<FORMAT, THREADS>(routed.codebook);
 #pragma unroll
   for (int i = 0; i < BLOCK_PICKS; ++i) {
-    if (i >= count) break;
-#pragma unroll
-    for (int row = 0; row < LANE_ROWS; ++row) sums[i][row] = lanes_sum(sums[i][row], LANES);
-    if (first_group == 0) store(own_picks[i], sums[i]);
+    if (i > 0 && i >= count) break;
+    const half* row = input.x + own_picks[i] / picks.picks_per_row * input.inputs;
+    x[i].fill<THREADS>({row, input.first_input, input.inputs}, routed.columns);
   }
+  __syncthreads();
+
+  with_count<BLOCK_PICKS>(count, [&](auto counted) {
+    constexpr int COUNT = decltype(counted)::value;
+    float sums[COUNT][LANE_ROWS] = {};
+#pragma unroll 1
+    for (int group = first_group; group < groups; group += LANES) {
+      FORMAT::Raw current[LANE_ROWS];
+#pragma unroll
+      for (int row = 0; LOADS_AHEAD && row < LANE_ROWS; ++row) {
+        current[row] = raw[row];
+        if (group + LANES < groups) raw[row] = FORMAT::load(planes, row_starts[row] + group + LANES);
+      }
+      int4 first[COUNT], second[COUNT];
+      float scales[COUNT];
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        first[i] = x[i].codes[0][group], second[i] = x[i].codes[1][group], scales[i] = x[i].scales[group];
+      }
+#pragma unroll
+      for (int row = 0; row < LANE_ROWS; ++row) {
+        if (!LOADS_AHEAD) current[row] = FORMAT::load(planes, row_starts[row] + group);
+        const auto weights = decode<FORMAT>(current[row], first_group, staged);
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+          sums[i][row] = fmaf(scales[i], dot_group<FORMAT>(weights, first[i], second[i]), sums[i][row]);
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+#pragma unroll
+      for (int row = 0; row < LANE_ROWS; ++row) sums[i][row] = lanes_sum(sums[i][row], LANES);
+      if (first_group == 0) store(own_picks[i], sums[i]);
+    }
+  });
 }
 
-// The matrix is `gate` stacked on `up`. A lane has the same rows of both, so it can apply the activation.
-KERNEL(expert_up_gemv, THREADS, MIN_BLOCKS)(const int8_t* __restrict__ x_codes, const float* __restrict__ x_scales,
-                                            const int* __restrict__ experts, int k, const uint8_t* __restrict__ arena,
-                                            const int64_t* __restrict__ slots, int64_t offset, int rows, int columns,
-                                            const uint32_t* __restrict__ codebook, float limit, half* out) {
-  constexpr int PAIRS = LANE_ROWS / 2;
-  const int width = rows / 2, first = (blockIdx.x * THREADS + threadIdx.x) / UP_LANES * PAIRS;
+// The routed matrix is `gate` stacked on `up`. A thread gets the same rows of both, so it can apply the activation.
+// `out` has a row for each pick, and then the shared expert's for each token.
+KERNEL(expert_up_gemv, THREADS, MIN_BLOCKS)(
+    const half* __restrict__ x, int tokens, const int* __restrict__ experts, int k, int picks_at_once,
+    const uint8_t* __restrict__ arena, const int64_t* __restrict__ slots, int64_t offset, int rows, int columns,
+    const uint32_t* __restrict__ codebook, const uint8_t* __restrict__ shared_gate,
+    const uint8_t* __restrict__ shared_up, float limit, half* out) {
+  __shared__ Staging staging;
+  constexpr int PAIRS = LANE_ROWS / 2, SHARED_PAIRS = THIN_ROWS / 2, TILE_PAIRS = THREADS / UP_LANES * PAIRS;
+  const int width = rows / 2, picks = tokens * k, tiles = ceil_div(width, TILE_PAIRS);
+  const int block = static_cast<int>(blockIdx.x) - (shared_gate ? ceil_div(width, SHARED_PAIRS) : 0);
+  const TileInput input{x, 0, columns};
+  if (block < 0) {
+    auto& tile = staging.shared_expert;
+    const int first = blockIdx.x * SHARED_PAIRS;
+    const uint8_t* matrix = thin_row() < SHARED_PAIRS ? shared_gate : shared_up;
+    tile.multiply<SharedFormat, SHARED_AHEAD>(
+        input, tokens, [&](int token) { return token * columns; },
+        weight_row(matrix, width, columns, min(first + thin_row() % SHARED_PAIRS, width - 1)), 0,
+        ceil_div(columns, THIN_DEPTH), nullptr);
+    const int token = warp_id(), row = lane_id();
+    if (token < tokens && row < SHARED_PAIRS && first + row < width) {
+      out[(picks + token) * width + first + row] = swiglu(tile.sum(token, row), tile.sum(token, SHARED_PAIRS + row), limit);
+    }
+    return;
+  }
+  const int first = block % tiles * TILE_PAIRS + threadIdx.x / UP_LANES * PAIRS;
   const auto row_at = [&](int i) { return min(first + i % PAIRS, width - 1) + i / PAIRS * width; };
   const auto store = [&](int pick, const float (&sums)[LANE_ROWS]) {
 #pragma unroll
@@ -145,22 +191,65 @@ KERNEL(expert_up_gemv, THREADS, MIN_BLOCKS)(const int8_t* __restrict__ x_codes, 
       if (first + i < width) out[pick * width + first + i] = swiglu(sums[i], sums[PAIRS + i], limit);
     }
   };
-  const Picks picks{experts, static_cast<int>(gridDim.y), k};
-  multiply_expert<UP_LANES>(x_codes, x_scales, picks, arena, slots, offset, rows, columns, codebook, row_at, store);
+  multiply_expert<UP_LANES>(staging.x, input, {experts, picks, k, picks_at_once}, block / tiles,
+                            {arena, slots, offset, rows, columns, codebook}, row_at, store);
 }
 
-KERNEL(expert_down_gemv, THREADS, MIN_BLOCKS)(const int8_t* __restrict__ x_codes, const float* __restrict__ x_scales,
-                                              const int* __restrict__ experts, const uint8_t* __restrict__ arena,
-                                              const int64_t* __restrict__ slots, int64_t offset, int rows, int columns,
-                                              const uint32_t* __restrict__ codebook, float* out) {
-  const int first = (blockIdx.x * THREADS + threadIdx.x) / DOWN_LANES * LANE_ROWS;
-  const auto row_at = [&](int i) { return min(first + i, rows - 1); };
-  const auto store = [&](int pick, const float (&sums)[LANE_ROWS]) {
+// x and `outputs` have a row for each pick, and then the shared expert's for each token; unless `shared_down` is given,
+// its outputs are there already. The last block of a tile adds them up, by rising expert and the shared one last.
+KERNEL(expert_down_gemv, THREADS, MIN_BLOCKS)(
+    const half* __restrict__ x, int first_input, int inputs, int tokens, const int* __restrict__ experts, int k,
+    int picks_at_once, const uint8_t* __restrict__ arena, const int64_t* __restrict__ slots, int64_t offset, int rows,
+    int columns, const uint32_t* __restrict__ codebook, const uint8_t* __restrict__ shared_down,
+    const float* __restrict__ pick_weights, float* outputs, int* arrivals, float* out) {
+  __shared__ Staging staging;
+  constexpr int TILE_ROWS = THREADS / DOWN_LANES * LANE_ROWS;
+  static_assert(TILE_ROWS == DOWN_SHARED_BLOCKS * THIN_ROWS);
+  const int picks = tokens * k, tiles = ceil_div(rows, TILE_ROWS), shared_blocks = shared_down ? DOWN_SHARED_BLOCKS : 0;
+  const int tile = blockIdx.x % tiles, pick = static_cast<int>(blockIdx.x / tiles) - shared_blocks;
+  const TileInput input{x, first_input, inputs};
+  if (pick < 0) {
+    const int first = tile * TILE_ROWS + (pick + DOWN_SHARED_BLOCKS) * THIN_ROWS;
+    staging.shared_expert.multiply<SharedFormat, SHARED_AHEAD>(
+        input, tokens, [&](int token) { return (picks + token) * inputs; },
+        weight_row(shared_down, rows, columns, min(first + thin_row(), rows - 1)), 0, ceil_div(columns, THIN_DEPTH),
+        nullptr);
+    const int token = warp_id(), row = first + lane_id();
+    if (token < tokens && row < rows) outputs[(picks + token) * rows + row] = staging.shared_expert.sum(token, lane_id());
+  } else {
+    const int first = tile * TILE_ROWS + threadIdx.x / DOWN_LANES * LANE_ROWS;
+    const auto row_at = [&](int i) { return min(first + i, rows - 1); };
+    const auto store = [&](int pick, const float (&sums)[LANE_ROWS]) {
 #pragma unroll
-    for (int i = 0; i < LANE_ROWS; ++i) {
-      if (first + i < rows) out[pick * rows + first + i] = sums[i];
+      for (int i = 0; i < LANE_ROWS; ++i) {
+        if (first + i < rows) outputs[pick * rows + first + i] = sums[i];
+      }
+    };
+    multiply_expert<DOWN_LANES>(staging.x, input, {experts, picks, 1, picks_at_once}, pick,
+                                {arena, slots, offset, rows, columns, codebook}, row_at, store);
+  }
+  if (!arrives_last(arrivals + tile, picks + shared_blocks)) return;
+
+  // Nothing is stored until all is loaded, so that the loads overlap.
+  constexpr int TOKENS_AT_ONCE = THREADS / TILE_ROWS, TURNS = (DECODE_ROWS + TOKENS_AT_ONCE - 1) / TOKENS_AT_ONCE;
+  const int row = tile * TILE_ROWS + threadIdx.x % TILE_ROWS;
+  if (row >= rows) return;
+  const auto token_at = [&](int turn) { return turn * TOKENS_AT_ONCE + static_cast<int>(threadIdx.x / TILE_ROWS); };
+  float totals[TURNS] = {}, shared[TURNS];
+#pragma unroll
+  for (int turn = 0; turn < TURNS; ++turn) {
+    shared[turn] = load_fresh(outputs + (picks + min(token_at(turn), tokens - 1)) * rows + row);
+  }
+#pragma unroll 6
+  for (int place = 0; place < k; ++place) {
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) {
+      const int each = min(token_at(turn), tokens - 1) * k + place;
+      totals[turn] = fmaf(pick_weights[each], load_fresh(outputs + each * rows + row), totals[turn]);
     }
-  };
-  const Picks picks{experts, static_cast<int>(gridDim.y), 1};
-  multiply_expert<DOWN_LANES>(x_codes, x_scales, picks, arena, slots, offset, rows, columns, codebook, row_at, store);
+  }
+#pragma unroll
+  for (int turn = 0; turn < TURNS; ++turn) {
+    if (token_at(turn) < tokens) out[token_at(turn) * rows + row] = totals[turn] + shared[turn];
+  }
 }

@@ -12,6 +12,8 @@ constexpr int GROUP = 32;
 constexpr int GROUP_WORDS = 8;       // of unpacked bytes
 constexpr int GROUPS_PER_BLOCK = 8;  // in the formats with blocks of 256
 
+DEVICE int block_of(int group) { return static_cast<uint32_t>(group) / GROUPS_PER_BLOCK; }
+
 struct Planes {
   const uint8_t* data;
   int groups;  // in the whole matrix
@@ -30,6 +32,12 @@ struct Unpacked {
   float offset;
 };
 
+// Column c of the weights meets x[c - first_input]. Columns outside the `inputs` meet zeros.
+struct TileInput {
+  const half* x;
+  int first_input, inputs;
+};
+
 template <int WORDS>
 struct Words {
   uint32_t word[WORDS];
@@ -45,17 +53,22 @@ struct Words {
 
 DEVICE uint32_t byte_of(uint32_t word, int place) { return (word >> (8 * place)) & 0xff; }
 
-// Eight bytes from a table of eight, by the nibbles of `selectors`, none of which may be above 7. __byte_perm would
-// spend an instruction on making sure of that.
-DEVICE void look_up_bytes(uint32_t low, uint32_t high, uint32_t selectors, uint32_t* bytes) {
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
+// __byte_perm without the instruction that it spends on masking its selectors. One above 7 gives its byte's sign.
+DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
 #ifdef __CUDA_ARCH__
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes[i]) : "r"(low), "r"(high), "r"(selectors >> 16 * i));
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
 #else
-    bytes[i] = __byte_perm(low, high, selectors >> 16 * i);
+  const uint32_t bytes = __byte_perm(low, high, selectors);
+  const uint32_t signs = (bytes >> 7 & 0x01010101u) * 0xff, wanted = __byte_perm(0xff00, 0, selectors >> 3 & 0x1111);
+  return (signs & wanted) | (bytes & ~wanted);
 #endif
-  }
+}
+
+// Eight bytes from a table of eight, by the nibbles of `selectors`.
+DEVICE void look_up_bytes(uint32_t low, uint32_t high, uint32_t selectors, uint32_t* bytes) {
+  bytes[0] = permute(low, high, selectors);
+  bytes[1] = permute(low, high, selectors >> 16);
 }
 
 DEVICE float half_bits(uint32_t bits) { return __half2float(__ushort_as_half(static_cast<uint16_t>(bits))); }
@@ -119,7 +132,7 @@ struct Q5_K : IntegerFormat<0, true> {
   static DEVICE Raw load(const Planes& planes, int group) {
     Raw raw;
     raw.nibbles.load(planes, group);
-    raw.header = planes.at<uint4>(16, group / GROUPS_PER_BLOCK);
+    raw.header = planes.at<uint4>(16, block_of(group));
     raw.fifth_bits = planes.at<uint32_t>(18, group);
     return raw;
   }
@@ -168,36 +181,40 @@ struct IQ4_NL : IntegerFormat<4> {
 };
 
 // An IQ1 weight is g ± 1/8 with g in {-1, 0, 1}, so 8g ± 1 is its code. A codebook word has g + 1 in each nibble.
-DEVICE void unpack_iq1(uint32_t entry, bool downwards, uint32_t* codes) {
-  look_up_bytes(downwards ? 0x0007fff7u : 0x000901f9u, 0, entry, codes);
+// `downwards` is 0 or -1. Unpacking is bound by the integer pipe, so the table is chosen by a product, on the other one.
+DEVICE void unpack_iq1(uint32_t entry, uint32_t downwards, uint32_t* codes) {
+  look_up_bytes(0x000901f9u + downwards * 0x00010202u, 0, entry, codes);
 }
 
-DEVICE float iq1_scale(float d, uint32_t bits) { return d * (0.25f * (bits & 7) + 0.125f); }
+// d (2s + 1) / 8, for the three bits s from `place` on. They go straight into a float, which is then 2s + 17.
+DEVICE float iq1_scale(float d, uint32_t bits, int place) {
+  return fmaf(__uint_as_float((bits << (20 - place) & 0x00700000u) | 0x41880000u), d * 0.125f, d * -2.0f);
+}
 
 struct IQ1_S : IntegerFormat<2048> {
-  struct Raw { uint32_t low; uint16_t high, d; };
+  struct Raw { uint32_t low, high, d; };
 
   static DEVICE Raw load(const Planes& planes, int group) {
     return {planes.at<uint32_t>(0, group), planes.at<uint16_t>(4, group),
-            planes.at<uint16_t>(6, group / GROUPS_PER_BLOCK)};
+            planes.at<uint16_t>(6, block_of(group))};
   }
 
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
     Unpacked out;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      unpack_iq1(codebook[byte_of(raw.low, i) | (((raw.high >> (3 * i)) & 7) << 8)], raw.high >> 15, out.codes + 2 * i);
+      unpack_iq1(codebook[byte_of(raw.low, i) | (((raw.high >> (3 * i)) & 7) << 8)], -(raw.high >> 15), out.codes + 2 * i);
     }
-    out.scales[0] = out.scales[1] = iq1_scale(half_bits(raw.d), raw.high >> 12);
+    out.scales[0] = out.scales[1] = iq1_scale(half_bits(raw.d), raw.high, 12);
     return out;
   }
 };
 
 struct IQ1_M : IntegerFormat<2048> {
-  struct Raw { uint32_t low; uint16_t high; uint2 scales; };
+  struct Raw { uint32_t low, high; uint2 scales; };
 
   static DEVICE Raw load(const Planes& planes, int group) {
-    return {planes.at<uint32_t>(0, group), planes.at<uint16_t>(4, group), planes.at<uint2>(6, group / GROUPS_PER_BLOCK)};
+    return {planes.at<uint32_t>(0, group), planes.at<uint16_t>(4, group), planes.at<uint2>(6, block_of(group))};
   }
 
   static DEVICE Unpacked unpack(const Raw& raw, int group, const uint32_t* codebook) {
@@ -206,14 +223,14 @@ struct IQ1_M : IntegerFormat<2048> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t index = __byte_perm(raw.low, high_bytes[i % 2], 0x7740 + i + i / 2 * 16);
-      unpack_iq1(codebook[index], raw.high & 8 << 4 * i, out.codes + 2 * i);
+      unpack_iq1(codebook[index], permute(i % 2 ? raw.high : raw.high << 4, 0, i < 2 ? 0x8888 : 0x9999), out.codes + 2 * i);
     }
     // Each of four 16-bit words has the 3-bit scales of two groups, under a nibble of d.
     const uint32_t tops = __byte_perm(raw.scales.x, raw.scales.y, 0x7531) & 0xf0f0f0f0u;
-    const float d = half_bits(__byte_perm(tops >> 4 | tops >> 8, 0, 0x4420));
+    const float d = half_bits(__byte_perm(tops * 0x11, 0, 0x4431));
     const uint32_t scales = (group & 4 ? raw.scales.y : raw.scales.x) >> (8 * (group & 2) + 6 * (group & 1));
-    out.scales[0] = iq1_scale(d, scales);
-    out.scales[1] = iq1_scale(d, scales >> 3);
+    out.scales[0] = iq1_scale(d, scales, 0);
+    out.scales[1] = iq1_scale(d, scales, 3);
     return out;
   }
 };
@@ -243,13 +260,13 @@ DEVICE uint32_t complete_sign_nibbles(uint32_t stored) {
 
 DEVICE uint32_t signs_of(uint32_t nibbles, int j) { return j < 3 ? nibbles << (2 - j) : nibbles >> 1; }
 
-DEVICE float iq2_scale(uint16_t d, uint32_t bits) { return half_bits(d) * (0.25f * (bits & 15) + 0.125f); }
+DEVICE float iq2_scale(uint32_t d, uint32_t bits) { return half_bits(d) * (0.25f * (bits & 15) + 0.125f); }
 
 struct IQ2_XXS : IntegerFormat<256> {
-  struct Raw { uint2 bits; uint16_t d; };  // four indices; then 28 signs and a scale
+  struct Raw { uint2 bits; uint32_t d; };  // four indices; then 28 signs and a scale
 
   static DEVICE Raw load(const Planes& planes, int group) {
-    return {planes.at<uint2>(0, group), planes.at<uint16_t>(8, group / GROUPS_PER_BLOCK)};
+    return {planes.at<uint2>(0, group), planes.at<uint16_t>(8, block_of(group))};
   }
 
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
@@ -265,10 +282,10 @@ struct IQ2_XXS : IntegerFormat<256> {
 };
 
 struct IQ2_XS : IntegerFormat<512> {
-  struct Raw { uint2 bits; uint8_t scales; uint16_t d; };  // four low bytes of indices; then 28 signs, 4 ninth bits
+  struct Raw { uint2 bits; uint32_t scales, d; };  // four low bytes of indices; then 28 signs, 4 ninth bits
 
   static DEVICE Raw load(const Planes& planes, int group) {
-    return {planes.at<uint2>(0, group), planes.at<uint8_t>(8, group), planes.at<uint16_t>(9, group / GROUPS_PER_BLOCK)};
+    return {planes.at<uint2>(0, group), planes.at<uint8_t>(8, group), planes.at<uint16_t>(9, block_of(group))};
   }
 
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
@@ -291,7 +308,7 @@ struct IQ2_S : IntegerFormat<2048> {
 
   static DEVICE Raw load(const Planes& planes, int group) {
     return {planes.at<uint32_t>(0, group), planes.at<uint32_t>(4, group), planes.at<uint8_t>(8, group),
-            planes.at<uint8_t>(9, group), planes.at<uint16_t>(10, group / GROUPS_PER_BLOCK)};
+            planes.at<uint8_t>(9, group), planes.at<uint16_t>(10, block_of(group))};
   }
 
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
@@ -314,7 +331,7 @@ struct IQ3_XXS : IntegerFormat<256> {
 
   static DEVICE Raw load(const Planes& planes, int group) {
     return {planes.at<uint2>(0, group), planes.at<uint32_t>(8, group),
-            planes.at<uint16_t>(12, group / GROUPS_PER_BLOCK)};
+            planes.at<uint16_t>(12, block_of(group))};
   }
 
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
@@ -410,8 +427,10 @@ DEVICE const uint32_t* stage_codebook(const uint32_t* codebook) {
     return nullptr;
   } else {
     __shared__ uint4 staged[Format::CODEBOOK_WORDS / 4];
-    for (int i = threadIdx.x; i < Format::CODEBOOK_WORDS / 4; i += THREADS) {
-      staged[i] = reinterpret_cast<const uint4*>(codebook)[i];
+#pragma unroll
+    for (int first = 0; first < Format::CODEBOOK_WORDS / 4; first += THREADS) {
+      const uint32_t i = first + threadIdx.x;
+      if (i < Format::CODEBOOK_WORDS / 4) staged[i] = reinterpret_cast<const uint4*>(codebook)[i];
     }
     return reinterpret_cast<const uint32_t*>(staged);
   }
@@ -433,20 +452,22 @@ DEVICE void to_floats(const typename Format::Raw& raw, int group, const uint32_t
   }
 }
 
-// Writes a group's weights as FP16 to `out`, which is 16-byte aligned. Volta converts types at a quarter of its
-// arithmetic rate, so a byte b becomes a half by its bits instead: 0x6400 | (b + 128) is exactly 1152 + b.
+// Writes a group's weights as FP16 to `out`, in four vectors that start `stride` apart. Volta converts types at a quarter
+// of its arithmetic rate, so a byte b becomes a half by its bits instead: 0x6400 | (b + 128) is exactly 1152 + b.
 template <class Format>
-DEVICE void store_halves(const typename Format::Raw& raw, int group, const uint32_t* codebook, half* out) {
+DEVICE void store_halves(const typename Format::Raw& raw, int group, const uint32_t* codebook, half* out,
+                         int stride = VECTOR) {
   uint32_t pairs[GROUP / 2];
   if constexpr (Format::INTEGER) {
     const Unpacked unpacked = Format::unpack(raw, group, codebook);
     // Codes from 0 to 31 are centred first. Otherwise a weight would be the small difference of two rounded terms.
     constexpr float CENTRE = Format::HAS_OFFSET ? 16.0f : 0.0f;
     constexpr uint32_t TO_UNSIGNED = Format::HAS_OFFSET ? 0 : 0x80808080u;
+    const uint32_t exponent = 0x64 + (blockDim.z >> 8);  // not a constant, or each selector would take a register
     const half2 bias = __float2half2_rn(Format::HAS_OFFSET ? 1024.0f + CENTRE : 1152.0f);
 #pragma unroll
     for (int i = 0; i < GROUP / 2; ++i) {
-      const uint32_t biased = __byte_perm(unpacked.codes[i / 2] ^ TO_UNSIGNED, 0x64, i % 2 ? 0x4342 : 0x4140);
+      const uint32_t biased = __byte_perm(unpacked.codes[i / 2] ^ TO_UNSIGNED, exponent, i % 2 ? 0x4342 : 0x4140);
       const half2 codes = __hsub2(bit_cast<half2>(biased), bias), scale = __float2half2_rn(unpacked.scales[i / 8]);
       if constexpr (Format::HAS_OFFSET) {
         const float middle = fmaf(CENTRE, unpacked.scales[0], -unpacked.offset);
@@ -461,6 +482,6 @@ DEVICE void store_halves(const typename Format::Raw& raw, int group, const uint3
   }
 #pragma unroll
   for (int i = 0; i < GROUP / VECTOR; ++i) {
-    store_vector(out + VECTOR * i, make_uint4(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]));
+    store_vector(out + stride * i, make_uint4(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]));
   }
 }

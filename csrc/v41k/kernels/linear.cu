@@ -4,20 +4,18 @@
 // And one for the drafter's MXFP8.
 #include "tile_product.cuh"
 
-KERNEL(linear_gemm, THREADS, LARGE_BLOCKS)(const half* __restrict__ x, int tokens, int first_input, int inputs,
-                                const uint8_t* __restrict__ weight, int part_rows, int columns,
-                                const uint32_t* __restrict__ codebook, float* out, half* narrow_out) {
-  using T = LargeTile;
-  __shared__ T::Shared shared;
+template <class T>
+DEVICE void linear_gemm(const TileInput& input, int tokens, const uint8_t* weight, int part_rows, int columns,
+                        const uint32_t* codebook, float* out, half* narrow_out) {
+  __shared__ typename T::Shared shared;
   const int first_token = blockIdx.y * T::TOKENS, rows = part_rows * gridDim.z;
   const int row_in_part = blockIdx.x * T::ROWS, first_row = blockIdx.z * part_rows + row_in_part;
   if (threadIdx.x < T::TOKENS) {
     const int token = min(first_token + static_cast<int>(threadIdx.x), tokens - 1);
     shared.out_rows[threadIdx.x] = token;
-    shared.x_starts[threadIdx.x] = (token * gridDim.z + blockIdx.z) * inputs;
+    shared.x_starts[threadIdx.x] = (token * gridDim.z + blockIdx.z) * input.inputs;
   }
 
-  const TileInput input{x, first_input, inputs};
   const TileWeights weights{{weight, rows * (columns / GROUP)}, stage_codebook<FORMAT, THREADS>(codebook),
                             columns / GROUP, first_row, part_rows - row_in_part};
   multiply_tile<T, FORMAT>(shared, input, min(T::TOKENS, tokens - first_token), weights,
@@ -26,4 +24,17 @@ KERNEL(linear_gemm, THREADS, LARGE_BLOCKS)(const half* __restrict__ x, int token
                              if (out) out[place] = sum;
                              else narrow_out[place] = __float2half(sum);
                            });
+}
+
+KERNEL(linear_gemm_large, THREADS, GEMM_BLOCKS)(
+    const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
+    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* narrow_out) {
+  linear_gemm<LargeTile>({x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, narrow_out);
+}
+
+// Twice the blocks, for a product that would leave multiprocessors idle. The bits are the same.
+KERNEL(linear_gemm_small, THREADS, GEMM_BLOCKS)(
+    const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
+    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* narrow_out) {
+  linear_gemm<SmallTile>({x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, narrow_out);
 }

@@ -2,7 +2,6 @@
 #include "swiglu.cuh"
 
 constexpr int THREADS = 256;
-constexpr int QUANTIZED_BLOCK = 32;
 
 // A stable sort of the picks by expert, so every rank finds the same `order`; `places` is its inverse. A block works for
 // one expert, and each of its warps for a run of picks.
@@ -35,25 +34,6 @@ KERNEL(sort_picks, THREADS, 1)(const int* __restrict__ experts, int picks, int* 
     if (chose) order[places[pick] = place + __popc(lanes & ((1u << lane_id()) - 1))] = pick;
     place += __popc(lanes);
   }
-}
-
-// 8-bit activations for expert_gemv, with a scale for each block of 32. A row's codes are the first 16 of every
-// block, then the second 16 of every block, so that lanes on neighbouring blocks load neighbouring bytes.
-// x supplies `inputs` columns from `first_input` on, and the others are zero.
-KERNEL(quantize_rows, THREADS, 1)(const half* __restrict__ x, int first_input, int inputs, int columns, int8_t* codes,
-                                  float* scales) {
-  constexpr int HALF_BLOCK = QUANTIZED_BLOCK / 2;
-  const int column = blockIdx.x * THREADS + threadIdx.x, row_start = blockIdx.y * columns;
-  if (column >= columns) return;  // whole warps
-  const int input = column - first_input;
-  const float value = input >= 0 && input < inputs ? __half2float(x[blockIdx.y * inputs + input]) : 0.0f;
-  const float largest = lanes_max(fabsf(value));
-  const int block = column / QUANTIZED_BLOCK, lane = lane_id();
-  const int place = lane / HALF_BLOCK * (columns / 2) + block * HALF_BLOCK + lane % HALF_BLOCK;
-  codes[row_start + place] = static_cast<int8_t>(largest > 0.0f ? __float2int_rn(value * (127.0f / largest)) : 0);
-  // The maximum ignores NaN, which has to reach the logits rather than turn into a plausible number.
-  const bool invalid = __any_sync(ALL_LANES, value != value);
-  if (lane == 0) scales[(row_start + column) / QUANTIZED_BLOCK] = invalid ? infinity() : largest / 127.0f;
 }
 
 // The blocks share out the rows.

@@ -4,6 +4,7 @@
 // warps multiply one step, the next step's bytes are on their way to registers.
 #pragma once
 
+#include "counted.cuh"
 #include "formats.cuh"
 
 constexpr int THREADS = 256;
@@ -34,28 +35,21 @@ struct Tile {
   };
 };
 
-constexpr int SMALL_TOKENS = 32;
+constexpr int SMALL_TOKENS = 64;
 constexpr int LARGE_TOKENS = 128;
 constexpr int GEMM_ROWS = 128;
 
-using SmallTile = Tile<SMALL_TOKENS, GEMM_ROWS, 1, 8>;
+using SmallTile = Tile<SMALL_TOKENS, GEMM_ROWS, 2, 4>;
 using LargeTile = Tile<LARGE_TOKENS, GEMM_ROWS, 2, 4>;
 
 // Blocks on a multiprocessor, as many as sm_70's registers hold: one block's unpacking hides behind another's products.
-constexpr int SMALL_BLOCKS = sizeof(FORMAT::Raw) <= 16 ? 3 : 2;
-constexpr int LARGE_BLOCKS = sizeof(FORMAT::Raw) <= 48 ? 2 : 1;
+constexpr int GEMM_BLOCKS = sizeof(FORMAT::Raw) <= 48 ? 2 : 1;
 
 struct TileWeights {
   Planes planes;
   const uint32_t* codebook;
   int groups_per_row;
   int first_row, rows;  // of the matrix: the tile's first, and how many there are from it on
-};
-
-// Column c of the weights meets x[c - first_input]. Columns outside the `inputs` meet zeros.
-struct TileInput {
-  const half* x;
-  int first_input, inputs;
 };
 
 // Calls `store(out row, weight row within the tile, sum)` for each result.
@@ -90,7 +84,7 @@ DEVICE void multiply_tile(typename T::Shared& shared, const TileInput& input, in
     }
   };
 
-  const int row_warp = warp_id() % T::ROW_WARPS, token_warp = warp_id() / T::ROW_WARPS;
+  const int row_warp = uniform(warp_id() % T::ROW_WARPS), token_warp = uniform(warp_id() / T::ROW_WARPS);
   // Token fragments alternate between the warps, so that a part-filled tile still keeps all of them busy.
   const auto first_token = [&](int i) { return (i * T::TOKEN_WARPS + token_warp) * FRAGMENT; };
   const auto first_row = [&](int j) { return (row_warp * ROW_FRAGMENTS + j) * FRAGMENT; };
@@ -104,37 +98,40 @@ DEVICE void multiply_tile(typename T::Shared& shared, const TileInput& input, in
 
   __syncthreads();  // the row lists and the codebook are in place
   const int steps = ceil_div(weights.groups_per_row, STEP_GROUPS);
-  raw = Format::load(weights.planes, group_at(0));
-  fetch_x(0, 0, X_VECTORS);
-  for (int step = 0; step < steps; ++step) {
+  with_count<TOKEN_FRAGMENTS>(ceil_div(tokens, T::TOKEN_WARPS * FRAGMENT), [&](auto fragments) {
+    constexpr int X_USED = X_VECTORS * decltype(fragments)::value / TOKEN_FRAGMENTS;
+    raw = Format::load(weights.planes, group_at(0));
+    fetch_x(0, 0, X_USED);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
 #pragma unroll
-    for (int i = 0; i < X_VECTORS; ++i) {
-      store_vector(shared.operands.x + own_token(i) * T::STRIDE + own_vector * VECTOR, x[i]);
-    }
-    store_halves<Format>(raw, group_at(step), weights.codebook,
-                         shared.operands.weights + own_row * T::STRIDE + own_group * GROUP);
-    __syncthreads();
-    raw = Format::load(weights.planes, group_at(step + 1));
-    fetch_x(step + 1, 0, EARLY_VECTORS);
-#pragma unroll
-    for (int depth = 0; depth < T::DEPTH; depth += FRAGMENT) {
-      TransposedFragment right[ROW_FRAGMENTS];
-#pragma unroll
-      for (int j = 0; j < ROW_FRAGMENTS; ++j) {
-        wmma::load_matrix_sync(right[j], shared.operands.weights + first_row(j) * T::STRIDE + depth, T::STRIDE);
+      for (int i = 0; i < X_USED; ++i) {
+        store_vector(shared.operands.x + own_token(i) * T::STRIDE + own_vector * VECTOR, x[i]);
       }
+      store_halves<Format>(raw, step * STEP_GROUPS + own_group, weights.codebook,
+                           shared.operands.weights + own_row * T::STRIDE + own_group * GROUP);
+      __syncthreads();
+      raw = Format::load(weights.planes, group_at(step + 1));
+      fetch_x(step + 1, 0, EARLY_VECTORS);
+#pragma unroll 1  // or ptxas loads fragments so early that registers spill
+      for (int depth = 0; depth < T::DEPTH; depth += FRAGMENT) {
+        TransposedFragment right[ROW_FRAGMENTS];
 #pragma unroll
-      for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
-        if (first_token(i) >= tokens) continue;
-        LeftFragment left;
-        wmma::load_matrix_sync(left, shared.operands.x + first_token(i) * T::STRIDE + depth, T::STRIDE);
+        for (int j = 0; j < ROW_FRAGMENTS; ++j) {
+          wmma::load_matrix_sync(right[j], shared.operands.weights + first_row(j) * T::STRIDE + depth, T::STRIDE);
+        }
 #pragma unroll
-        for (int j = 0; j < ROW_FRAGMENTS; ++j) wmma::mma_sync(sums[i][j], left, right[j], sums[i][j]);
+        for (int i = 0; i < decltype(fragments)::value; ++i) {
+          LeftFragment left;
+          wmma::load_matrix_sync(left, shared.operands.x + first_token(i) * T::STRIDE + depth, T::STRIDE);
+#pragma unroll
+          for (int j = 0; j < ROW_FRAGMENTS; ++j) wmma::mma_sync(sums[i][j], left, right[j], sums[i][j]);
+        }
       }
+      fetch_x(step + 1, EARLY_VECTORS, X_USED);
+      __syncthreads();
     }
-    fetch_x(step + 1, EARLY_VECTORS, X_VECTORS);
-    __syncthreads();
-  }
+  });
 
   float* results = shared.results[warp_id()];
 #pragma unroll

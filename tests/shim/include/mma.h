@@ -1,4 +1,4 @@
-// nvcuda::wmma for the one shape that v41k uses: 16x16x16, half inputs, float accumulators.
+// nvcuda::wmma for the shapes that v41k uses, 16x16x16 and 8x32x16: half inputs, float accumulators.
 #pragma once
 
 #include "cuda_fp16.h"
@@ -68,6 +68,50 @@ inline void mma_sync(detail::Accumulator& d, const detail::Operand<A>& a, const 
                      const detail::Accumulator& c, simt::Site site = {}) {
   static_assert(A <= simt::A_COL_MAJOR && B >= simt::B_ROW_MAJOR, "mma_sync takes a matrix_a, then a matrix_b");
   simt::multiply({A, B, (const unsigned short*)a.x, (const unsigned short*)b.x, c.x, d.x}, site);
+}
+
+// 8x32x16 is two products of 16x16x16 side by side, of which the first 8 rows count.
+
+template <>
+struct fragment<matrix_a, 8, 32, 16, half, row_major> {
+  fragment<matrix_a, 16, 16, 16, half, row_major> repeated;
+};
+template <>
+struct fragment<matrix_b, 8, 32, 16, half, col_major> {
+  fragment<matrix_b, 16, 16, 16, half, col_major> sides[2];
+};
+template <>
+struct fragment<accumulator, 8, 32, 16, float> {
+  detail::Accumulator sides[2];
+};
+
+namespace detail {
+using ThinLeft = fragment<matrix_a, 8, 32, 16, half, row_major>;
+using ThinRight = fragment<matrix_b, 8, 32, 16, half, col_major>;
+using ThinAccumulator = fragment<accumulator, 8, 32, 16, float>;
+}  // namespace detail
+
+inline void fill_fragment(detail::ThinAccumulator& filled, float value) {
+  for (auto& side : filled.sides) fill_fragment(side, value);
+}
+
+inline void load_matrix_sync(detail::ThinLeft& left, const half* tile, unsigned stride, simt::Site site = {}) {
+  simt::load_operand(simt::A_ROW_MAJOR, (unsigned short*)left.repeated.x, (const unsigned short*)tile, stride, site, 8);
+}
+
+inline void load_matrix_sync(detail::ThinRight& right, const half* tile, unsigned stride, simt::Site site = {}) {
+  for (int side = 0; side < 2; ++side) load_matrix_sync(right.sides[side], tile + side * 16 * stride, stride, site);
+}
+
+inline void store_matrix_sync(float* tile, const detail::ThinAccumulator& sums, unsigned stride, layout_t layout,
+                              simt::Site site = {}) {
+  if (layout != mem_row_major) simt::fail(site, "the shim stores an 8x32 tile only by rows");
+  for (int side = 0; side < 2; ++side) simt::store_accumulator(sums.sides[side].x, tile + side * 16, stride, false, site, 8);
+}
+
+inline void mma_sync(detail::ThinAccumulator& d, const detail::ThinLeft& a, const detail::ThinRight& b,
+                     const detail::ThinAccumulator& c, simt::Site site = {}) {
+  for (int side = 0; side < 2; ++side) mma_sync(d.sides[side], a.repeated, b.sides[side], c.sides[side], site);
 }
 
 }  // namespace nvcuda::wmma

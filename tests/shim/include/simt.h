@@ -46,9 +46,12 @@ struct Product {
   float* d;
 };
 
-void load_operand(FragmentKind kind, unsigned short* elements, const unsigned short* tile, unsigned stride, Site site);
+// With fewer `lines`, the others are repeats when loaded, and are not stored.
+void load_operand(FragmentKind kind, unsigned short* elements, const unsigned short* tile, unsigned stride, Site site,
+                  int lines = TILE);
 void load_accumulator(float* elements, const float* tile, unsigned stride, bool col_major, Site site);
-void store_accumulator(const float* elements, float* tile, unsigned stride, bool col_major, Site site);
+void store_accumulator(const float* elements, float* tile, unsigned stride, bool col_major, Site site,
+                       int lines = TILE);
 void multiply(const Product& product, Site site);
 
 }  // namespace simt

@@ -150,9 +150,10 @@ constexpr Collective PRODUCT{"mma_sync", resolve_product, false};
 
 }  // namespace
 
-void load_operand(FragmentKind kind, unsigned short* elements, const unsigned short* tile, unsigned stride, Site site) {
+void load_operand(FragmentKind kind, unsigned short* elements, const unsigned short* tile, unsigned stride, Site site,
+                  int lines) {
   const Share& share = begin_access(kind, tile, stride, kind == A_COL_MAJOR || kind == B_COL_MAJOR, site);
-  __m256 own = permute(widen(tile + size_t{stride} * share.line + share.start), share.from_run);
+  __m256 own = permute(widen(tile + size_t{stride} * (share.line % lines) + share.start), share.from_run);
   __m128i halves = _mm256_cvtps_ph(own, _MM_FROUND_TO_NEAREST_INT);
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(elements), _mm256_set_m128i(halves, halves));
 }
@@ -162,8 +163,9 @@ void load_accumulator(float* elements, const float* tile, unsigned stride, bool 
   for (int i = 0; i < LANE_ELEMENTS; ++i) elements[i] = tile[accumulator_offset(share, i, stride, col_major)];
 }
 
-void store_accumulator(const float* elements, float* tile, unsigned stride, bool col_major, Site site) {
+void store_accumulator(const float* elements, float* tile, unsigned stride, bool col_major, Site site, int lines) {
   const Share& share = begin_access(ACCUMULATOR, tile, stride, col_major, site);
+  if (share.line >= lines) return;
   for (int i = 0; i < LANE_ELEMENTS; ++i) tile[accumulator_offset(share, i, stride, col_major)] = elements[i];
 }
 

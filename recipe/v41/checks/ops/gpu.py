@@ -11,6 +11,7 @@ from v41.checks.ops.rig import Result, Rig
 from v41.errors import FaultError
 from v41.memory.workspace import Workspace
 from v41.ops.cuda.backend import CudaOps
+from v41.ops.cuda.tiling import Tiling
 from v41.ops.interface import Ops
 from v41.ops.toolchain.build import Target
 from v41.ops.toolchain.driver import DriverLauncher
@@ -23,6 +24,7 @@ _CAPTURE_ROOM_BYTES = 1 << 30
 
 class GpuRig(Rig):
     def __init__(self, launcher: DriverLauncher) -> None:
+        self.tiling = Tiling()
         self._launcher = launcher
         self.device = launcher.device
         torch.cuda.set_device(self.device)
@@ -34,7 +36,7 @@ class GpuRig(Rig):
         self._capture_stream = torch.cuda.Stream(self.device)
 
     def ops(self, geometry: Geometry, workspace: Workspace) -> Ops:
-        return CudaOps(geometry, self._launcher, workspace)
+        return CudaOps(geometry, self._launcher, workspace, tiling=self.tiling)
 
     def capture(self, run: Callable[[], Result]) -> Callable[[], Result]:
         # A capture cannot use or free what the allocator has cached. torch.cuda.graph therefore empties that cache

@@ -34,12 +34,15 @@ def check_geometry(geometry: Geometry, down_parts: int) -> None:
     """Refuses a model whose shapes the kernels do not cover. The input of `down` is split in `down_parts`."""
     kernels = kernel_table()
     scorer, router = kernels["index_scores"].constants, kernels["route"].constants
-    group = kernels["linear_gemv_q8_0"].constants["GROUP"]
+    experts = kernels["expert_up_gemv_q8_0"].constants
+    group = experts["GROUP"]
     required = {
         "attention head size": (geometry.head_dim, kernels["attend"].constants["WIDTH"]),
         "index head size": (geometry.index_head_dim, scorer["KEY_WIDTH"]),
     }
     bounded = {
+        "hidden size": (geometry.hidden_size, experts["MAX_QUANTIZED_COLUMNS"]),
+        "expert width": (geometry.expert_width, experts["MAX_QUANTIZED_COLUMNS"]),
         "number of index heads": (geometry.index_heads, scorer["MAX_HEADS"]),
         "number of experts": (geometry.experts, router["MAX_EXPERTS"]),
         "number of experts for a token": (geometry.experts_per_token, router["WARP"]),

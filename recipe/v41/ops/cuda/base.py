@@ -6,35 +6,49 @@ from torch import Tensor
 from v41.checkpoint.geometry import Geometry
 from v41.memory.workspace import Workspace
 from v41.ops.cuda.codebooks import device_codebooks
+from v41.ops.cuda.tiling import Tiling
 from v41.ops.interface import Ops
 from v41.ops.operands import Rounding, packed_bytes
 from v41.ops.toolchain.launcher import Launcher
 from v41.settings.switches import Switches
 
 VECTOR_BYTES = 16
+ARRIVAL_COUNTERS = 1024
 _DEFAULTS = Switches()
 
 
 class KernelOps(Ops):
     wide = torch.float32
+    narrow = torch.float16
 
     def __init__(
-        self, geometry: Geometry, launcher: Launcher, workspace: Workspace, switches: Switches = _DEFAULTS
+        self,
+        geometry: Geometry,
+        launcher: Launcher,
+        workspace: Workspace,
+        switches: Switches = _DEFAULTS,
+        tiling: Tiling | None = None,
     ) -> None:
         self.geometry = geometry
         self.launcher = launcher
         self.workspace = workspace
+        self._tiling = tiling or Tiling()
         self._activation_blocks = switches.act_programs
         self._codebooks = device_codebooks(launcher.device)
+        # For last_block.cuh. Every launch leaves them at zero, so all that run on the model's stream share them.
+        self._arrivals = torch.zeros(ARRIVAL_COUNTERS, dtype=torch.int32, device=launcher.device)
 
     def _wide(self, *shape: int) -> Tensor:
         return self.workspace.take(shape, torch.float32)
 
     def _narrow(self, *shape: int) -> Tensor:
-        return self.workspace.take(shape, torch.float16)
+        return self.workspace.take(shape, self.narrow)
 
     def _integers(self, *shape: int) -> Tensor:
         return self.workspace.take(shape, torch.int32)
+
+    def _counters(self, count: int) -> Tensor:
+        return packed(self._arrivals[:count], count)
 
     def _blocks(self, count: int, kernel: str, tile: str = "THREADS") -> int:
         """How many of the kernel's tiles cover `count`."""

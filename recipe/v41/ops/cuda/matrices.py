@@ -1,5 +1,9 @@
 """Dense matrices: dense_gemv.cu, linear.cu and dequantize.cu."""
 
+import math
+from collections.abc import Mapping
+from functools import partial
+
 from torch import Tensor
 
 from v41.ops.cuda.base import KernelOps, packed, vectors
@@ -7,16 +11,11 @@ from v41.ops.matrix import Layout, Matrix
 from v41.ops.toolchain.arguments import Argument
 
 GEMV_TOKENS = 64
-"""Up to so many tokens, reading the weights again for every eight beats a GEMM's few large tiles."""
+"""Up to so many tokens, reading the weights again for every 8 or 32 beats a GEMM's few large tiles."""
 
 
 def kernel_for(stem: str, layout: Layout) -> str:
     return f"{stem}_{layout.type.name.lower()}"
-
-
-def can_share_a_launch(tokens: int, first: Matrix, second: Matrix) -> bool:
-    one, other = ((each.layout.type, each.layout.columns, each.inputs) for each in (first, second))
-    return tokens <= GEMV_TOKENS and one == other
 
 
 class MatrixOps(KernelOps):
@@ -24,7 +23,11 @@ class MatrixOps(KernelOps):
         return self._linear_into(self._wide(len(x), weight.layout.rows), x[:, None], weight)
 
     def linear_pair(self, x: Tensor, first: Matrix, second: Matrix) -> tuple[Tensor, Tensor]:
-        if not can_share_a_launch(len(x), first, second):
+        one, other = (
+            (each.layout.type, each.layout.columns, each.inputs, self._segments(len(x), each.layout))
+            for each in (first, second)
+        )
+        if len(x) > GEMV_TOKENS or one != other:
             return self.linear(x, first), self.linear(x, second)
         second_out = self._wide(len(x), second.layout.rows)
         return self._linear_into(
@@ -71,35 +74,68 @@ class MatrixOps(KernelOps):
         tokens, parts, _ = x.shape
         part_rows = weight.layout.rows // parts
         packed(out, tokens, parts * part_rows)
-        operands = self._product(vectors(x, tokens, parts, len(weight.inputs)), weight) | {
+        operands = {
+            "x": vectors(x, tokens, parts, len(weight.inputs)),
+            "tokens": tokens,
+            "first_input": weight.inputs.start,
+            "inputs": len(weight.inputs),
+            "weight": vectors(weight.data, weight.layout.nbytes),
             "part_rows": part_rows,
+            "columns": weight.layout.columns,
+            "codebook": self._codebooks.get(weight.layout.type),
             "out": out if out.dtype == self.wide else None,
             "narrow_out": None if out.dtype == self.wide else out,
         }
         if tokens > GEMV_TOKENS:
-            kernel = kernel_for("linear_gemm", weight.layout)
-            grid = self._blocks(part_rows, kernel, "GEMM_ROWS"), self._blocks(tokens, kernel, "LARGE_TOKENS"), parts
-            self.launcher.launch(kernel, grid, **operands)
-            return out
-        kernel, second_rows = kernel_for("linear_gemv", weight.layout), 0 if second is None else second[0].layout.rows
-        row_tiles = sum(self._blocks(rows, kernel, "TILE_ROWS") for rows in (part_rows, second_rows))
-        self.launcher.launch(
-            kernel,
-            (row_tiles, self._blocks(tokens, kernel, "TILE_TOKENS"), parts),
-            **operands,
-            second=None if second is None else vectors(second[0].data, second[0].layout.nbytes),
-            second_rows=second_rows,
-            second_out=None if second is None else second[1],
-        )
+            self._for_many_tokens(weight.layout, tokens, parts, operands)
+        else:
+            self._for_few_tokens(weight.layout, tokens, parts, operands, second)
         return out
 
-    def _product(self, x: Tensor, weight: Matrix) -> dict[str, Argument]:
-        return {
-            "x": x,
-            "tokens": len(x),
-            "first_input": weight.inputs.start,
-            "inputs": len(weight.inputs),
-            "weight": vectors(weight.data, weight.layout.nbytes),
-            "columns": weight.layout.columns,
-            "codebook": self._codebooks.get(weight.layout.type),
-        }
+    def _for_many_tokens(self, layout: Layout, tokens: int, parts: int, operands: Mapping[str, Argument]) -> None:
+        kernel = kernel_for("linear_gemm_large", layout)
+        row_tiles = self._blocks(layout.rows // parts, kernel, "GEMM_ROWS")
+        token_tiles = self._blocks(tokens, kernel, "LARGE_TOKENS")
+        if row_tiles * token_tiles * parts < self._on_card(self._tiling.small_tile_blocks):
+            kernel, token_tiles = kernel_for("linear_gemm_small", layout), self._blocks(tokens, kernel, "SMALL_TOKENS")
+        self.launcher.launch(kernel, (row_tiles, token_tiles, parts), **operands)
+
+    def _for_few_tokens(
+        self,
+        layout: Layout,
+        tokens: int,
+        parts: int,
+        operands: Mapping[str, Argument],
+        second: tuple[Matrix, Tensor] | None,
+    ) -> None:
+        kernel, second_rows = kernel_for("linear_gemv_deep", layout), 0 if second is None else second[0].layout.rows
+        row_tiles = sum(self._blocks(rows, kernel, "THIN_ROWS") for rows in (layout.rows // parts, second_rows))
+        segments = self._segments(tokens, layout)
+        grid = row_tiles, segments * self._blocks(tokens, kernel, "FRAGMENT_TOKENS"), parts
+        if grid[1] > segments and math.prod(grid) > self._on_card(self._tiling.wide_blocks):
+            kernel = kernel_for("linear_gemv_wide", layout)
+            grid = row_tiles, self._blocks(tokens, kernel, "WIDE_TOKENS"), parts
+        elif math.prod(grid) > self._on_card(self._tiling.deep_blocks):
+            kernel = kernel_for("linear_gemv_shallow", layout)
+        with self.workspace.scope():
+            self.launcher.launch(
+                kernel,
+                grid,
+                **operands,
+                second=None if second is None else vectors(second[0].data, second[0].layout.nbytes),
+                second_rows=second_rows,
+                second_out=None if second is None else second[1],
+                segments=segments,
+                partial_sums=self._wide(*grid, self.launcher.kernels[kernel].threads) if segments > 1 else None,
+                arrivals=self._counters(row_tiles * parts) if segments > 1 else None,
+            )
+
+    def _segments(self, tokens: int, layout: Layout) -> int:
+        """This sets the order of the sums, so it must not depend on the card, nor on the size of a decode step."""
+        constant = partial(self.launcher.constant, kernel_for("linear_gemv_deep", layout))
+        if tokens > constant("FRAGMENT_TOKENS") or layout.rows >= constant("UNCUT_ROWS"):
+            return 1
+        return -(-layout.columns // (constant("SEGMENT_STEPS") * constant("THIN_DEPTH")))
+
+    def _on_card(self, blocks_for_each_multiprocessor: int) -> int:
+        return blocks_for_each_multiprocessor * self.launcher.multiprocessors

@@ -2,62 +2,74 @@
 
 from collections.abc import Callable
 
-import torch
+from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from v41.ops.cuda.base import packed, vectors
-from v41.ops.cuda.matrices import MatrixOps, can_share_a_launch, kernel_for
-from v41.ops.matrix import ExpertPart, Matrix, RoutedExperts
+from v41.ops.cuda.matrices import MatrixOps, kernel_for
+from v41.ops.matrix import ExpertPart, Layout, Matrix, RoutedExperts
 from v41.ops.operands import DECODE_ROWS, Experts, ExpertTile, Routing, SortedPicks
+from v41.ops.toolchain.arguments import Argument
+
+SHARED_BESIDE_ROUTED = Type.Q5_K
+"""As `SharedFormat` in expert_gemv.cu."""
+
+
+def _beside(part: ExpertPart, *shared: Matrix) -> list[Tensor] | list[None]:
+    """The bytes of the shared expert's matrices, if they can run in the launch of that routed part."""
+    layout = Layout(SHARED_BESIDE_ROUTED, part.layout.rows // len(shared), part.layout.columns)
+    if all((each.layout, each.inputs) == (layout, part.inputs) for each in shared):
+        return [vectors(each.data, layout.nbytes) for each in shared]
+    return [None for _ in shared]
 
 
 class MoeOps(MatrixOps):
     def experts_up(
         self, x: Tensor, routing: Routing, experts: Experts, fetch: Callable[[], Tensor] | None = None
     ) -> Tensor:
-        routed, picks = experts.routed, routing.experts.numel()
-        part = routed.layout.gate_up_part
-        hidden = self._narrow(picks + len(x), part.layout.rows // 2)
-        kernel = kernel_for("expert_up_gemv", part.layout)
-        with self.workspace.scope():
-            operands = self._gemv_operands(x, routing, routed, part)
-            grid = self._gemv_blocks(part.layout.rows, kernel, "UP_LANES"), picks
-
-            def multiply(slots: Tensor) -> None:
-                limit, k = self.geometry.swiglu_limit, routing.experts.shape[1]
-                slots = packed(slots, self.geometry.experts)
-                self.launcher.launch(kernel, grid, **operands, k=k, slots=slots, limit=limit, out=hidden)
-
-            multiply(routed.slots)
+        part, picks = experts.routed.layout.gate_up_part, routing.experts.numel()
+        kernel, rows = kernel_for("expert_up_gemv", part.layout), part.layout.rows
+        hidden = self._narrow(picks + len(x), rows // 2)
+        if fetch is not None:
+            fetch()
+        gate, up = _beside(part, experts.shared_gate, experts.shared_up)
+        if gate is None:
             self._shared_up_into(hidden[picks:], x, experts.shared_gate, experts.shared_up)
-            if fetch is not None:
-                multiply(fetch())
+        shared_tiles = 0 if gate is None else self._blocks(rows, kernel, "THIN_ROWS")
+        self.launcher.launch(
+            kernel,
+            (shared_tiles + picks * self._gemv_tiles(rows, kernel, "UP_LANES"),),
+            x=vectors(x, len(routing.experts), part.layout.columns),
+            **self._gemv_operands(routing, experts.routed, part),
+            shared_gate=gate,
+            shared_up=up,
+            limit=self.geometry.swiglu_limit,
+            out=hidden,
+        )
         return hidden
 
     def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
-        routed, picks, shared = experts.routed, routing.experts.numel(), experts.shared_down
-        part = routed.layout.down_part
-        (tokens, k), width = routing.experts.shape, part.layout.rows
-        out = self._wide(tokens, width)
+        part, (tokens, k) = experts.routed.layout.down_part, routing.experts.shape
+        kernel, rows, picks = kernel_for("expert_down_gemv", part.layout), part.layout.rows, tokens * k
+        out = self._wide(tokens, rows)
         with self.workspace.scope():
-            outputs, kernel = self._wide(picks, width), kernel_for("expert_down_gemv", part.layout)
+            outputs, tiles = self._wide(picks + tokens, rows), self._gemv_tiles(rows, kernel, "DOWN_LANES")
+            (down,) = _beside(part, experts.shared_down)
+            if down is None:
+                self._linear_into(outputs[picks:], hidden[picks:, None], experts.shared_down)
+            shared_blocks = 0 if down is None else self.launcher.constant(kernel, "DOWN_SHARED_BLOCKS")
             self.launcher.launch(
                 kernel,
-                (self._gemv_blocks(width, kernel, "DOWN_LANES"), picks),
-                **self._gemv_operands(hidden[:picks], routing, routed, part),
-                slots=packed(routed.slots, self.geometry.experts),
-                out=outputs,
-            )
-            kernel = kernel_for("summing_gemv", shared.layout)
-            self.launcher.launch(
-                kernel,
-                (self._blocks(width, kernel, "TILE_ROWS"),),
-                **self._product(vectors(hidden[picks:], tokens, len(shared.inputs)), shared),
-                rows=shared.layout.rows,
-                routed=outputs,
+                (tiles * (shared_blocks + picks),),
+                x=vectors(hidden, picks + tokens, len(part.inputs)),
+                first_input=part.inputs.start,
+                inputs=len(part.inputs),
+                **self._gemv_operands(routing, experts.routed, part),
+                shared_down=down,
                 pick_weights=packed(routing.weights, tokens, k),
-                k=k,
-                out=packed(out, tokens, shared.layout.rows),
+                outputs=outputs,
+                arrivals=self._counters(tiles),
+                out=out,
             )
         return out
 
@@ -111,24 +123,8 @@ class MoeOps(MatrixOps):
             )
 
     def _shared_up_into(self, out: Tensor, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
-        if not can_share_a_launch(len(x), gate, up):
-            with self.workspace.scope():
-                self._swiglu(out, self.linear(x, gate), self.linear(x, up))
-            return out
-        layout, kernel = gate.layout, kernel_for("gated_gemv", gate.layout)
-        self.launcher.launch(
-            kernel,
-            (self._blocks(layout.rows, kernel, "GATED_ROWS"), self._blocks(len(x), kernel, "TILE_TOKENS")),
-            x=vectors(x, len(x), layout.columns),
-            tokens=len(x),
-            gate=vectors(gate.data, layout.nbytes),
-            up=vectors(up.data, layout.nbytes),
-            rows=layout.rows,
-            columns=layout.columns,
-            codebook=self._codebooks.get(layout.type),
-            limit=self.geometry.swiglu_limit,
-            out=packed(out, len(x), layout.rows),
-        )
+        with self.workspace.scope():
+            self._swiglu(out, *self.linear_pair(x, gate, up))
         return out
 
     def _swiglu(self, out: Tensor, gates: Tensor, ups: Tensor) -> None:
@@ -145,33 +141,19 @@ class MoeOps(MatrixOps):
             out=out,
         )
 
-    def _quantize_rows(self, x: Tensor, part: ExpertPart) -> tuple[Tensor, Tensor]:
-        rows, columns = len(x), part.layout.columns
-        codes = self.workspace.take((rows, columns), torch.int8)
-        scales = self._wide(rows, self._blocks(columns, "quantize_rows", "QUANTIZED_BLOCK"))
-        self.launcher.launch(
-            "quantize_rows",
-            (self._blocks(columns, "quantize_rows"), rows),
-            x=packed(x, rows, len(part.inputs)),
-            first_input=part.inputs.start,
-            inputs=len(part.inputs),
-            columns=columns,
-            codes=codes,
-            scales=scales,
-        )
-        return codes, scales
-
-    def _gemv_operands(
-        self, x: Tensor, routing: Routing, routed: RoutedExperts, part: ExpertPart
-    ) -> dict[str, Tensor | int | None]:
+    def _gemv_operands(self, routing: Routing, routed: RoutedExperts, part: ExpertPart) -> dict[str, Argument]:
         tokens, k = routing.experts.shape
         if tokens > DECODE_ROWS:
             raise ValueError(f"a decode step has at most {DECODE_ROWS} rows, not {tokens}")
-        codes, scales = self._quantize_rows(x, part)
-        experts = packed(routing.experts, tokens, k)
-        return {"x_codes": codes, "x_scales": scales, "experts": experts, **self._weights(routed, part)}
+        return self._weights(routed, part) | {
+            "tokens": tokens,
+            "experts": packed(routing.experts, tokens, k),
+            "k": k,
+            "picks_at_once": self._tiling.picks_at_once,
+            "slots": packed(routed.slots, self.geometry.experts),
+        }
 
-    def _gemv_blocks(self, rows: int, kernel: str, lanes: str) -> int:
+    def _gemv_tiles(self, rows: int, kernel: str, lanes: str) -> int:
         threads = self._blocks(rows, kernel, "LANE_ROWS") * self.launcher.constant(kernel, lanes)
         return self._blocks(threads, kernel)
 
@@ -179,14 +161,22 @@ class MoeOps(MatrixOps):
         self, x: Tensor, k: int, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts, part: ExpertPart
     ) -> Tensor:
         """x has a row for each token, or with `k` 0 for each of the tile's picks."""
-        kernel, tokens = kernel_for("expert_gemm_small", part.layout), "SMALL_TOKENS"
-        if len(tile.places) > self.launcher.constant(kernel, tokens) * len(tile.experts):
-            kernel, tokens = kernel_for("expert_gemm_large", part.layout), "LARGE_TOKENS"
-        runs = len(tile.places) // self.launcher.constant(kernel, tokens) + min(len(tile.experts), len(tile.places))
+        kernel, rows = kernel_for("expert_gemm_thin", part.layout), part.layout.rows
+
+        def most_runs(tokens: str) -> int:
+            return len(tile.places) // self.launcher.constant(kernel, tokens) + min(len(tile.experts), len(tile.places))
+
+        # The two kernels add in different orders, so the whole chunk decides, and not the tile.
+        if len(picks.order) <= self.launcher.constant(kernel, "THIN_MEAN_PICKS") * self.geometry.experts:
+            items = self._blocks(rows, kernel, "THIN_ROWS") * most_runs("THIN_TOKENS")
+            grid = min(items, self._on_card(self._tiling.thin_expert_blocks)), 1
+        else:
+            kernel = kernel_for("expert_gemm_large", part.layout)
+            grid = self._blocks(rows, kernel, "GEMM_ROWS"), most_runs("LARGE_TOKENS")
         out = self._wide(len(tile.places), part.layout.rows)
         self.launcher.launch(
             kernel,
-            (self._blocks(part.layout.rows, kernel, "GEMM_ROWS"), runs),
+            grid,
             x=x,
             k=k,
             first_input=part.inputs.start,
@@ -200,7 +190,7 @@ class MoeOps(MatrixOps):
         )
         return out
 
-    def _weights(self, routed: RoutedExperts, part: ExpertPart) -> dict[str, Tensor | int | None]:
+    def _weights(self, routed: RoutedExperts, part: ExpertPart) -> dict[str, Argument]:
         return {
             "arena": vectors(routed.arena, len(routed.arena)),
             "offset": part.offset,

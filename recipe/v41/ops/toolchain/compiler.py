@@ -13,7 +13,8 @@ from v41.errors import FaultError
 from v41.ops.toolchain import nvrtc
 from v41.ops.toolchain.sources import SYMBOL_PREFIX, SourceError, Unit
 
-NVRTC_FLAGS = ("--gpu-architecture=compute_70", "--std=c++17", "--generate-line-info")
+# NVRTC takes a generic lambda for host code, unless the default is the device.
+NVRTC_FLAGS = ("--gpu-architecture=compute_70", "--std=c++17", "--generate-line-info", "-default-device")
 PTXAS_FLAGS = ("--gpu-name=sm_70", "--generate-line-info", "--verbose")
 
 

@@ -31,6 +31,7 @@ class DriverLauncher(Launcher):
         super().__init__(torch.device("cuda", index), kernels)
         target = target_for(torch.cuda.get_device_capability(index), torch.cuda.get_device_name(index))
         self.build = ensure_built(target, self.kernels)
+        self.multiprocessors = torch.cuda.get_device_properties(index).multi_processor_count
         self._context = _retain_primary_context(index)
         self._make_current()
         self._functions: dict[str, Any] = {}

@@ -1,0 +1,25 @@
+// Straight-line code for each of a few sizes. A branch between two products keeps their loads from overlapping.
+#pragma once
+
+#include "common.cuh"
+
+template <int VALUE>
+struct Count {
+  static constexpr int value = VALUE;
+};
+
+// Calls `run(Count<count>)`, for a `count` from 1 to MOST.
+template <int MOST, class Run>
+DEVICE void with_count(int count, Run run) {
+  if constexpr (MOST > 1) {
+    if (count < MOST) return with_count<MOST - 1>(count, run);
+  }
+  run(Count<MOST>{});
+}
+
+// `value` again, but the compiler holds it in a register, where it would work it out anew in each turn of a loop. The
+// whole warp calls this.
+DEVICE int held(int value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
+
+// For a value that the lanes share. The compiler then knows that a branch on it does not part them.
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
