@@ -39,7 +39,7 @@ class KernelRig(HostRig):
         self.launched = launcher.launched
 
     def ops(self, geometry, workspace):
-        return CudaOps(geometry, self.launcher, workspace)
+        return CudaOps(geometry, self.launcher, workspace, tiling=self.tiling)
 
 
 class TorchRig(HostRig):

@@ -21,20 +21,35 @@ def test_occupancy_is_bound_by_the_scarcest_resource(threads, registers, shared_
     assert occupancy(Resources("any", registers, 0, shared_bytes, 0), threads) == expected
 
 
-def test_the_inner_loop_is_the_shortest_with_the_most_products():
-    def lines(*instructions):
-        return [f"        /*0ab0*/       {instruction} ;" for instruction in instructions]
+def lines(*instructions):
+    return [f"        /*0ab0*/       {instruction} ;" for instruction in instructions]
 
+
+HMMA = "HMMA.884.F32.F32.STEP0 R4, R8.ROW, R12.COL, R4"
+
+
+def test_the_inner_loop_is_the_shortest_with_the_most_products():
     listing = [
         ".L_x_0:",
         *lines("LDG.E R0, [R2]", "@P0 BRA `(.L_x_0)"),
         ".L_x_1:",
-        *lines(*["HMMA.884.F32.F32.STEP0 R4, R8.ROW, R12.COL, R4"] * 64, "@!P1 BRA `(.L_x_2)", "NOP"),
+        *lines(*[HMMA] * 32, "@!P1 BRA `(.L_x_2)", "BAR.SYNC 0x0"),
         ".L_x_2:",
         *lines("@P0 BRA `(.L_x_1)", "@P2 BRA `(.L_x_0)", "EXIT"),
     ]
-    loop = inner_loop("\n".join(listing), kernel_table()["linear_gemv_q8_0"])
-    assert (loop.instructions, loop.weights, loop.tokens) == (67, 32, 16)
+    loop = inner_loop("\n".join(listing), kernel_table()["linear_gemv_deep_q8_0"])
+    assert (loop.instructions, loop.weights, loop.tokens) == (35, 32, 8)
+
+
+def test_a_gemms_loop_over_a_tiles_depth_counts_for_each_of_its_turns():
+    listing = [
+        ".L_x_0:",
+        *lines("LDG.E R0, [R2]", "BAR.SYNC 0x0"),
+        ".L_x_1:",
+        *lines(*[HMMA] * 128, "@P0 BRA `(.L_x_1)", "@P2 BRA `(.L_x_0)", "EXIT"),
+    ]
+    loop = inner_loop("\n".join(listing), kernel_table()["linear_gemm_large_q8_0"])
+    assert (loop.instructions, loop.weights, loop.tokens) == (4 * 129 + 3, 32, 128)
 
 
 def test_every_matrix_kernel_of_a_format_has_its_loop_counted():

@@ -65,11 +65,10 @@ KERNEL(expert_gemm_thin, THIN_THREADS, GEMM_BLOCKS)(
     const int first_row = item % row_tiles * THIN_ROWS, first_out = run.first - starts[0];
     const auto x_start = [&](int pick) { return (k ? order[run.first + pick] / k : first_out + pick) * inputs; };
     const WeightRow own = weight_row(arena + slots[run.expert] + offset, rows, columns, min(first_row + thin_row(), rows - 1));
+    prefetch_groups<FORMAT, THIN_THREADS>(own.planes, first_row * own.groups, min(first_row + THIN_ROWS, rows) * own.groups);
     with_count<THIN_TOKENS / FRAGMENT_TOKENS>(ceil_div(run.count, FRAGMENT_TOKENS), [&](auto fragments) {
-      constexpr int FRAGMENTS = decltype(fragments)::value;
-      constexpr int AHEAD = sizeof(FORMAT::Raw) > 16 || FRAGMENTS > 3 ? 1 : FRAGMENTS > 2 ? 2 : 3;  // as registers allow
-      tile.multiply<FORMAT, AHEAD, FRAGMENTS>({x, first_input, inputs}, run.count, x_start, own, 0,
-                                              ceil_div(columns, THIN_DEPTH), codebook);
+      tile.multiply<FORMAT, 1, decltype(fragments)::value>({x, first_input, inputs}, run.count, x_start, own, 0,
+                                                           ceil_div(columns, THIN_DEPTH), codebook);
     });
     const int row = first_row + lane_id();
     for (int pick = warp_id(); pick < run.count && row < rows; pick += THIN_WARPS) {

@@ -17,11 +17,16 @@ DEVICE int block_of(int group) { return static_cast<uint32_t>(group) / GROUPS_PE
 struct Planes {
   const uint8_t* data;
   int groups;  // in the whole matrix
+  bool only_to_l2 = false;  // `at` then starts the item on its way there, and gives nothing
 
   // Item `index` of the plane that follows `bytes_before` bytes of each group.
   template <class T>
   DEVICE T at(int bytes_before, int index) const {
-    return reinterpret_cast<const T*>(data + static_cast<int64_t>(groups) * bytes_before)[index];
+    const T* item = reinterpret_cast<const T*>(data + static_cast<int64_t>(groups) * bytes_before) + index;
+#ifdef __CUDA_ARCH__
+    if (only_to_l2) asm volatile("prefetch.L2 [%0];" ::"l"(item));
+#endif
+    return only_to_l2 ? T{} : *item;
   }
 };
 
@@ -433,6 +438,17 @@ DEVICE const uint32_t* stage_codebook(const uint32_t* codebook) {
       if (i < Format::CODEBOOK_WORDS / 4) staged[i] = reinterpret_cast<const uint4*>(codebook)[i];
     }
     return reinterpret_cast<const uint32_t*>(staged);
+  }
+}
+
+// Starts the groups from `first` to `stop` on their way to L2, which takes no register. The whole block calls it.
+template <class Format, int THREADS>
+DEVICE void prefetch_groups(Planes planes, int first, int stop) {
+  constexpr int SECTOR_GROUPS = 4;  // of the two-bit formats; of wider ones it fetches only a part
+  planes.only_to_l2 = true;
+#pragma unroll 1
+  for (int group = first + threadIdx.x * SECTOR_GROUPS; group < stop; group += THREADS * SECTOR_GROUPS) {
+    Format::load(planes, group);
   }
 }
 

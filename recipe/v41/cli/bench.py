@@ -12,6 +12,7 @@ from v41.cli.bench_kv import kv
 from v41.cli.bench_project import project
 from v41.cli.bench_rehearsal import rehearsal
 from v41.cli.bench_speed import speed
+from v41.cli.bench_tune import tune
 from v41.cli.options import JsonOption
 from v41.cli.selftest import FilterOption
 from v41.errors import FaultError
@@ -23,6 +24,7 @@ app.command()(kv)
 app.command()(project)
 app.command()(rehearsal)
 app.command()(speed)
+app.command()(tune)
 
 _HEADING = (
     f"{'median µs':>10} {'spread':>8} {'GB/s':>7} {'TFLOP/s':>8}  case [kernels]; * marks operands that stay in L2"

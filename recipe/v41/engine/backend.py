@@ -9,6 +9,7 @@ from v41.comm.group import Group
 from v41.engine.allowances import decode_message_bytes
 from v41.memory.workspace import StackWorkspace
 from v41.ops.cuda.backend import CudaOps
+from v41.ops.cuda.tiling import tuned_tiling
 from v41.ops.interface import Ops
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.driver import DriverLauncher
@@ -27,12 +28,15 @@ def choose_ops(geometry: Geometry, group: Group, switches: Switches, launcher: D
         return ReferenceOps(geometry, device)
 
     launcher = launcher or DriverLauncher(device)
+    card = torch.cuda.get_device_name(device)
+    tiling = tuned_tiling(launcher, card)
     if group.rank == 0:
-        logger.info("Backend: cuda (v41k for %s on %s)", launcher.build.target, torch.cuda.get_device_name(device))
+        tiles = "default tiles, which `v41 bench tune` may better" if tiling is None else f"tuned tiles: {tiling}"
+        logger.info("Backend: cuda (v41k for %s on %s; %s)", launcher.build.target, card, tiles)
     if switches.peer_comm:
         group.use_peer_memory(launcher, decode_message_bytes(geometry, group.world_size))
     group.connect()
-    return CudaOps(geometry, launcher, StackWorkspace(), switches)
+    return CudaOps(geometry, launcher, StackWorkspace(), switches, tiling)
 
 
 def lane_launcher(ops: Ops, device: torch.device) -> Launcher | None:

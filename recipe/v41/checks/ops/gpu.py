@@ -11,7 +11,7 @@ from v41.checks.ops.rig import Result, Rig
 from v41.errors import FaultError
 from v41.memory.workspace import Workspace
 from v41.ops.cuda.backend import CudaOps
-from v41.ops.cuda.tiling import Tiling
+from v41.ops.cuda.tiling import Tiling, tuned_tiling
 from v41.ops.interface import Ops
 from v41.ops.toolchain.build import Target
 from v41.ops.toolchain.driver import DriverLauncher
@@ -24,19 +24,19 @@ _CAPTURE_ROOM_BYTES = 1 << 30
 
 class GpuRig(Rig):
     def __init__(self, launcher: DriverLauncher) -> None:
-        self.tiling = Tiling()
-        self._launcher = launcher
+        self.launcher = launcher
         self.device = launcher.device
         torch.cuda.set_device(self.device)
         properties = torch.cuda.get_device_properties(self.device)
         self.card = properties.name
+        self.tiling = tuned_tiling(launcher, self.card) or Tiling()
         self.code = _CODE[launcher.build.target]
         self.cache_bytes = properties.L2_cache_size
         self.launched = launcher.launched
         self._capture_stream = torch.cuda.Stream(self.device)
 
     def ops(self, geometry: Geometry, workspace: Workspace) -> Ops:
-        return CudaOps(geometry, self._launcher, workspace, tiling=self.tiling)
+        return CudaOps(geometry, self.launcher, workspace, tiling=self.tiling)
 
     def capture(self, run: Callable[[], Result]) -> Callable[[], Result]:
         # A capture cannot use or free what the allocator has cached. torch.cuda.graph therefore empties that cache

@@ -9,7 +9,9 @@ import torch
 
 from v41.checkpoint.geometry import Geometry
 from v41.memory.workspace import Workspace
+from v41.ops.cuda.tiling import Tiling
 from v41.ops.interface import Ops
+from v41.ops.toolchain.launcher import Launcher
 
 Result = TypeVar("Result")
 
@@ -20,6 +22,8 @@ class Rig(ABC):
     code: str  # what form the kernels run in
     cache_bytes: int  # of the last-level cache
     launched: Counter[str]  # by kernel
+    launcher: Launcher
+    tiling = Tiling()  # of the backends that `ops` makes
 
     @abstractmethod
     def ops(self, geometry: Geometry, workspace: Workspace) -> Ops:

@@ -1,7 +1,7 @@
 """The rows that time kernels by themselves, put together from op cases so that they cover what llama.cpp's do."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from gguf import GGMLQuantizationType as Type
@@ -62,30 +62,29 @@ class KernelRows:
         self._timed = timed
 
     def decode_experts(self) -> Iterator[Row]:
-        """A round's ops run the shared expert too. The peer's figure has none, so its time alone is taken off."""
+        """The peer's figure has no shared expert. One of Q8_0 has launches of its own, so its time can be taken off."""
         rows = DECODE_ROWS
         route = self._timed(Route(tokens=rows, timed=True))
+        down_shape = RELEASE.hidden_size // RANKS, RELEASE.expert_width
+        shared = [
+            self._timed(SharedUp(type=Type.Q8_0, shared=Type.Q8_0, tokens=rows, cost=Cost.GPU, timed=True)),
+            self._timed(Linear(type=Type.Q8_0, shape=down_shape, tokens=rows, cost=Cost.GPU, timed=True)),
+        ]
         for type, (peer, target) in _DECODE.items():
             cases = [
                 kind(type=type, tokens=rows, picks=Picks.DISJOINT, cost=Cost.GPU, timed=True)
                 for kind in (ExpertsUp, ExpertsDown)
             ]
-            up, down = map(self._timed, cases)
-            shared_type, down_shape = cases[0].shared, (RELEASE.hidden_size // RANKS, RELEASE.expert_width)
-            shared = [
-                self._timed(SharedUp(type=shared_type, tokens=rows, cost=Cost.GPU, timed=True)),
-                self._timed(Linear(type=shared_type, shape=down_shape, tokens=rows, cost=Cost.GPU, timed=True)),
-            ]
-            whole = _Sum([(1, route), (1, up), (1, down)])
-            routed = _Sum([*whole.terms, *((-1, part) for part in shared)])
-            yield routed.row(
+            apart = [self._timed(replace(case, shared=Type.Q8_0)) for case in cases]
+            up, down = (timing.median_us for timing in map(self._timed, cases))
+            yield _Sum([(1, route), *((1, part) for part in apart), *((-1, part) for part in shared)]).row(
                 self._ceilings,
                 f"experts.{rows}.{type.name}",
                 f"routed experts of a layer, {rows} rows, {type.name}",
                 f"llama.cpp {peer} µs",
                 target,
-                f"{whole.us:.1f} µs with the shared expert: route {route.median_us:.1f}, up {up.median_us:.1f}, "
-                f"down {down.median_us:.1f}",
+                f"{route.median_us + up + down:.1f} µs as a round runs them, with the shared expert: "
+                f"route {route.median_us:.1f}, up {up:.1f}, down {down:.1f}",
             )
 
     def prefill_experts(self) -> Iterator[Row]:

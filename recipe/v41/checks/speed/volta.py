@@ -21,7 +21,7 @@ _PARTITIONS, _PARTITION_REGISTERS = 4, 16_384
 _REGISTER_STEP, _SHARED_STEP = 8, 256  # in which a thread's registers, and a block's bytes, are handed out
 
 _PRODUCTS = {"HMMA": 8, "IDP": 4}  # multiplications in one instruction, for each thread
-_FRAGMENT_TOKENS = 16
+_TILES = ("WIDE", "THIN", "SMALL", "LARGE")
 _INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(\w+)")
 _LABEL = re.compile(r"\.L_\w+")
 
@@ -75,18 +75,22 @@ def inner_loop(listing: str, kernel: Kernel) -> InnerLoop | None:
             if instruction[1] == "BRA" and (target := _LABEL.search(line)) and target[0] in labels:
                 loops.append(opcodes[labels[target[0]] :])
 
-    def products(loop: list[str]) -> int:
-        return sum(_PRODUCTS.get(opcode, 0) for opcode in loop)
-
-    loop = max(sorted(loops, key=len), key=products, default=[])
     constants = kernel.constants
-    if "IDP" in loop:  # a format with an offset has a few more, to sum the activations
-        tokens, step = constants["BLOCK_PICKS"], constants["LANE_ROWS"] * constants["GROUP"]
+    if "expert_" in kernel.name and "_gemv" in kernel.name:  # a format with an offset has a few more, to sum x
+        product, tokens, step = "IDP", constants["BLOCK_PICKS"], constants["LANE_ROWS"] * constants["GROUP"]
     else:
-        tile = "SMALL_TOKENS" if "_small" in kernel.name else "LARGE_TOKENS"
-        tokens, step = constants.get(tile, _FRAGMENT_TOKENS), constants["GROUP"]
-    weights = products(loop) // tokens // step * step
-    return InnerLoop(len(loop), weights, tokens) if weights else None
+        tile = next((tile for tile in _TILES if f"_{tile.lower()}_" in kernel.name), "FRAGMENT")
+        product, tokens, step = "HMMA", constants[f"{tile}_TOKENS"], constants["GROUP"]
+    most = max((loop.count(product) for loop in loops), default=0)
+    candidates = sorted((loop for loop in loops if most and loop.count(product) == most), key=len)
+    if not candidates:
+        return None
+    inner, turns, around = candidates[0], 1, 0
+    if product == "HMMA" and "BAR" not in inner:  # it goes through the depth of a tile, which the next loop unpacks
+        turns = constants["THREADS"] * constants["GROUP"] // constants["GEMM_ROWS"] // constants["FRAGMENT"]
+        around = len(candidates[1]) - len(inner)
+    weights = turns * most * _PRODUCTS[product] // tokens // step * step
+    return InnerLoop(turns * len(inner) + around, weights, tokens) if weights else None
 
 
 def _rounded_up(count: int, step: int) -> int:

@@ -1,14 +1,65 @@
 """Choices among kernels and grids that give the same bits, and those that `v41 bench tune` found best for a card."""
 
-from dataclasses import dataclass
+import hashlib
+import logging
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from v41.errors import FaultError
+from v41.ops.toolchain.launcher import Launcher
+from v41.ops.toolchain.sources import kernels_by_unit
+from v41.settings.paths import cache_dir
+
+logger = logging.getLogger(__name__)
+
+_Blocks = Annotated[int, Field(ge=0, le=1024)]
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(BaseModel):
     """Blocks are counted for each of the card's multiprocessors."""
 
-    deep_blocks: int = 2  # a dense product for a few tokens prefetches deeply if it has no more blocks than this
-    wide_blocks: int = 2  # it takes 32 tokens at a time, rather than 8, if it would have more blocks than this
-    small_tile_blocks: int = 1  # one for many tokens halves its tiles if it would have fewer blocks than this
-    thin_expert_blocks: int = 2  # share out the experts of a short prompt
-    picks_at_once: int = 3  # in a decode step, an expert is unpacked once for so many rows
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+
+    deep_blocks: _Blocks = 2  # a dense product for a few tokens prefetches deeply if it has no more blocks than this
+    wide_blocks: _Blocks = 2  # it takes 32 tokens at a time, rather than 8, if it would have more blocks than this
+    small_tile_blocks: _Blocks = 1  # one for many tokens halves its tiles if it would have fewer blocks than this
+    thin_expert_blocks: Annotated[_Blocks, Field(ge=1)] = 2  # share out the experts of a short prompt
+    picks_at_once: Annotated[int, Field(ge=1, le=3)] = 3  # a decode step unpacks an expert once for so many rows
+
+
+class _Stored(BaseModel):
+    version: Literal[1] = 1
+    card: str
+    tiling: Tiling
+
+
+def tuned_tiling(launcher: Launcher, card: str) -> Tiling | None:
+    """What was stored for this kind of card and these kernels, if anything."""
+    path = _path(launcher, card)
+    try:
+        return _Stored.model_validate_json(path.read_bytes()).tiling
+    except FileNotFoundError:
+        return None
+    except (OSError, ValidationError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+        logger.warning("Ignoring %s: %s. `v41 bench tune` writes it anew", path, cause)
+        return None
+
+
+def store_tiling(launcher: Launcher, card: str, tiling: Tiling) -> Path:
+    path = _path(launcher, card)
+    unfinished = path.with_suffix(".unfinished")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.write_text(_Stored(card=card, tiling=tiling).model_dump_json(indent=2), encoding="utf-8")
+        unfinished.replace(path)
+    except OSError as error:
+        raise FaultError(f"cannot write {path}: {error.strerror}. V41_CACHE_DIR names another folder") from error
+    return path
+
+
+def _path(launcher: Launcher, card: str) -> Path:
+    digests = sorted(unit.digest(card, str(launcher.multiprocessors)) for unit in kernels_by_unit(launcher.kernels))
+    return cache_dir() / "tiling" / f"{hashlib.blake2b(''.join(digests).encode(), digest_size=12).hexdigest()}.json"
