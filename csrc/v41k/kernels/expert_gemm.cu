@@ -8,6 +8,7 @@
 #include "tile_product.cuh"
 
 constexpr int THIN_TOKENS = 32;
+constexpr int THIN_BLOCKS = sizeof(FORMAT::Raw) <= 20 ? 2 : 1;
 constexpr int THIN_MEAN_PICKS = 32;  // of an expert; above that, the large tile is faster
 
 struct Run {
@@ -52,7 +53,7 @@ KERNEL(expert_gemm_large, THREADS, GEMM_BLOCKS)(
 }
 
 // For experts with few picks each. The blocks, however many, share out every run's tiles of weight rows.
-KERNEL(expert_gemm_thin, THIN_THREADS, GEMM_BLOCKS)(
+KERNEL(expert_gemm_thin, THIN_THREADS, THIN_BLOCKS)(
     const half* __restrict__ x, int k, int first_input, int inputs, const int* __restrict__ order,
     const int* __restrict__ starts, int experts, const uint8_t* __restrict__ arena, const int64_t* __restrict__ slots,
     int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook, float* out) {

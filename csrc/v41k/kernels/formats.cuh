@@ -308,22 +308,24 @@ struct IQ2_XS : IntegerFormat<512> {
   }
 };
 
-struct IQ2_S : IntegerFormat<2048> {
+// Bit i of a byte to bit 2 of nibble i, by halves. Other bits of the result are not cleared.
+DEVICE uint32_t spread_signs(uint32_t byte) { return ((byte * 0x1001 & 0x000f000fu) * 0x41 & 0x03030303u) * 0x24; }
+
+struct IQ2_S : IntegerFormat<1024> {
   struct Raw { uint32_t low, signs; uint8_t high, scales; uint16_t d; };
 
   static DEVICE Raw load(const Planes& planes, int group) {
-    return {planes.at<uint32_t>(0, group), planes.at<uint32_t>(4, group), planes.at<uint8_t>(8, group),
-            planes.at<uint8_t>(9, group), planes.at<uint16_t>(10, block_of(group))};
+    const int in_next_plane = static_cast<uint32_t>(planes.groups) + group;  // saves the registers of two addresses
+    return {planes.at<uint32_t>(0, group), planes.at<uint32_t>(0, in_next_plane), planes.at<uint8_t>(8, group),
+            planes.at<uint8_t>(8, in_next_plane), planes.at<uint16_t>(10, block_of(group))};
   }
 
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
     Unpacked out;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t index = byte_of(raw.low, i) | (((raw.high >> (2 * i)) & 3) << 8);
-      const uint2 entry = reinterpret_cast<const uint2*>(codebook)[index];
-      out.codes[2 * i] = with_signs(entry.x, byte_of(raw.signs, i));
-      out.codes[2 * i + 1] = with_signs(entry.y, byte_of(raw.signs, i) >> 4);
+      const uint32_t index = byte_of(raw.low, i) | (raw.high << (8 - 2 * i) & 0x300);
+      unpack_iq2(codebook[index], spread_signs(byte_of(raw.signs, i)), out.codes + 2 * i);
     }
     out.scales[0] = iq2_scale(raw.d, raw.scales);
     out.scales[1] = iq2_scale(raw.d, raw.scales >> 4);

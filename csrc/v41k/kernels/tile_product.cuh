@@ -58,7 +58,8 @@ DEVICE void multiply_tile(typename T::Shared& shared, const TileInput& input, in
                           Store store) {
   constexpr int STEP_GROUPS = T::DEPTH / GROUP, STEP_VECTORS = T::DEPTH / VECTOR;
   constexpr int X_VECTORS = T::TOKENS * STEP_VECTORS / THREADS;
-  constexpr int EARLY_VECTORS = 1;  // the others would not fit the registers beside the fragments
+  // The others would not fit the registers beside the fragments.
+  constexpr int EARLY_VECTORS = 1;
   constexpr int TOKEN_FRAGMENTS = T::TOKENS / FRAGMENT / T::TOKEN_WARPS;
   constexpr int ROW_FRAGMENTS = T::ROWS / FRAGMENT / T::ROW_WARPS;
 

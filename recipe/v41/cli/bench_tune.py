@@ -14,7 +14,7 @@ def tune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the winners, and store nothing.")] = False,
     json_output: JsonOption = False,
 ) -> None:
-    """Time the kernels' variants on the first visible GPU, and keep the fastest for `serve`. No bit of output changes."""
+    """Time the kernels' variants on the first visible GPU, and keep the fastest. No bit of output changes."""
     from v41.checks import tune as tuning
     from v41.checks.ops import gpu
     from v41.ops.cuda.tiling import store_tiling

@@ -8,7 +8,7 @@ packed bytes], which changes no bit of any result.
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -186,13 +186,8 @@ class Ops(SamplingOps, DraftingOps):
     # A decode step's experts, all at once. F and D stand for this rank's share of them.
 
     @abstractmethod
-    def experts_up(
-        self, x: Tensor, routing: Routing, experts: Experts, fetch: Callable[[], Tensor] | None = None
-    ) -> Tensor:
-        """The narrow SwiGLU outputs [T·k + T, F]: k rows for each token, then the shared expert's T rows.
-
-        Experts that have a slot go first. `fetch` then brings in the others, and returns the slots of those alone.
-        """
+    def experts_up(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        """The narrow SwiGLU outputs [T·k + T, F]: k rows for each token, then the shared expert's T rows."""
 
     @abstractmethod
     def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:

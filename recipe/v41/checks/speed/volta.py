@@ -75,6 +75,8 @@ def inner_loop(listing: str, kernel: Kernel) -> InnerLoop | None:
             if instruction[1] == "BRA" and (target := _LABEL.search(line)) and target[0] in labels:
                 loops.append(opcodes[labels[target[0]] :])
 
+    if "_gem" not in kernel.name:
+        return None
     constants = kernel.constants
     if "expert_" in kernel.name and "_gemv" in kernel.name:  # a format with an offset has a few more, to sum x
         product, tokens, step = "IDP", constants["BLOCK_PICKS"], constants["LANE_ROWS"] * constants["GROUP"]

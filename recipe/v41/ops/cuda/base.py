@@ -1,5 +1,8 @@
 """What all the kernel wrappers share."""
 
+import copy
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -37,6 +40,11 @@ class KernelOps(Ops):
         self._codebooks = device_codebooks(launcher.device)
         # For last_block.cuh. Every launch leaves them at zero, so all that run on the model's stream share them.
         self._arrivals = torch.zeros(ARRIVAL_COUNTERS, dtype=torch.int32, device=launcher.device)
+
+    def with_tiling(self, tiling: Tiling) -> Self:
+        other = copy.copy(self)
+        other._tiling = tiling
+        return other
 
     def _wide(self, *shape: int) -> Tensor:
         return self.workspace.take(shape, torch.float32)

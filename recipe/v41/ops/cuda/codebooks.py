@@ -14,7 +14,7 @@ def device_codebooks(device: torch.device) -> dict[Type, Tensor]:
 
 def _words(weight_type: Type) -> Tensor:
     entries = codebook(weight_type)
-    if weight_type in (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS):  # which of three values, in a nibble
+    if weight_type in (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S):  # 1 of 3 values a nibble
         levels = np.searchsorted(np.unique(entries), entries).astype(np.uint8)
         entries = (levels[:, 0::2] | levels[:, 1::2] << 4).view(np.int8)
     return torch.from_numpy(np.ascontiguousarray(entries).reshape(-1).view(np.uint32))

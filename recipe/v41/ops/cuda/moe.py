@@ -1,7 +1,5 @@
 """The mixture of experts: moe.cu, expert_gemv.cu and expert_gemm.cu."""
 
-from collections.abc import Callable
-
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
@@ -24,14 +22,10 @@ def _beside(part: ExpertPart, *shared: Matrix) -> list[Tensor] | list[None]:
 
 
 class MoeOps(MatrixOps):
-    def experts_up(
-        self, x: Tensor, routing: Routing, experts: Experts, fetch: Callable[[], Tensor] | None = None
-    ) -> Tensor:
+    def experts_up(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
         part, picks = experts.routed.layout.gate_up_part, routing.experts.numel()
         kernel, rows = kernel_for("expert_up_gemv", part.layout), part.layout.rows
         hidden = self._narrow(picks + len(x), rows // 2)
-        if fetch is not None:
-            fetch()
         gate, up = _beside(part, experts.shared_gate, experts.shared_up)
         if gate is None:
             self._shared_up_into(hidden[picks:], x, experts.shared_gate, experts.shared_up)

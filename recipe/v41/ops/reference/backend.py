@@ -231,22 +231,13 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
 
     # Each expert is computed by itself, so that no bit depends on which others are resident or in its tile.
 
-    def experts_up(
-        self, x: Tensor, routing: Routing, experts: Experts, fetch: Callable[[], Tensor] | None = None
-    ) -> Tensor:
+    def experts_up(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
         routed, picks = experts.routed, routing.experts.flatten()
         inputs = x.repeat_interleave(routing.experts.shape[1], dim=0)
         hidden = x.new_full((len(picks), routed.layout.gate_up.rows // 2), math.nan, dtype=self.wide)
-
-        def compute(slots: Tensor) -> None:
-            for slot, chose in _present(picks, slots):
-                hidden[chose] = self._expert_up(inputs[chose], routed, slot)
-
-        compute(routed.slots)
-        shared = self.shared_up(x, experts.shared_gate, experts.shared_up)
-        if fetch is not None:
-            compute(fetch())
-        return torch.cat([hidden, shared])
+        for slot, chose in _present(picks, routed.slots):
+            hidden[chose] = self._expert_up(inputs[chose], routed, slot)
+        return torch.cat([hidden, self.shared_up(x, experts.shared_gate, experts.shared_up)])
 
     def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
         routed, picks = experts.routed, routing.experts.flatten()

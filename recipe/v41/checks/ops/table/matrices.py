@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gguf import GGMLQuantizationType as Type
 
@@ -12,9 +13,13 @@ from v41.checks.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Operands, Wo
 from v41.checks.ops.draw import Draw
 from v41.checks.ops.rules import FP16, FP32, Rule
 from v41.checks.ops.table.sizes import CHUNK, DECODE, RANKS, TIMED, release_cost
+from v41.ops.cuda.base import KernelOps
+from v41.ops.cuda.tiling import Tiling
+from v41.ops.interface import Ops
 from v41.ops.matrix import Layout
 from v41.ops.operands import DECODE_ROWS
 
+_CROWDED = Tiling(deep_blocks=0, wide_blocks=0, small_tile_blocks=0)
 _LARGE = 1024.0  # as the size of both inputs and gain: each fits FP16, and their product does not
 
 
@@ -36,6 +41,7 @@ class Linear(_MatrixCase):
     tokens: int
     inputs: range | None = None
     large: bool = False
+    crowded: bool = False  # takes the kernels that a matrix would which fills the card
 
     @property
     def token_count(self) -> int:
@@ -55,6 +61,9 @@ class Linear(_MatrixCase):
         size = _LARGE if self.large else 1.0
         weight = draw.matrix(self.layout, size, self.inputs)
         return {"x": draw.narrow(self.tokens, len(weight.inputs), std=size), "weight": weight}
+
+    def run(self, ops: Ops, operands: Operands) -> Any:
+        return super().run(ops.with_tiling(_CROWDED) if self.crowded and isinstance(ops, KernelOps) else ops, operands)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +195,7 @@ _ENGRAM_ROW = 6144
 _DENSE_TYPES = (Type.Q8_0, Type.Q5_K)
 _LINEAR_TYPES = (*SUPPORTED_TYPES, MXFP8)
 _ONE_SIZE_A_TILE = (3, 67)
-_TILE_EDGES = (1, DECODE_ROWS, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257)
+_TILE_EDGES = (1, DECODE_ROWS, 7, 8, 9, 16, 17, 32, 33, 64, 65, 97, 128, 129, 257)
 _OTHER_RELEASE_MATRICES = (
     (Type.Q8_0, (1280, 5120)),  # wq_a
     (Type.Q8_0, (512, 5120)),  # wkv
@@ -202,7 +211,17 @@ CASES: list[Case] = [
         for type in _LINEAR_TYPES
         for tokens in _ONE_SIZE_A_TILE
     ),
-    *(Linear(type=Type.Q5_K, shape=(259, 512), tokens=tokens) for tokens in _TILE_EDGES),
+    *(
+        Linear(type=type, shape=(37, _ragged_columns(type)), tokens=tokens, crowded=True, cost=Cost.QUICK)
+        for type in _LINEAR_TYPES
+        for tokens in (2, 19, 67)
+    ),
+    *(
+        Linear(type=Type.Q5_K, shape=(259, 512), tokens=tokens, crowded=crowded)
+        for tokens in _TILE_EDGES
+        for crowded in (False, True)
+    ),
+    *(Linear(type=type, shape=(37, 2304), tokens=tokens) for type in _DENSE_TYPES for tokens in (5, 9)),
     *(Linear(type=Type.F16, shape=(4, 32), tokens=tokens) for tokens in _ONE_SIZE_A_TILE),
     *(
         Linear(type=type, shape=(72, 512), tokens=tokens, inputs=range(200, 456))
@@ -245,7 +264,7 @@ CASES: list[Case] = [
     *(Linear(type=MXFP8, shape=shape, tokens=DECODE_ROWS, cost=Cost.GPU, timed=True) for shape in (_QUERY, _OUTPUT)),
     *(
         Linear(type=MXFP8, shape=_TAPS, tokens=tokens, cost=Cost.GPU, timed=True)
-        for tokens in (DECODE_ROWS, 48, RELEASE.window)
+        for tokens in (DECODE_ROWS, 48, RELEASE.window, 2048)
     ),
     Linear(type=Type.Q5_K, shape=_WHOLE_HEAD, tokens=2, cost=Cost.GPU),
     LinearPair(type=Type.Q8_0, shape=(37, 288), second=(Type.Q8_0, 21), tokens=3, cost=Cost.QUICK),
@@ -254,6 +273,7 @@ CASES: list[Case] = [
         for other in (Type.Q5_K, Type.BF16)
         for tokens in (DECODE_ROWS, 9, 65)
     ),
+    LinearPair(type=Type.Q8_0, shape=(37, 1056), second=(Type.Q8_0, 70), tokens=DECODE_ROWS),
     LinearPair(type=Type.Q8_0, shape=(1280, 5120), second=(Type.Q8_0, 512), tokens=6, cost=Cost.GPU, timed=True),
     *(GroupedLinear(type=type, shape=(3 * 40, 512), groups=3, tokens=3, cost=Cost.QUICK) for type in _LINEAR_TYPES),
     *(
