@@ -2,9 +2,10 @@
 //
 // A token's list is its window, oldest first and padded to whole tiles, then its selection. The grid is (tokens, tiles
 // of heads, splits of the list). A prefill has one split. A decode step has too few tokens to fill the card, so it
-// splits the list at fixed places, and merge_attention joins the parts. Each warp owns a quarter of the 512 entries:
-// of the queries, which it holds as fragments, of the rows, which only it loads and reads, and of the output. The
-// softmax is online.
+// splits the list at fixed places, and the last block to finish joins the parts. Each warp owns a quarter of the 512
+// entries: of the queries, which it rotates and holds as fragments, of the rows, which only it loads and reads, and of
+// the output. The softmax is online.
+#include "last_block.cuh"
 #include "packing.cuh"
 #include "rope.cuh"
 
@@ -12,14 +13,14 @@ constexpr int THREADS = 128;
 constexpr int WIDTH = 512;
 constexpr int TILE_HEADS = 16;
 constexpr int TILE_ROWS = 32;
-constexpr int MERGE_THREADS = 256;
 constexpr int PACKED_BYTES = WIDTH / 2 + WIDTH / LATENT_BLOCK;
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int SLICE = WIDTH / WARPS, SLICE_FRAGMENTS = SLICE / FRAGMENT, SLICE_VECTORS = SLICE / VECTOR;
 constexpr int ROW_STRIDE = SLICE + VECTOR, SHARE_STRIDE = TILE_ROWS + VECTOR;
+constexpr int LANE_PAIRS = SLICE / (2 * WARP);
 constexpr int HEAD_LANES = THREADS / TILE_HEADS;  // do one head's softmax, on four rows each
-static_assert(TILE_ROWS == WARP && TILE_ROWS == 4 * HEAD_LANES && MERGE_THREADS == WIDTH / 2);
+static_assert(TILE_ROWS == WARP && TILE_ROWS == 4 * HEAD_LANES);
 
 union WarpSlice {
   alignas(32) half rows[TILE_ROWS * ROW_STRIDE];
@@ -31,58 +32,148 @@ struct AttentionShared {
   alignas(32) float logits[WARPS][TILE_HEADS * TILE_ROWS];  // each warp's part of the products
   alignas(32) half shares[TILE_HEADS * SHARE_STRIDE];
   alignas(32) float decay[TILE_HEADS * FRAGMENT];  // a head's along the whole of its row, to be loaded as a fragment
-  float totals[TILE_HEADS];
+  float reciprocals[TILE_HEADS];  // of the totals
+  float2 turns[WIDTH / 2];        // (cos, sin) of each pair
 };
 
-// Copies this warp's slice of COUNT vectors. `load(i, entry)` starts to read the i-th, and `unpack` makes halves of
+// Copies this warp's slice of a tile of rows. `load(i, entry)` starts to read the i-th, and `unpack` makes halves of
 // that. The whole warp calls both.
-template <int COUNT, class Load, class Unpack>
+template <class Load, class Unpack>
 DEVICE void stage_slice(half* slice, Load load, Unpack unpack) {
   constexpr int AT_ONCE = WARP / SLICE_VECTORS;
   const int entry = lane_id() % SLICE_VECTORS * VECTOR, first = lane_id() / SLICE_VECTORS;
-  decltype(load(0, 0)) loaded[COUNT / AT_ONCE];
+  decltype(load(0, 0)) loaded[TILE_ROWS / AT_ONCE];
 #pragma unroll
-  for (int i = 0; i < COUNT / AT_ONCE; ++i) loaded[i] = load(first + i * AT_ONCE, warp_id() * SLICE + entry);
+  for (int i = 0; i < TILE_ROWS / AT_ONCE; ++i) loaded[i] = load(first + i * AT_ONCE, warp_id() * SLICE + entry);
   __syncwarp();  // the slice's last readers are done
 #pragma unroll
-  for (int i = 0; i < COUNT / AT_ONCE; ++i) {
+  for (int i = 0; i < TILE_ROWS / AT_ONCE; ++i) {
     store_vector(slice + (first + i * AT_ONCE) * ROW_STRIDE + entry, unpack(loaded[i]));
   }
   __syncwarp();
 }
 
-// `source(i)` is the i-th vector, or null for zeros.
-template <int COUNT, class Source>
-DEVICE void stage_halves(half* slice, Source source) {
-  const auto load = [&](int i, int entry) {
-    const half* vector = source(i);
-    return vector ? load_vector(vector + entry) : zero_vector();
-  };
-  stage_slice<COUNT>(slice, load, [](uint4 halves) { return halves; });
-}
+// The entry of this warp's slice at which a lane's i-th pair starts.
+DEVICE int pair_entry(int i) { return 2 * (i * WARP + lane_id()); }
 
-// With splits, `parts` [tokens, heads, splits, WIDTH] and `part_sizes` [tokens, heads, splits, (peak, total)] take
-// the place of `out`.
-KERNEL(attend, THREADS, 2)(const half* __restrict__ queries, const float* __restrict__ sinks, int heads,
-                           const int* __restrict__ positions, const int* __restrict__ slots,
+// The splits of one token's tile of heads. A part is its split's own average of the rows, which FP16 holds.
+struct Parts {
+  half* averages;  // [heads, splits, WIDTH]
+  float2* sizes;   // [heads, splits] of (peak, total)
+  int splits;
+
+  // A warp takes a head at a time, and a lane two vectors of it. Splits are added in order, whichever came last.
+  DEVICE void join(int heads, const float2* turns, half* out) const {
+    constexpr int BATCH = 10, LANE_VECTORS = WIDTH / (WARP * VECTOR);  // the release's list is one batch
+#pragma unroll 1
+    for (int head = warp_id(); head < heads; head += WARPS) {
+      float peak = -infinity(), total = 0.0f, sums[LANE_VECTORS][VECTOR] = {};
+#pragma unroll 1
+      for (int first = 0; first < splits; first += BATCH) {
+        float2 size[BATCH];
+        uint4 part[BATCH][LANE_VECTORS];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          const int own = head * splits + min(first + i, splits - 1);
+          size[i] = load_fresh(sizes + own);
+#pragma unroll
+          for (int v = 0; v < LANE_VECTORS; ++v) {
+            part[i][v] = load_fresh(reinterpret_cast<const uint4*>(averages + own * WIDTH) + v * WARP + lane_id());
+          }
+        }
+        const float earlier_peak = peak;
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) peak = fmaxf(peak, size[i].x);
+        const float decay = __expf(earlier_peak - peak);
+        total = __fmul_rn(total, decay);
+#pragma unroll
+        for (int j = 0; j < LANE_VECTORS * VECTOR; ++j) sums[j / VECTOR][j % VECTOR] *= decay;
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          const float weight = first + i < splits ? __fmul_rn(__expf(size[i].x - peak), size[i].y) : 0.0f;
+          total += weight;
+#pragma unroll
+          for (int v = 0; v < LANE_VECTORS; ++v) add_weighted(sums[v], weight, part[i][v]);
+        }
+      }
+      const float reciprocal = 1.0f / total;
+#pragma unroll
+      for (int v = 0; v < LANE_VECTORS; ++v) {
+        const int column = (v * WARP + lane_id()) * VECTOR;
+        uint32_t pairs[VECTOR / 2];
+#pragma unroll
+        for (int j = 0; j < VECTOR / 2; ++j) {
+          const float2 average = make_float2(sums[v][2 * j] * reciprocal, sums[v][2 * j + 1] * reciprocal);
+          const float2 turned = Rotation(turns[column / 2 + j]).inverse()(average);
+          pairs[j] = bit_cast<uint32_t>(__floats2half2_rn(turned.x, turned.y));
+        }
+        store_vector(out + head * WIDTH + column, make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]));
+      }
+    }
+  }
+
+  DEVICE static void add_weighted(float (&sums)[VECTOR], float weight, uint4 halves) {
+    const uint32_t pairs[VECTOR / 2] = {halves.x, halves.y, halves.z, halves.w};
+#pragma unroll
+    for (int j = 0; j < VECTOR / 2; ++j) {
+      const float2 pair = __half22float2(bit_cast<half2>(pairs[j]));
+      sums[2 * j] = fmaf(weight, pair.x, sums[2 * j]), sums[2 * j + 1] = fmaf(weight, pair.y, sums[2 * j + 1]);
+    }
+  }
+};
+
+// A block takes `block_heads` heads, which changes no bit. With splits, `averages` and `sizes` hold each token's Parts.
+KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __restrict__ sinks, int heads,
+                           int block_heads, const int* __restrict__ positions, const int* __restrict__ slots,
                            const half* __restrict__ window, int64_t window_slot_stride, int window_capacity,
                            int window_size, const int* __restrict__ window_ends, const void* __restrict__ latents,
                            bool packed, bool gathered, int64_t latent_slot_bytes,
                            const int* __restrict__ selection, int selection_size, int split_rows,
-                           const float* __restrict__ frequencies, int pairs, half* out, float* parts,
-                           float* part_sizes) {
+                           const float* __restrict__ frequencies, int pairs, half* out, half* averages, float* sizes,
+                           int* arrivals) {
   __shared__ AttentionShared shared;
   const int64_t token = blockIdx.x;
-  const int first_head = blockIdx.y * TILE_HEADS, tile_heads = min(TILE_HEADS, heads - first_head);
+  const int first_head = blockIdx.y * block_heads, tile_heads = min(block_heads, heads - first_head);
+  const int64_t first_vector = token * heads + first_head;
   const int position = positions[token];
   window += slots[token] * window_slot_stride;
   const uint8_t* own_latents = static_cast<const uint8_t*>(latents) + (gathered ? token : slots[token]) * latent_slot_bytes;
   const int oldest = window_ends[token] - (window_size - 1), window_items = ceil_div(window_size, TILE_ROWS) * TILE_ROWS;
+  const int start = blockIdx.z * split_rows, stop = min(start + split_rows, window_items + selection_size);
   WarpSlice& slice = shared.slices[warp_id()];
 
-  stage_halves<TILE_HEADS>(slice.rows, [&](int head) {
-    return head < tile_heads ? queries + (token * heads + first_head + head) * WIDTH : nullptr;
-  });
+  // Read a tile ahead, so that a tile's rows do not wait for their indices.
+  const auto selected_in = [&](int first) {
+    const int item = first + lane_id();
+    return item >= window_items && item < stop ? selection[token * selection_size + item - window_items] : -1;
+  };
+  int next_selected = selected_in(start);
+
+  // The sink is the first entry of the softmax: it starts every split's peak, and the first split's total.
+  const int own_head = threadIdx.x / HEAD_LANES, head_lane = threadIdx.x % HEAD_LANES;
+  float peak = own_head < tile_heads ? sinks[first_head + own_head] : 0.0f;
+  float total = blockIdx.z == 0 ? 1.0f : 0.0f;
+
+  float2 unturned[LANE_PAIRS][TILE_HEADS] = {};
+#pragma unroll
+  for (int head = 0; head < TILE_HEADS; ++head) {
+    const float* own = queries + (first_vector + head) * WIDTH + warp_id() * SLICE;
+#pragma unroll
+    for (int i = 0; i < LANE_PAIRS; ++i) {
+      if (head < tile_heads) unturned[i][head] = load_pair(own + pair_entry(i));
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < LANE_PAIRS; ++i) {
+    const int column = warp_id() * SLICE + pair_entry(i);
+    const Rotation rotation(position, frequencies, pairs, column, WIDTH);
+    shared.turns[column / 2] = make_float2(rotation.cos, rotation.sin);
+#pragma unroll
+    for (int head = 0; head < TILE_HEADS; ++head) {
+      store_pair(slice.rows + head * ROW_STRIDE + pair_entry(i), rotation(unturned[i][head]));
+    }
+  }
+  __syncwarp();
   LeftFragment query[SLICE_FRAGMENTS];
   SumFragment output[SLICE_FRAGMENTS];
 #pragma unroll
@@ -91,21 +182,11 @@ KERNEL(attend, THREADS, 2)(const half* __restrict__ queries, const float* __rest
     wmma::fill_fragment(output[i], 0.0f);
   }
 
-  // The sink is the first entry of the softmax: it starts every split's peak, and the first split's total.
-  const int own_head = threadIdx.x / HEAD_LANES, head_lane = threadIdx.x % HEAD_LANES;
-  float peak = own_head < tile_heads ? sinks[first_head + own_head] : 0.0f;
-  float total = blockIdx.z == 0 ? 1.0f : 0.0f;
-
-  const int start = blockIdx.z * split_rows, stop = min(start + split_rows, window_items + selection_size);
   for (int first = start; first < stop; first += TILE_ROWS) {
     const int item = first + lane_id();
-    int row = -1;
-    if (first < window_items) {
-      if (item < window_size && oldest + item >= 0) row = (oldest + item) % window_capacity;
-    } else if (item < stop) {
-      row = selection[token * selection_size + item - window_items];
-      if (gathered && row >= 0) row = item - window_items;
-    }
+    int row = gathered && next_selected >= 0 ? item - window_items : next_selected;
+    if (item < window_size && oldest + item >= 0) row = (oldest + item) % window_capacity;
+    next_selected = selected_in(first + TILE_ROWS);
     const uint32_t present = __ballot_sync(ALL_LANES, row >= 0);  // the same in every warp
     if (present == 0) continue;
     if (packed && first >= window_items) {
@@ -113,13 +194,14 @@ KERNEL(attend, THREADS, 2)(const half* __restrict__ queries, const float* __rest
         const int64_t source = __shfl_sync(ALL_LANES, row, i);
         return source < 0 ? PackedVector{} : load_packed<WIDTH, LATENT_BLOCK>(own_latents + source * PACKED_BYTES, entry);
       };
-      stage_slice<TILE_ROWS>(slice.rows, load, [](PackedVector vector) { return unpack_latent(vector); });
+      stage_slice(slice.rows, load, [](PackedVector vector) { return unpack_latent(vector); });
     } else {
       const half* halves = first < window_items ? window : reinterpret_cast<const half*>(own_latents);
-      stage_halves<TILE_ROWS>(slice.rows, [&](int i) {
+      const auto load = [&](int i, int entry) {
         const int64_t source = __shfl_sync(ALL_LANES, row, i);
-        return source < 0 ? nullptr : halves + source * WIDTH;
-      });
+        return source < 0 ? zero_vector() : load_vector(halves + source * WIDTH + entry);
+      };
+      stage_slice(slice.rows, load, [](uint4 vector) { return vector; });
     }
 
 #pragma unroll
@@ -182,10 +264,12 @@ KERNEL(attend, THREADS, 2)(const half* __restrict__ queries, const float* __rest
     }
   }
 
-  const auto part_of = [&](int head) { return (token * heads + first_head + head) * gridDim.z + blockIdx.z; };
+  const int splits = gridDim.z;
+  const bool whole = splits == 1;
+  const Parts parts{averages + first_vector * splits * WIDTH, reinterpret_cast<float2*>(sizes) + first_vector * splits, splits};
   if (head_lane == 0) {
-    shared.totals[own_head] = total;
-    if (parts && own_head < tile_heads) reinterpret_cast<float2*>(part_sizes)[part_of(own_head)] = make_float2(peak, total);
+    shared.reciprocals[own_head] = total == 0.0f ? 0.0f : 1.0f / total;  // a later split may have no weight
+    if (!whole && own_head < tile_heads) parts.sizes[own_head * splits + blockIdx.z] = make_float2(peak, total);
   }
   __syncwarp();
 #pragma unroll
@@ -193,42 +277,18 @@ KERNEL(attend, THREADS, 2)(const half* __restrict__ queries, const float* __rest
     wmma::store_matrix_sync(slice.output + i * FRAGMENT, output[i], SLICE, wmma::mem_row_major);
   }
   __syncthreads();
-  for (int entry = 2 * lane_id(); entry < SLICE; entry += 2 * WARP) {
-    const int column = warp_id() * SLICE + entry;
-    if (parts) {
-      for (int head = 0; head < tile_heads; ++head) {
-        *reinterpret_cast<float2*>(parts + part_of(head) * WIDTH + column) = load_pair(slice.output + head * SLICE + entry);
-      }
-      continue;
-    }
-    const Rotation back(-position, frequencies, pairs, column, WIDTH);
+  out += first_vector * WIDTH;
+  half* target = whole ? out : parts.averages + blockIdx.z * WIDTH;
+#pragma unroll
+  for (int i = 0; i < LANE_PAIRS; ++i) {
+    const int column = warp_id() * SLICE + pair_entry(i);
+    const Rotation back = Rotation(whole ? shared.turns[column / 2] : make_float2(1.0f, 0.0f)).inverse();
+#pragma unroll 4
     for (int head = 0; head < tile_heads; ++head) {
-      const float2 sum = load_pair(slice.output + head * SLICE + entry);
-      const float reciprocal = 1.0f / shared.totals[head];
-      store_pair(out + (token * heads + first_head + head) * WIDTH + column,
-                 back(make_float2(sum.x * reciprocal, sum.y * reciprocal)));
+      const float2 sum = load_pair(slice.output + head * SLICE + pair_entry(i));
+      const float reciprocal = shared.reciprocals[head];
+      store_pair(target + head * splits * WIDTH + column, back(make_float2(sum.x * reciprocal, sum.y * reciprocal)));
     }
   }
-}
-
-// The grid is (tokens, heads), with a pair of entries for each thread.
-KERNEL(merge_attention, MERGE_THREADS, 1)(const float* __restrict__ parts, const float* __restrict__ part_sizes,
-                                          int splits, const int* __restrict__ positions,
-                                          const float* __restrict__ frequencies, int pairs, half* out) {
-  const int64_t head = blockIdx.x * gridDim.y + blockIdx.y;
-  const int column = 2 * threadIdx.x;
-  const float2* sizes = reinterpret_cast<const float2*>(part_sizes) + head * splits;
-  float peak = -infinity();
-#pragma unroll 5
-  for (int split = 0; split < splits; ++split) peak = fmaxf(peak, sizes[split].x);
-  float total = 0.0f;
-  float2 sum = make_float2(0.0f, 0.0f);
-#pragma unroll 5
-  for (int split = 0; split < splits; ++split) {
-    const float decay = __expf(sizes[split].x - peak);
-    const float2 part = load_pair(parts + (head * splits + split) * WIDTH + column);
-    total += decay * sizes[split].y, sum.x += decay * part.x, sum.y += decay * part.y;
-  }
-  const Rotation back(-positions[blockIdx.x], frequencies, pairs, column, WIDTH);
-  store_pair(out + head * WIDTH + column, back(make_float2(sum.x / total, sum.y / total)));
+  if (!whole && arrives_last(arrivals + token * gridDim.y + blockIdx.y, splits)) parts.join(tile_heads, shared.turns, out);
 }

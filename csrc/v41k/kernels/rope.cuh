@@ -12,6 +12,10 @@ struct Rotation {
     if (pair >= 0) sincosf(__fmul_rn(static_cast<float>(position), frequencies[pair]), &sin, &cos);
   }
 
+  DEVICE explicit Rotation(float2 cos_and_sin) : cos(cos_and_sin.x), sin(cos_and_sin.y) {}
+
+  DEVICE Rotation inverse() const { return Rotation(make_float2(cos, -sin)); }
+
   DEVICE float2 operator()(float2 v) const {
     return make_float2(fmaf(v.x, cos, -__fmul_rn(v.y, sin)), fmaf(v.x, sin, __fmul_rn(v.y, cos)));
   }

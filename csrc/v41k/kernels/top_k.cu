@@ -2,8 +2,9 @@
 // index wins. Atomics only count, so every rank arrives at the same selection.
 //
 // A token's items are cut into segments that fit shared memory, a block for each. Whatever is among the best of all is
-// among the best of its segment, so a second launch chooses among those survivors, which are still in order.
+// among the best of its segment, so the last block to finish chooses among those survivors, which are still in order.
 #include "columns.cuh"
+#include "last_block.cuh"
 
 constexpr int THREADS = 512;
 constexpr int WARPS = THREADS / WARP;
@@ -30,9 +31,15 @@ DEVICE int earlier_warps(int warp_total) {
   return sum;
 }
 
+// Outside the template, so that a kernel's two searches share it.
+DEVICE int* shared_histogram() {
+  __shared__ int histogram[BINS];
+  return histogram;
+}
+
 template <class Key>
 DEVICE Threshold find_threshold(int count, int k, Key key_of) {
-  __shared__ int histogram[BINS];
+  int* histogram = shared_histogram();
   __shared__ Threshold found;
   Threshold threshold{0, k};
   for (int undecided = 32; undecided > 0; undecided -= DIGIT_BITS) {
@@ -118,22 +125,32 @@ DEVICE void write_best(int count, int k, Key key_of, Label label_of, int* out, u
 
 // The grid is (segments, tokens), and `labels` and `keys` are [tokens, segments, k]. Only live segments cost anything.
 template <class Key, class Label>
-DEVICE void choose_in_segment(int count, int k, Key key_of, Label label_of, int* out, int* labels, uint32_t* keys) {
+DEVICE void choose(int count, int k, Key key_of, Label label_of, int* out, int* labels, uint32_t* keys, int* arrivals) {
   __shared__ uint32_t own_keys[SEGMENT];
   const int first = blockIdx.x * SEGMENT, own = min(count - first, SEGMENT);
   if (first > 0 && own <= 0) return;
 #pragma unroll 4
   for (int item = threadIdx.x; item < own; item += THREADS) own_keys[item] = key_of(first + item);
   __syncthreads();
-  const int64_t token = blockIdx.y, survivors = (token * gridDim.x + blockIdx.x) * k;
-  const bool alone = count <= SEGMENT;
+  const int64_t token = blockIdx.y, survivors = token * gridDim.x * k, own_survivors = survivors + blockIdx.x * k;
+  const int segments = ceil_div(count, SEGMENT);
+  const bool alone = segments <= 1;
   write_best(own, k, [&](int item) { return own_keys[item]; }, [&](int item) { return label_of(first + item); },
-             alone ? out + token * k : labels + survivors, alone ? nullptr : keys + survivors);
+             alone ? out + token * k : labels + own_survivors, alone ? nullptr : keys + own_survivors);
+  if (alone || !arrives_last(arrivals + token, segments)) return;
+
+  // The search reads each key five times, so as many as fit come into shared memory.
+  keys += survivors, labels += survivors;
+#pragma unroll 4
+  for (int item = threadIdx.x; item < min(segments * k, SEGMENT); item += THREADS) own_keys[item] = load_fresh(keys + item);
+  __syncthreads();
+  write_best(segments * k, k, [&](int item) { return item < SEGMENT ? own_keys[item] : load_fresh(keys + item); },
+             [&](int item) { return load_fresh(labels + item); }, out + token * k, nullptr);
 }
 
 KERNEL(pick_candidates, THREADS, 2)(const float* __restrict__ scores, int64_t scores_stride,
                                     const int* __restrict__ positions, int ratio, int block_size, int k, int* out,
-                                    int* labels, uint32_t* keys) {
+                                    int* labels, uint32_t* keys, int* arrivals) {
   const int blocks = ceil_div((positions[blockIdx.y] + 1) / ratio, block_size);
   scores += blockIdx.y * scores_stride;
   const auto key_of = [&](int block) {
@@ -143,26 +160,15 @@ KERNEL(pick_candidates, THREADS, 2)(const float* __restrict__ scores, int64_t sc
     for (int i = 0; i < block_size; ++i) best = fmaxf(best, scores[block * block_size + i]);
     return ordered_key(best);
   };
-  choose_in_segment(blocks, k, key_of, [](int block) { return block; }, out, labels, keys);
+  choose(blocks, k, key_of, [](int block) { return block; }, out, labels, keys, arrivals);
 }
 
 KERNEL(select_rows, THREADS, 2)(const float* __restrict__ scores, int64_t scores_stride,
                                 const int* __restrict__ positions, int ratio, const int* __restrict__ candidates,
-                                int block_count, int block_size, int k, int* out, int* labels, uint32_t* keys) {
+                                int block_count, int block_size, int k, int* out, int* labels, uint32_t* keys,
+                                int* arrivals) {
   const Columns columns(positions[blockIdx.y], ratio, candidates, blockIdx.y, block_count, block_size);
   scores += blockIdx.y * scores_stride;
   const auto key_of = [&](int column) { return columns.row(column) < 0 ? 0u : ordered_key(scores[column]); };
-  choose_in_segment(columns.bound(), k, key_of, [&](int column) { return columns.row(column); }, out, labels, keys);
-}
-
-// A block for each token, whose items were its rows in runs of `item_rows`, and at most `most_items`.
-KERNEL(choose_survivors, THREADS, 2)(const int* __restrict__ labels, const uint32_t* __restrict__ keys, int segments,
-                                     const int* __restrict__ positions, int ratio, int item_rows, int most_items, int k,
-                                     int* out) {
-  const int64_t token = blockIdx.x;
-  const int count = min(ceil_div((positions[token] + 1) / ratio, item_rows), most_items);
-  if (count <= SEGMENT) return;
-  labels += token * segments * k, keys += token * segments * k;
-  write_best(ceil_div(count, SEGMENT) * k, k, [&](int item) { return keys[item]; },
-             [&](int item) { return labels[item]; }, out + token * k, nullptr);
+  choose(columns.bound(), k, key_of, [&](int column) { return columns.row(column); }, out, labels, keys, arrivals);
 }

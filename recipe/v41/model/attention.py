@@ -36,8 +36,10 @@ class Attention:
             return x[:0]
         part = last(tail.window, len(x))
         low_rank, row = ops.linear_pair(x[part], w.wq_a, w.wkv)
-        ops.store_rows(window, row, w.kv_norm, rows[part], 1, w.frequencies, Rounding.WINDOW)
-        return ops.rms_norm(low_rank, w.q_norm)[last(tail.full, tail.window)]
+        u = ops.store_and_norm(
+            window, row, w.kv_norm, rows[part], 1, w.frequencies, Rounding.WINDOW, low_rank, w.q_norm
+        )
+        return u[last(tail.full, tail.window)]
 
     def output(
         self, layer: int, w: AttentionWeights, x: Tensor, u: Tensor, rows: Rows, window: Tensor, choices: Choices
@@ -50,7 +52,7 @@ class Attention:
                 self._indexer.select(layer, w.indexer, x, u, rows, w.frequencies, source.keys, choices)
                 self._latents.selected(source, choices.selection, rows)
             selection = self._latents.selection(source, choices.selection)
-        q = ops.rotate(ops.linear(u, w.wq_b).unflatten(1, (-1, geometry.head_dim)), rows, w.frequencies, Rounding.NONE)
+        q = ops.linear(u, w.wq_b).unflatten(1, (-1, geometry.head_dim))
         o = ops.attend(q, w.sinks, window, selection, rows, w.frequencies)
         t = ops.grouped_linear(o.reshape(len(o), w.wo_a.layout.rows // geometry.output_rank, -1), w.wo_a)
         return self._group.all_reduce(ops.linear(t, w.wo_b))

@@ -37,8 +37,8 @@ def compress(
             ratio, pooled = 1, ops.linear(x, w.wkv)
         else:
             ratio, pooled = 2, ops.pool_pairs(*ops.linear_pair(x, w.wkv, w.wgate), rows, store.waiting)
-        key = ops.linear(ops.rms_norm(pooled, w.norm), w.index_wk)
-        ops.store_rows(latents, pooled, w.norm, rows, ratio, frequencies, Rounding.LATENT)
+        n = ops.store_and_norm(latents, pooled, w.norm, rows, ratio, frequencies, Rounding.LATENT, pooled, w.norm)
+        key = ops.linear(n, w.index_wk)
         ops.store_rows(store.keys, key, w.index_k_norm, rows, ratio, frequencies, Rounding.INDEX)
 
 

@@ -15,7 +15,7 @@ from v41.model.step import Step, last, tiles
 from v41.model.weights import EngramWeights, ModelWeights
 from v41.ops.interface import Ops
 from v41.ops.matrix import Matrix
-from v41.ops.operands import Stream
+from v41.ops.operands import COEFFICIENTS, Entry, Mixer, Stream
 from v41.settings.machine import MIB
 from v41.settings.switches import Switches
 
@@ -49,33 +49,34 @@ class Transformer:
         """The stream after the last layer, of the tokens that get so far."""
         ops, rows = self.ops, step.rows
         stream = self._embed(step.tokens)
+        take = ops.workspace.take
+        entry = Entry(take(stream.copies[:, 0].shape, ops.narrow), take((len(stream), COEFFICIENTS), ops.wide))
         choices = Choices.empty(ops, len(stream))
         attention = Attention(step, self.kv.global_rows, ops, self.group, self._index_tile_bytes)
+        entered = False
 
         for layer, (w, tail) in enumerate(zip(self.weights.layers, step.tails, strict=True)):
             if w.engram is not None:
                 self._engram(w.engram, stream, step.engram_rows[layer])
             if tap is not None:
                 tap(layer, stream)
+            if not entered:
+                ops.mix_stream(stream, w.attention_mixer, entry)
 
             with ops.workspace.scope(), self.kv.windows.open(layer, step.span, tail.window, ops.workspace) as window:
-                x, coefficients = ops.mix_stream(stream, w.attention_mixer)
-                u = attention.remember(layer, w.attention, x, rows, window, tail)
+                u = attention.remember(layer, w.attention, entry.x, rows, window, tail)
                 # Only the tail goes on from here.
                 kept = last(tail.full, len(stream))
-                stream, rows, choices = stream[kept], rows[kept], choices[kept]
-                x, coefficients = x[kept], coefficients[kept]
+                stream, entry, rows, choices = stream[kept], entry[kept], rows[kept], choices[kept]
                 if tail.full == 0:
                     break
                 for tile in self._tiles(len(stream), TILE_TOKENS):
-                    y = attention.output(layer, w.attention, x[tile], u[tile], rows[tile], window, choices[tile])
-                    ops.update_stream(stream[tile], y, coefficients[tile])
+                    y = attention.output(layer, w.attention, entry.x[tile], u[tile], rows[tile], window, choices[tile])
+                    ops.advance_stream(stream[tile], y, w.moe_mixer, entry[tile])
 
             with ops.workspace.scope():
-                x, coefficients = ops.mix_stream(stream, w.moe_mixer)
-                own = self._moe.own_output(layer, w.moe, x, decoding=step.span is None)
-                for tile in self._tiles(len(stream), self._update_tokens):
-                    ops.update_stream(stream[tile], self._moe.whole_output(own[tile]), coefficients[tile])
+                own = self._moe.own_output(layer, w.moe, entry.x, decoding=step.span is None)
+                entered = self._leave_experts(stream, own, entry, self._mixer_straight_after(layer))
 
         attention.finish()
         return stream
@@ -89,6 +90,19 @@ class Transformer:
             padded[:, : own.shape[1]] = own
             own = padded
         return self.group.gather_columns(own, ops.workspace)[:, :vocab_size]
+
+    def _mixer_straight_after(self, layer: int) -> Mixer | None:
+        """The next layer's, unless Engram or the head comes first."""
+        return next((w.attention_mixer for w in self.weights.layers[layer + 1 :][:1] if w.engram is None), None)
+
+    def _leave_experts(self, stream: Stream, own: Tensor, entry: Entry, following: Mixer | None) -> bool:
+        """Says whether it has also entered `following`. Tiles do not, since their size must change no bit."""
+        if following is not None and len(tiles(len(stream), self._update_tokens)) == 1:
+            self.ops.advance_stream(stream, self._moe.whole_output(own), following, entry)
+            return True
+        for tile in self._tiles(len(stream), self._update_tokens):
+            self.ops.update_stream(stream[tile], self._moe.whole_output(own[tile]), entry.coefficients[tile])
+        return False
 
     def _embed(self, tokens: Tensor) -> Stream:
         ops, weights = self.ops, self.weights

@@ -20,6 +20,7 @@ from v41.ops.drafting import DraftingOps
 from v41.ops.fetcher import Fetcher
 from v41.ops.matrix import Matrix, RoutedExperts
 from v41.ops.operands import (
+    Entry,
     Experts,
     ExpertTile,
     HotLatents,
@@ -39,6 +40,7 @@ class Ops(SamplingOps, DraftingOps):
     geometry: Geometry
     workspace: Workspace
     wide: torch.dtype  # what "FP32" is: tests run the reference in FP64 too
+    narrow: torch.dtype
 
     def with_geometry(self, geometry: Geometry) -> Self:
         """The same backend and workspace, for another model."""
@@ -82,12 +84,16 @@ class Ops(SamplingOps, DraftingOps):
         """Starts `stream` as four copies of `embedding` [T, D], with the mix (1, 0, 0, 0)."""
 
     @abstractmethod
-    def mix_stream(self, stream: Stream, mixer: Mixer) -> tuple[Tensor, Tensor]:
-        """A sublayer's narrow input [T, D], and its coefficients [T, 24]."""
+    def mix_stream(self, stream: Stream, mixer: Mixer, entry: Entry) -> None:
+        """Enters the sublayer of `mixer`: writes `entry`."""
 
     @abstractmethod
     def update_stream(self, stream: Stream, y: Tensor, coefficients: Tensor) -> None:
         """Mixes the copies, adds a sublayer's output `y` [T, D], and makes `pre` the pending mix. In place."""
+
+    @abstractmethod
+    def advance_stream(self, stream: Stream, y: Tensor, mixer: Mixer, entry: Entry) -> None:
+        """From one sublayer to the next: `update_stream` by `entry`, then `mix_stream` into it, with the same bits."""
 
     @abstractmethod
     def collapse_stream(self, stream: Stream, norm: Tensor) -> Tensor:
@@ -112,6 +118,21 @@ class Ops(SamplingOps, DraftingOps):
         self, cache: Tensor, x: Tensor, norm: Tensor, rows: Rows, ratio: int, frequencies: Tensor, rounding: Rounding
     ) -> None:
         """Each token that completes a group j of `ratio` stores rounding(R_{ratio·j}(Norm(x))) as row j."""
+
+    @abstractmethod
+    def store_and_norm(
+        self,
+        cache: Tensor,
+        x: Tensor,
+        norm: Tensor,
+        rows: Rows,
+        ratio: int,
+        frequencies: Tensor,
+        rounding: Rounding,
+        other: Tensor,
+        other_norm: Tensor,
+    ) -> Tensor:
+        """`store_rows`, and the `rms_norm` of `other` [T, n], with the same bits."""
 
     @abstractmethod
     def pool_pairs(self, values: Tensor, gates: Tensor, rows: Rows, waiting: Tensor) -> Tensor:
@@ -175,7 +196,7 @@ class Ops(SamplingOps, DraftingOps):
         rows: Rows,
         frequencies: Tensor,
     ) -> Tensor:
-        """Narrow `queries` [T, heads, d] attend to the cache `window` and to `selection`; gives R_p⁻¹(o), narrow."""
+        """R_p(`queries`) [T, heads, d] attend to the cache `window` and to `selection`; gives R_p⁻¹(o), narrow."""
 
     # The mixture of experts
 

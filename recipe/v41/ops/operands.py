@@ -70,6 +70,17 @@ class Stream:
 
 
 @dataclass(frozen=True)
+class Entry:
+    """What entering a sublayer takes from the stream."""
+
+    x: Tensor  # narrow [T, D], the sublayer's input
+    coefficients: Tensor  # FP32 [T, 24], with which its output joins the stream
+
+    def __getitem__(self, part: slice) -> "Entry":
+        return Entry(self.x[part], self.coefficients[part])
+
+
+@dataclass(frozen=True)
 class Mixer:
     """The FP32 weights with which a sublayer reads and writes the stream."""
 

@@ -8,6 +8,10 @@ from v41.ops.operands import DECODE_ROWS, Rounding, Rows, Selection
 DECODE_SPLIT_ROWS = 64
 """Rows of a token's list for one block. It is fixed, since where the list is split decides the bits of the result."""
 
+RESIDENT_BLOCKS = 160
+FEWEST_BLOCK_HEADS = 4
+"""A block joins its own heads' splits, so it takes fewer heads while all blocks still fit on a V100 at once."""
+
 
 class AttentionOps(KernelOps):
     def attend(
@@ -28,21 +32,24 @@ class AttentionOps(KernelOps):
         list_size = self._blocks(self.geometry.window, "attend", "TILE_ROWS") * tile_rows + selection_size
         split_rows = DECODE_SPLIT_ROWS if tokens <= DECODE_ROWS else list_size
         splits = -(-list_size // split_rows)
+        block_heads = self.launcher.constant("attend", "TILE_HEADS")
+        while (
+            splits > 1
+            and block_heads > FEWEST_BLOCK_HEADS
+            and 2 * tokens * splits * -(-heads // block_heads) <= RESIDENT_BLOCKS
+        ):
+            block_heads //= 2
+        head_tiles = -(-heads // block_heads)
         out = self._narrow(tokens, heads, width)
         with self.workspace.scope():
-            shared_arguments = {
-                "positions": rows.positions,
-                "frequencies": frequencies,
-                "out": out,
-                "parts": self._wide(tokens, heads, splits, width) if splits > 1 else None,
-                "part_sizes": self._wide(tokens, heads, splits, 2) if splits > 1 else None,
-            }
             self.launcher.launch(
                 "attend",
-                (tokens, self._blocks(heads, "attend", "TILE_HEADS"), splits),
+                (tokens, head_tiles, splits),
                 queries=vectors(queries, tokens, heads, width),
                 sinks=packed(sinks, heads),
                 heads=heads,
+                block_heads=block_heads,
+                positions=rows.positions,
                 slots=rows.slots,
                 window=cache_rows(window, width),
                 window_slot_stride=window.stride(0),
@@ -57,10 +64,10 @@ class AttentionOps(KernelOps):
                 selection_size=selection_size,
                 split_rows=split_rows,
                 pairs=len(frequencies),
-                **shared_arguments,
+                frequencies=frequencies,
+                out=out,
+                averages=self._narrow(tokens, heads, splits, width) if splits > 1 else None,
+                sizes=self._wide(tokens, heads, splits, 2) if splits > 1 else None,
+                arrivals=self._counters(tokens * head_tiles) if splits > 1 else None,
             )
-            if splits > 1:
-                self.launcher.launch(
-                    "merge_attention", (tokens, heads), splits=splits, pairs=len(frequencies), **shared_arguments
-                )
         return out

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from v41.ops.cuda.base import KernelOps, either_cache, packed, vectors
+from v41.ops.cuda.base import ARRIVAL_COUNTERS, KernelOps, either_cache, packed, vectors
 from v41.ops.operands import DECODE_ROWS, Rounding, Rows
 from v41.ops.toolchain.arguments import Argument
 from v41.ops.toolchain.launcher import MAX_GRID_YZ
@@ -65,7 +65,7 @@ class IndexerOps(KernelOps):
         def columns(part: slice) -> dict[str, Argument]:
             return {"positions": rows.positions[part], "ratio": ratio, "block_size": size}
 
-        self._choose("pick_candidates", columns, scores, rows, ratio, size, out)
+        self._choose("pick_candidates", columns, scores, size, out)
 
     def select_rows(self, scores: Tensor, rows: Rows, ratio: int, candidates: Tensor | None, out: Tensor) -> None:
         def columns(part: slice) -> dict[str, Argument]:
@@ -73,42 +73,31 @@ class IndexerOps(KernelOps):
 
         if candidates is not None:
             scores = scores[:, : candidates.shape[1] * self.geometry.candidate_block_size]
-        self._choose("select_rows", columns, scores, rows, ratio, 1, out)
+        self._choose("select_rows", columns, scores, 1, out)
 
     def _choose(
-        self,
-        kernel: str,
-        columns: Callable[[slice], dict[str, Argument]],
-        scores: Tensor,
-        rows: Rows,
-        ratio: int,
-        item_rows: int,
-        out: Tensor,
+        self, kernel: str, columns: Callable[[slice], dict[str, Argument]], scores: Tensor, item_rows: int, out: Tensor
     ) -> None:
         """The best items, each of `item_rows` scores: within segments, and then among the segments' survivors."""
-        k, items = packed(out, len(rows), out.shape[1]).shape[1], -(-scores.shape[1] // item_rows)
+        k, items = packed(out, len(scores), out.shape[1]).shape[1], -(-scores.shape[1] // item_rows)
         segments = max(1, self._blocks(items, kernel, "SEGMENT"))
         with self.workspace.scope():
             labels, keys = self._integers(2, max(SURVIVORS, segments * k)) if segments > 1 else (None, None)
-            step = min(MAX_GRID_YZ, max(1, SURVIVORS // (segments * k)) if segments > 1 else len(rows))
-            for start in range(0, len(rows), step):
+            step = min(ARRIVAL_COUNTERS, max(1, SURVIVORS // (segments * k))) if segments > 1 else MAX_GRID_YZ
+            for start in range(0, len(scores), step):
                 part = slice(start, start + step)
-                survivors: dict[str, Argument] = {"labels": labels, "keys": keys, "k": k, "out": out[part]}
-                grid = (segments, len(out[part]))
                 self.launcher.launch(
-                    kernel, grid, scores=scores[part], scores_stride=scores.stride(0), **columns(part), **survivors
+                    kernel,
+                    (segments, len(out[part])),
+                    scores=scores[part],
+                    scores_stride=scores.stride(0),
+                    **columns(part),
+                    k=k,
+                    out=out[part],
+                    labels=labels,
+                    keys=keys,
+                    arrivals=self._counters(len(out[part])) if segments > 1 else None,
                 )
-                if segments > 1:
-                    self.launcher.launch(
-                        "choose_survivors",
-                        grid[1:],
-                        segments=segments,
-                        positions=rows.positions[part],
-                        ratio=ratio,
-                        item_rows=item_rows,
-                        most_items=items,
-                        **survivors,
-                    )
 
     def _columns(self, rows: Rows, ratio: int, candidates: Tensor | None) -> dict[str, Argument]:
         """The arguments of `Columns` in columns.cuh."""

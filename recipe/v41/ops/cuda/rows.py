@@ -13,8 +13,8 @@ class RowOps(KernelOps):
         self.launcher.launch(
             "rms_norm",
             (tokens,),
-            x=packed(x, tokens, width),
-            norm=packed(norm, width),
+            x=vectors(x, tokens, width),
+            norm=vectors(norm, width),
             width=width,
             eps=self.geometry.norm_eps,
             out=out,
@@ -41,27 +41,25 @@ class RowOps(KernelOps):
     def store_rows(
         self, cache: Tensor, x: Tensor, norm: Tensor, rows: Rows, ratio: int, frequencies: Tensor, rounding: Rounding
     ) -> None:
-        width = self._whole_warps(x.shape[1])
-        cache, is_packed, slot_bytes = either_cache(cache, width, rounding)
-        self.launcher.launch(
-            "store_rows",
-            (len(rows),),
-            x=packed(x, len(rows), width),
-            norm=packed(norm, width),
-            width=width,
-            eps=self.geometry.norm_eps,
-            positions=rows.positions,
-            slots=rows.slots,
-            ratio=ratio,
-            frequencies=frequencies,
-            pairs=len(frequencies),
-            rounding=int(rounding),
-            cache=cache,
-            packed=is_packed,
-            row_bytes=cache.shape[2] * cache.itemsize,
-            slot_bytes=slot_bytes,
-            capacity=cache.shape[1],
-        )
+        self._store(cache, x, norm, rows, ratio, frequencies, rounding, None)
+
+    def store_and_norm(
+        self,
+        cache: Tensor,
+        x: Tensor,
+        norm: Tensor,
+        rows: Rows,
+        ratio: int,
+        frequencies: Tensor,
+        rounding: Rounding,
+        other: Tensor,
+        other_norm: Tensor,
+    ) -> Tensor:
+        tokens, width = len(rows), other.shape[1]
+        out = self._narrow(tokens, width)
+        beside = vectors(other, tokens, width), vectors(other_norm, width), out
+        self._store(cache, x, norm, rows, ratio, frequencies, rounding, beside)
+        return out
 
     def pool_pairs(self, values: Tensor, gates: Tensor, rows: Rows, waiting: Tensor) -> Tensor:
         tokens, width = len(rows), values.shape[1]
@@ -76,9 +74,51 @@ class RowOps(KernelOps):
             "waiting": packed(waiting, slots, capacity, 2, width),
             "capacity": capacity,
         }
-        self.launcher.launch("pool_pairs", (tokens,), **operands, out=out)
-        self.launcher.launch("keep_waiting", (tokens,), **operands)
+        self.launcher.launch("pool_pairs", (tokens,), **operands, keeps=tokens < capacity, out=out)
+        if tokens >= capacity:
+            self.launcher.launch("keep_waiting", (tokens,), **operands)
         return out
+
+    def _store(
+        self,
+        cache: Tensor,
+        x: Tensor,
+        norm: Tensor,
+        rows: Rows,
+        ratio: int,
+        frequencies: Tensor,
+        rounding: Rounding,
+        beside: tuple[Tensor, Tensor, Tensor] | None,
+    ) -> None:
+        """`beside` is the input, weight and output of a norm that shares the launch."""
+        width = self._whole_warps(x.shape[1])
+        if width > (most := self.launcher.constant("store_rows", "BLOCK_COLUMNS")):
+            raise ValueError(f"rows to store may have up to {most} entries, not {width}")
+        cache, is_packed, slot_bytes = either_cache(cache, width, rounding)
+        other, other_norm, other_out = beside or (None, None, None)
+        self.launcher.launch(
+            "store_rows",
+            (len(rows), 1 if other is None else 2),
+            x=vectors(x, len(rows), width),
+            norm=vectors(norm, width),
+            width=width,
+            eps=self.geometry.norm_eps,
+            positions=rows.positions,
+            slots=rows.slots,
+            ratio=ratio,
+            frequencies=frequencies,
+            pairs=len(frequencies),
+            rounding=int(rounding),
+            cache=cache,
+            packed=is_packed,
+            row_bytes=cache.shape[2] * cache.itemsize,
+            slot_bytes=slot_bytes,
+            capacity=cache.shape[1],
+            other=other,
+            other_norm=other_norm,
+            other_width=0 if other is None else other.shape[1],
+            other_out=other_out,
+        )
 
     def _whole_warps(self, width: int) -> int:
         step = self.launcher.constant("rotate", "WARP_COLUMNS")

@@ -4,7 +4,15 @@ from torch import Tensor
 
 from v41.checkpoint.geometry import STREAMS
 from v41.ops.cuda.base import KernelOps, packed, vectors
-from v41.ops.operands import COEFFICIENTS, DECODE_ROWS, Mixer, Stream
+from v41.ops.operands import COEFFICIENTS, DECODE_ROWS, Entry, Mixer, Stream
+from v41.ops.toolchain.arguments import Argument
+
+DECODE_TILE_TOKENS = 3
+"""Each tile reads all of fn, and one block finishes it. With three, a round has a block for each of a V100's SMs."""
+
+PREFILL_TILES = 8
+PREFILL_TILE_TOKENS = 64
+"""A short prefill is cut into about so many tiles, and a long one into tiles of this size. No bit depends on it."""
 
 
 class StreamOps(KernelOps):
@@ -14,42 +22,11 @@ class StreamOps(KernelOps):
             "expand_stream", (tokens,), embedding=packed(embedding, tokens, width), **_operands(stream)
         )
 
-    def mix_stream(self, stream: Stream, mixer: Mixer) -> tuple[Tensor, Tensor]:
-        tokens, _, width = stream.copies.shape
-        x, coefficients = self._narrow(tokens, width), self._wide(tokens, COEFFICIENTS)
-        segments = self._blocks(width, "project_stream", "SEGMENT")
-        # Few tokens would leave most of the card idle, so each gets blocks of its own.
-        tile_tokens = 1 if tokens <= DECODE_ROWS else self.launcher.constant("project_stream", "TILE_TOKENS")
-        with self.workspace.scope():
-            collapsed = self._wide(tokens, width)
-            segment_sums = self._wide(tokens, segments, self.launcher.constant("project_stream", "SEGMENT_SUMS"))
-            self.launcher.launch(
-                "project_stream",
-                (segments, -(-tokens // tile_tokens)),
-                **_operands(stream),
-                fn=packed(mixer.fn, COEFFICIENTS, STREAMS * width),
-                tokens=tokens,
-                tile_tokens=tile_tokens,
-                collapsed=collapsed,
-                segment_sums=segment_sums,
-            )
-            self.launcher.launch(
-                "finish_mix",
-                (tokens,),
-                segment_sums=segment_sums,
-                segments=segments,
-                collapsed=collapsed,
-                base=packed(mixer.base, COEFFICIENTS),
-                scale=packed(mixer.scale, 3),
-                norm=vectors(mixer.norm, width),
-                width=width,
-                eps=self.geometry.norm_eps,
-                iterations=self.geometry.sinkhorn_iterations,
-                eta=self.geometry.mixing_eps,
-                x=x,
-                coefficients=coefficients,
-            )
-        return x, coefficients
+    def mix_stream(self, stream: Stream, mixer: Mixer, entry: Entry) -> None:
+        self._mix(stream, None, mixer, entry)
+
+    def advance_stream(self, stream: Stream, y: Tensor, mixer: Mixer, entry: Entry) -> None:
+        self._mix(stream, packed(y, *entry.x.shape), mixer, entry)
 
     def update_stream(self, stream: Stream, y: Tensor, coefficients: Tensor) -> None:
         tokens, _, width = stream.copies.shape
@@ -85,6 +62,43 @@ class StreamOps(KernelOps):
             width=width,
             eps=self.geometry.norm_eps,
         )
+
+    def _mix(self, stream: Stream, y: Tensor | None, mixer: Mixer, entry: Entry) -> None:
+        tokens, _, width = stream.copies.shape
+        segments, steps = (
+            self._blocks(width, "mix_stream", "SEGMENT"),
+            self._blocks(tokens, "mix_stream", "STEP_TOKENS"),
+        )
+        in_one_launch = tokens <= DECODE_ROWS
+        shared_out = -(-steps // PREFILL_TILES) * self.launcher.constant("mix_stream", "STEP_TOKENS")
+        tile_tokens = DECODE_TILE_TOKENS if in_one_launch else min(shared_out, PREFILL_TILE_TOKENS)
+        tiles = -(-tokens // tile_tokens)
+        with self.workspace.scope():
+            finishing: dict[str, Argument] = {
+                "segment_sums": self._wide(tokens, segments, self.launcher.constant("mix_stream", "SEGMENT_SUMS")),
+                "weighted": self._wide(tokens, width),
+                "base": packed(mixer.base, COEFFICIENTS),
+                "scale": packed(mixer.scale, 3),
+                "tokens": tokens,
+                "eps": self.geometry.norm_eps,
+                "iterations": self.geometry.sinkhorn_iterations,
+                "eta": self.geometry.mixing_eps,
+                "x": vectors(entry.x, tokens, width),
+                "coefficients": packed(entry.coefficients, tokens, COEFFICIENTS),
+            }
+            self.launcher.launch(
+                "mix_stream",
+                (segments, tiles),
+                **_operands(stream),
+                y=y,
+                fn=vectors(mixer.fn, COEFFICIENTS, STREAMS * width),
+                norm=packed(mixer.norm, width),
+                tile_tokens=tile_tokens,
+                arrivals=self._counters(tiles) if in_one_launch else None,
+                **finishing,
+            )
+            if not in_one_launch:
+                self.launcher.launch("finish_mix", (steps,), segments=segments, width=width, **finishing)
 
 
 def _operands(stream: Stream) -> dict[str, Tensor | int]:

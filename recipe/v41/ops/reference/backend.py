@@ -13,6 +13,7 @@ from v41.ops.fetcher import Fetcher
 from v41.ops.matrix import ExpertPart, Matrix, RoutedExperts
 from v41.ops.operands import (
     DECODE_ROWS,
+    Entry,
     Experts,
     ExpertTile,
     Mixer,
@@ -42,7 +43,7 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
     def __init__(self, geometry: Geometry, device: torch.device, wide: torch.dtype = torch.float32) -> None:
         self.geometry = geometry
         self.workspace = HeapWorkspace(device)
-        self.wide = wide
+        self.wide = self.narrow = wide
         self._dequantized = DequantizedWeights(wide)
 
     def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -73,7 +74,7 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         stream.pending.zero_()
         stream.pending[:, 0] = 1
 
-    def mix_stream(self, stream: Stream, mixer: Mixer) -> tuple[Tensor, Tensor]:
+    def mix_stream(self, stream: Stream, mixer: Mixer, entry: Entry) -> None:
         eta = self.geometry.mixing_eps
         flat = stream.copies.flatten(1)
         z = _product(flat, mixer.fn.to(self.wide)) / self._rms(flat)
@@ -83,8 +84,8 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
             for scale, part, base in zip(mixer.scale, z.split(parts, dim=1), mixer.base.split(parts), strict=True)
         )
         matrix = _sinkhorn(matrix.unflatten(1, (STREAMS, STREAMS)), self.geometry.sinkhorn_iterations, eta)
-        coefficients = torch.cat([_sigmoid(pre) + eta, 2 * _sigmoid(post), matrix.flatten(1)], dim=1)
-        return self.collapse_stream(stream, mixer.norm), coefficients
+        entry.coefficients.copy_(torch.cat([_sigmoid(pre) + eta, 2 * _sigmoid(post), matrix.flatten(1)], dim=1))
+        entry.x.copy_(self.collapse_stream(stream, mixer.norm))
 
     def update_stream(self, stream: Stream, y: Tensor, coefficients: Tensor) -> None:
         pre, post, matrix = coefficients.split([STREAMS, STREAMS, STREAMS * STREAMS], dim=1)
@@ -94,6 +95,10 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
             updated += shares[:, :, None] * source
         stream.copies.copy_(updated)
         stream.pending.copy_(pre)
+
+    def advance_stream(self, stream: Stream, y: Tensor, mixer: Mixer, entry: Entry) -> None:
+        self.update_stream(stream, y, entry.coefficients)
+        self.mix_stream(stream, mixer, entry)
 
     def collapse_stream(self, stream: Stream, norm: Tensor) -> Tensor:
         return self.rms_norm((stream.pending[:, :, None] * stream.copies).sum(1), norm)
@@ -124,6 +129,21 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         slots = rows.slots[completes]
         for slot in slots.unique().tolist():  # a wide ring serves all slots, and torch will not index such a view
             cache[slot][groups[slots == slot] % cache.shape[1]] = stored[slots == slot].to(cache.dtype)
+
+    def store_and_norm(
+        self,
+        cache: Tensor,
+        x: Tensor,
+        norm: Tensor,
+        rows: Rows,
+        ratio: int,
+        frequencies: Tensor,
+        rounding: Rounding,
+        other: Tensor,
+        other_norm: Tensor,
+    ) -> Tensor:
+        self.store_rows(cache, x, norm, rows, ratio, frequencies, rounding)
+        return self.rms_norm(other, other_norm)
 
     def pool_pairs(self, values: Tensor, gates: Tensor, rows: Rows, waiting: Tensor) -> Tensor:
         capacity = waiting.shape[1]
@@ -199,7 +219,7 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         rows: Rows,
         frequencies: Tensor,
     ) -> Tensor:
-        width = queries.shape[2]
+        queries, width = self.rotate(queries, rows, frequencies, Rounding.NONE), queries.shape[2]
         reach = torch.arange(1 - self.geometry.window, 1, device=queries.device)
         ends = rows.positions if rows.window_ends is None else rows.window_ends
         positions = ends[:, None] + reach

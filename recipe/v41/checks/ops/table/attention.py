@@ -14,6 +14,7 @@ from v41.checks.ops.table.sizes import CONTEXT, LAST_DECODE, MIXED_DECODE, MIXED
 from v41.checks.ops.tokens import Tokens, at, ending
 from v41.model.rope import compressed_frequencies
 from v41.ops.operands import DECODE_ROWS, Rounding, Rows, Selection
+from v41.ops.reference.backend import ReferenceOps
 
 _WIDTH = RELEASE.head_dim
 _REACH = RELEASE.window - 1
@@ -64,7 +65,7 @@ class Attend(Case):
         in_window = sum(min(length, RELEASE.window) for length in lengths)
         selected = sum(min(length // self.ratio, self.top_k) for length in lengths) if self.ratio else 0
         distinct = min(in_window, len(lengths) + _REACH) + min(selected, self._latent_capacity)
-        vectors = distinct + 2 * len(lengths) * self.heads
+        vectors = distinct + 3 * len(lengths) * self.heads  # a query is FP32
         return Work(vectors * _WIDTH * FP16_BYTES, 4 * (in_window + selected) * self.heads * _WIDTH)
 
     def operands(self, draw: Draw) -> Operands:
@@ -72,13 +73,17 @@ class Attend(Case):
         if self.block:
             rows = replace(rows, window_ends=rows.positions[-1:].repeat(len(rows)))
         sinks = (draw.arange(self.heads) % 3 - 1) * _LARGE_SINK if self.large else draw.normal(self.heads) + _SINK_MEAN
+        frequencies = compressed_frequencies(RELEASE).to(draw.device)
+        # Rotated, they are exact in FP16. Large logits would magnify their rounding past any tolerance.
+        turned = draw.narrow(len(rows), self.heads, _WIDTH, std=_LARGE_LOGIT_STD if self.large else _LOGIT_STD)
+        backwards = replace(rows, positions=-rows.positions)
         return {
-            "queries": draw.narrow(len(rows), self.heads, _WIDTH, std=_LARGE_LOGIT_STD if self.large else _LOGIT_STD),
+            "queries": ReferenceOps(RELEASE, draw.device).rotate(turned.float(), backwards, frequencies, Rounding.NONE),
             "sinks": sinks,
             "window": self._window(draw, rows),
             "selection": self._selection(draw, rows) if self.ratio else None,
             "rows": rows,
-            "frequencies": compressed_frequencies(RELEASE).to(draw.device),
+            "frequencies": frequencies,
         }
 
     @property
@@ -123,6 +128,7 @@ CASES: list[Case] = [
     *(Attend(tokens=at(0, 1), ratio=ratio) for ratio in (0, 1, 2)),
     Attend(tokens=at(RELEASE.window - 3, DECODE_ROWS)),  # the window fills
     Attend(tokens=at(RELEASE.index_top_k - 3, DECODE_ROWS)),  # the selection fills
+    Attend(tokens=at(2000, 2), heads=5, top_k=700),  # more splits than are joined at once
     Attend(tokens=at(0, 140), heads=8, ratio=2, top_k=32),
     Attend(tokens=at(1000, 131, slot=2), heads=2, top_k=32, one_ring=True),
     *(Attend(tokens=at(2000, count), large=True) for count in (3, 9)),

@@ -1,6 +1,7 @@
 """Cases for norm, RoPE, the three roundings and the compressor."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from v41.checkpoint.synth import RELEASE
 from v41.checks.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Operands, Work
 from v41.checks.ops.draw import Draw
 from v41.checks.ops.rules import EXACT, FP16, FP32, ROUNDED, Rule
-from v41.checks.ops.table.sizes import CHUNK, LAST_DECODE, MIXED_DECODE, MIXED_PREFILL, RANKS, TIMED, release_cost
+from v41.checks.ops.table.sizes import CHUNK, LAST_DECODE, MIXED_DECODE, MIXED_PREFILL, TIMED, release_cost
 from v41.checks.ops.tokens import Tokens, at
 from v41.memory.global_rows import WAITING_ROWS
 from v41.model.rope import compressed_frequencies, window_frequencies
@@ -120,7 +121,7 @@ class RoundTies(Rotate):
 @dataclass(frozen=True, kw_only=True)
 class StoreRows(_RowsCase):
     op = "store_rows"
-    per_token = ("x", "rows")
+    per_token: ClassVar[tuple[str, ...]] = ("x", "rows")
 
     rounding: Rounding
     ratio: int = 1
@@ -154,6 +155,31 @@ class StoreRows(_RowsCase):
 
 
 @dataclass(frozen=True, kw_only=True)
+class StoreAndNorm(StoreRows):
+    op = "store_and_norm"
+    per_token = (*StoreRows.per_token, "other")
+
+    width: int = RELEASE.query_rank
+
+    @property
+    def _norm(self) -> RmsNorm:
+        return RmsNorm(tokens=len(self.tokens), width=self.width, extreme=self.extreme)
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return super().rules | self._norm.rules
+
+    @property
+    def work(self) -> Work:
+        storing, norming = super().work, self._norm.work
+        return Work(storing.moved_bytes + norming.moved_bytes, storing.flops + norming.flops)
+
+    def operands(self, draw: Draw) -> Operands:
+        other = self._norm.operands(draw)
+        return super().operands(draw) | {"other": other["x"], "other_norm": other["norm"]}
+
+
+@dataclass(frozen=True, kw_only=True)
 class PoolPairs(_RowsCase):
     op = "pool_pairs"
     per_token = ("values", "gates", "rows")
@@ -183,7 +209,6 @@ class PoolPairs(_RowsCase):
         }
 
 
-_HEADS = RELEASE.heads // RANKS
 _STORED = ((Rounding.WINDOW, 1), (Rounding.LATENT, 1), (Rounding.LATENT, 2), (Rounding.INDEX, 1), (Rounding.INDEX, 2))
 
 CASES: list[Case] = [
@@ -195,8 +220,13 @@ CASES: list[Case] = [
     *(Rotate(tokens=LAST_DECODE, heads=RELEASE.heads, rounding=rounding) for rounding in Rounding),
     *(RoundTies(heads=63, rounding=rounding, cost=Cost.QUICK) for rounding in ROUNDED),
     *(
-        Rotate(tokens=at(CHUNK, tokens), heads=heads, rounding=rounding, cost=release_cost(tokens), timed=True)
-        for heads, rounding in ((_HEADS, Rounding.NONE), (RELEASE.index_heads, Rounding.INDEX))
+        Rotate(
+            tokens=at(CHUNK, tokens),
+            heads=RELEASE.index_heads,
+            rounding=Rounding.INDEX,
+            cost=release_cost(tokens),
+            timed=True,
+        )
         for tokens in TIMED
     ),
     *(
@@ -218,6 +248,14 @@ CASES: list[Case] = [
     *(
         StoreRows(tokens=at(1, tokens), rounding=rounding, capacity=tokens + 1, cost=release_cost(tokens), timed=True)
         for rounding in ROUNDED
+        for tokens in TIMED[1::2]
+    ),
+    StoreAndNorm(tokens=MIXED_DECODE, rounding=Rounding.WINDOW, width=288, extreme=True, cost=Cost.QUICK),
+    StoreAndNorm(tokens=MIXED_PREFILL, rounding=Rounding.LATENT, ratio=2, width=2336, packed=True),
+    *(
+        StoreAndNorm(
+            tokens=at(1, tokens), rounding=Rounding.WINDOW, capacity=tokens + 1, cost=release_cost(tokens), timed=True
+        )
         for tokens in TIMED[1::2]
     ),
     *(PoolPairs(tokens=tokens, cost=Cost.QUICK) for tokens in (MIXED_DECODE, at(7, 20))),

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from v41.checkpoint.geometry import STREAMS, Geometry
@@ -11,7 +13,7 @@ from v41.checks.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Operands, Wo
 from v41.checks.ops.draw import Draw
 from v41.checks.ops.rules import EXACT, FP16, FP32, Rule
 from v41.checks.ops.table.sizes import TIMED, release_cost
-from v41.ops.operands import COEFFICIENTS, Mixer, Stream
+from v41.ops.operands import COEFFICIENTS, Entry, Mixer, Stream
 
 # The Engram gate takes a signed square root, which magnifies any error in a match this near to zero.
 _WEAK_MATCH = 0.01
@@ -63,11 +65,11 @@ class ExpandStream(_StreamCase):
 
 class MixStream(_StreamCase):
     op = "mix_stream"
-    per_token = ("stream",)
+    per_token: ClassVar[tuple[str, ...]] = ("stream", "entry")
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return {"result.0": FP16, "result.1": FP32}
+        return {"entry.x": FP16, "entry.coefficients": FP32}
 
     @property
     def work(self) -> Work:
@@ -84,7 +86,9 @@ class MixStream(_StreamCase):
             scale=draw.uniform(3) + 0.5,
             norm=draw.norm(self.width),
         )
-        return {"stream": self._stream(draw), "mixer": mixer}
+        x = draw.unwritten(self.tokens, self.width, dtype=torch.float16)
+        entry = Entry(x, draw.unwritten(self.tokens, COEFFICIENTS))
+        return {"stream": self._stream(draw), "mixer": mixer, "entry": entry}
 
 
 class UpdateStream(_StreamCase):
@@ -102,6 +106,25 @@ class UpdateStream(_StreamCase):
     def operands(self, draw: Draw) -> Operands:
         coefficients = draw.uniform(self.tokens, COEFFICIENTS) / STREAMS  # so that timed repeats do not overflow
         return {"stream": self._stream(draw), "y": self._vectors(draw), "coefficients": coefficients}
+
+
+class AdvanceStream(MixStream):
+    op = "advance_stream"
+    per_token = (*MixStream.per_token, "y")
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return super().rules | {"stream.copies": FP32, "stream.pending": EXACT}
+
+    @property
+    def work(self) -> Work:
+        mixing, values = super().work, (STREAMS + 1) * self._values
+        return Work(mixing.moved_bytes + values * FP32_BYTES, mixing.flops + 2 * STREAMS * values)
+
+    def operands(self, draw: Draw) -> Operands:
+        operands = super().operands(draw)
+        operands["entry"].coefficients.copy_(draw.uniform(self.tokens, COEFFICIENTS))
+        return operands | {"y": self._vectors(draw)}
 
 
 class CollapseStream(_StreamCase):
@@ -147,11 +170,11 @@ class EngramUpdate(_StreamCase):
 
 CASES: list[Case] = [
     case
-    for kind in (ExpandStream, MixStream, UpdateStream, CollapseStream, EngramUpdate)
+    for kind in (ExpandStream, MixStream, UpdateStream, AdvanceStream, CollapseStream, EngramUpdate)
     for case in (
         *(kind(tokens=tokens, width=256, extreme=True, cost=Cost.QUICK) for tokens in (4, 19)),
         *(kind(tokens=tokens, width=1056) for tokens in (1, 7, 64, 131)),
         *(kind(tokens=tokens, extreme=True) for tokens in (5, 33)),
         *(kind(tokens=tokens, cost=release_cost(tokens), timed=True) for tokens in TIMED),
     )
-]
+] + [AdvanceStream(tokens=2, width=5504)]  # a row that takes the last block more than one batch of loads
