@@ -74,7 +74,7 @@ class MatrixOps(KernelOps):
         tokens, parts, _ = x.shape
         part_rows = weight.layout.rows // parts
         packed(out, tokens, parts * part_rows)
-        operands = {
+        operands: dict[str, Argument] = {
             "x": vectors(x, tokens, parts, len(weight.inputs)),
             "tokens": tokens,
             "first_input": weight.inputs.start,
