@@ -155,8 +155,10 @@ def test_a_full_host_arena_swaps(on_kernels):
 
 
 @pytest.mark.parametrize("spare_share", [0, 0.3])
-def test_one_launch_routes_and_fetches(spare_share):
-    rig = Rig(spare_share=spare_share, launcher=(launcher := ShimLauncher()))
+def test_one_launch_routes_and_fetches(spare_share, monkeypatch):
+    large = replace(LAYOUTS[0], gate_up=Layout(Type.F32, 26_001, 8))  # the grid takes two turns, the last one ragged
+    monkeypatch.setattr(f"{__name__}.LAYOUTS", [large, *LAYOUTS[1:]])
+    rig = Rig(spare_share=spare_share, lend_workspace=False, launcher=(launcher := ShimLauncher()))
     ops = CudaOps(GEOMETRY, launcher, HeapWorkspace(CPU))
     for rows in (1, 6, 4):
         with rig.store.round(rows, K):
