@@ -1,5 +1,8 @@
 """Between two rounds the host writes and reads pinned memory, and leaves the device alone."""
 
+import threading
+import time
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -9,14 +12,25 @@ from gguf import GGMLQuantizationType as Type
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tests.model.engines import CPU, reference_engine
+from tests.model.test_on_gpu import gpu_engine
 from tests.sampling.replies import reply_steps
+from tests.shim.launcher import ShimLauncher
 from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.formats import row_bytes
+from v41.checkpoint.synth import TINY
 from v41.engine.inputs import StepInputs
 from v41.engine.runner import Request, Runner
 from v41.engine.sampling.options import SamplingOptions
+from v41.errors import FaultError
 from v41.memory.kv import SLOT, Span
+from v41.memory.row_file import RowFile
 from v41.memory.transfers import copy_now
+from v41.memory.workspace import HeapWorkspace
+from v41.ops.cuda.backend import CudaOps
+from v41.ops.reference.backend import ReferenceOps
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+ENGINES = {"reference": reference_engine, "gpu": gpu_engine}
 
 
 @pytest.mark.parametrize("table_type", [Type.IQ4_NL, Type.Q8_0, Type.F16, Type.Q5_K], ids=lambda each: each.name)
@@ -27,14 +41,71 @@ def test_what_a_round_fetches_is_what_a_prefill_would_write(synth, table_type):
     for count in (6, 1, 5):
         shape = len(geometry.engram_layers), count, len(columns) * row_bytes(table_type, 256)
         blocks, positions = np.random.default_rng(count).integers(256, size=shape, dtype=np.uint8), range(9, 9 + count)
-        posted.post(tokens, positions, blocks)
+        posted.post(tokens, positions)
+        for index, of_layer in enumerate(blocks):
+            posted.round_engram.take(index, of_layer)
         copy_now(posted.fetches(count))
         written.write(tokens, Span(SLOT, positions), blocks)
-        ours, theirs = (each.step(count, 20, None, (), count) for each in (posted, written))
+        ours, theirs = (
+            posted.round_step(ReferenceOps(geometry, CPU), count, 20),
+            written.step(count, 20, None, (), count),
+        )
+        for layer, rows in ours.engram_rows.items():
+            ours.fetch_engram(layer, rows)
         assert ours.tokens.tolist() == tokens[9 : 9 + count]
         assert (ours.rows.positions.tolist(), ours.rows.slots.tolist()) == (list(positions), [SLOT] * count)
         for our, their in zip(ours.engram_rows.values(), theirs.engram_rows.values(), strict=True):
             assert all(map(torch.equal, our.layout.planes(our.data), their.layout.planes(their.data)))
+
+
+def after(seconds, work):
+    def delayed(*arguments):
+        time.sleep(seconds)
+        return work(*arguments)
+
+    return delayed
+
+
+@pytest.mark.parametrize("backend", ["reference", "shim"])
+def test_a_copy_takes_what_is_there_once_it_is_ready(backend):
+    ops = ReferenceOps(TINY, CPU) if backend == "reference" else CudaOps(TINY, ShimLauncher(), HeapWorkspace(CPU))
+    target, source, ready = (torch.zeros(words, dtype=torch.int32) for words in (1500, 1500, 1))
+    waited = torch.zeros(1, dtype=torch.int64)
+    ops.copy_when_ready(target, source, ready + 1, 0, waited)  # loads the kernel
+    threading.Timer(0.3, lambda: (source.fill_(7), ready.fill_(1))).start()
+    ops.copy_when_ready(target, source, ready, 60 * 10**9, waited)
+    assert target.tolist() == [7] * 1500
+    assert waited > 0
+
+
+@pytest.mark.parametrize("backend", ["reference", GPU])
+def test_a_round_waits_for_late_engram_rows_and_fails_with_their_reader(synth, backend, monkeypatch):
+    with closing(ENGINES[backend](synth, chunk=8)) as engine:
+        engine.expect_round([7], 0)  # and another comes
+        expected = engine.decode([5], 0).cpu().clone()
+        engine.decode([6], 0)
+        waited = engine.counters()["round_engram_wait_seconds"]
+        monkeypatch.setattr(RowFile, "gather", after(0.5, RowFile.gather))
+        assert torch.equal(engine.decode([5], 0).cpu(), expected)
+        assert engine.counters()["round_engram_wait_seconds"] > waited
+
+        def failing_gather(file, offsets):
+            raise FaultError("the planted failure")
+
+        monkeypatch.setattr(RowFile, "gather", failing_gather)
+        with pytest.raises(FaultError, match="the planted failure"):
+            engine.decode([5], 0)
+
+
+@pytest.mark.parametrize("backend", ["reference", GPU])
+def test_a_silent_disk_fails_the_round_instead_of_hanging(synth, backend, monkeypatch):
+    monkeypatch.setattr("v41.engine.round_engram.PATIENCE_SECONDS", 0.5)
+    answer = threading.Event()
+    with closing(ENGINES[backend](synth, chunk=8)) as engine:
+        monkeypatch.setattr(RowFile, "gather", lambda *_: answer.wait(timeout=60))
+        with pytest.raises(FaultError, match=r"waited 0\.5 s for rows of the Engram table"):
+            engine.decode([5], 0)
+        answer.set()
 
 
 class Operations(TorchDispatchMode):

@@ -63,7 +63,7 @@ class TableEngine:
             forward=lambda step, taps: step.tokens,
             logits=lambda tokens: table[tokens],
         )
-        inputs = SimpleNamespace(step=lambda *_: self._step, fetches=lambda count: [])
+        inputs = SimpleNamespace(round_step=lambda *_: self._step, fetches=lambda count: [])
         self.rounds = Rounds(model, inputs, torch.empty(0), context, drafter, adaptive_verify=False)
 
     def prefill(self, tokens, start, stop, logits_from):

@@ -17,7 +17,7 @@ def test_only_the_gaps_within_a_reply_count(monkeypatch):
     def run(start, rows, after):
         clock.mark()
         now[0] += after
-        clock.mark(GapPart.ENGRAM)
+        clock.mark(GapPart.RANKS)
         now[0] += 4
         clock.start(range(start, start + rows))
         now[0] += 10
@@ -30,7 +30,7 @@ def test_only_the_gaps_within_a_reply_count(monkeypatch):
     clock.interrupt()
     run(1, 1, after=1000)
     counted = {name: total for name, total in clock.counters().items() if total}
-    assert counted == {"rounds": 5, "round_seconds": 50, "round_gaps": 2, "round_gap_seconds": 11, GapPart.ENGRAM: 3}
+    assert counted == {"rounds": 5, "round_seconds": 50, "round_gaps": 2, "round_gap_seconds": 11, GapPart.RANKS: 3}
 
 
 class CountingServer:
@@ -60,19 +60,19 @@ def rows_from(each_reply, monkeypatch):
 
 def test_the_row_is_the_median_of_the_replies_after_the_first(monkeypatch):
     same = {"v41_rounds_total": 11, "v41_round_seconds_total": 0.22, "v41_round_gaps_total": 10}
-    same["v41_round_gap_ranks_seconds_total"] = 0.0025
+    same |= {"v41_round_gap_ranks_seconds_total": 0.0025, "v41_round_engram_wait_seconds_total": 0.011}
     replies = [same | {"v41_round_gap_seconds_total": ms / 100} for ms in (900, 1, 2, 3, 4, 5)]
     (row,) = rows_from(replies, monkeypatch)
     assert (row.median, row.spread, row.met) == (pytest.approx(3), pytest.approx(2), False)
-    assert "other ranks 0.25," in row.note
-    assert "20.00 ms, in replies of 128 tokens" in row.note
+    assert "other ranks 0.25." in row.note
+    assert "20.00 ms, and waited 1.00 of them for Engram rows. Replies of 128 tokens" in row.note
 
 
 @pytest.mark.parametrize(("seconds", "tokens"), [(0.25, 40), (3, 32)])
 def test_slow_rounds_get_shorter_replies(monkeypatch, seconds, tokens):
     counted = {"v41_rounds_total": 1, "v41_round_seconds_total": seconds, "v41_round_gaps_total": 1}
     (row,) = rows_from([counted] * 6, monkeypatch)
-    assert f"replies of {tokens} tokens" in row.note
+    assert f"Replies of {tokens} tokens" in row.note
 
 
 def test_a_server_without_the_counters_is_named(monkeypatch):

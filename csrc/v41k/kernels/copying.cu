@@ -1,10 +1,12 @@
-// A round's small copies, several in one launch. Either side may be pinned host memory.
+// A round's small copies. Either side may be pinned host memory.
 //
 // A copy engine would make them queue behind the experts that move beside a round.
-#include "common.cuh"
+#include "clock.cuh"
 
 constexpr int THREADS = 256;
 constexpr int PARTS = 5;
+constexpr int WAITERS = 1024;
+constexpr int GAVE_UP = -1;  // as in v41.ops.interface
 
 DEVICE void copy_word(void* target, const void* source, int words) {
   const int word = blockIdx.x * THREADS + threadIdx.x;
@@ -20,4 +22,24 @@ KERNEL(copy_parts, THREADS, 1)(void* target0, const void* source0, int words0, v
   if (blockIdx.y == 2) copy_word(target2, source2, words2);
   if (blockIdx.y == 3) copy_word(target3, source3, words3);
   if (blockIdx.y == PARTS - 1) copy_word(target4, source4, words4);
+}
+
+// One block. `waited` is in nanoseconds, and stays GAVE_UP once it is that.
+KERNEL(copy_when_ready, WAITERS, 1)(void* target, const void* source, int words, const int* ready, int64_t patience,
+                                    int64_t* waited) {
+  if (threadIdx.x == 0) {
+    const volatile int* flag = ready;
+    if (!*flag && *waited != GAVE_UP) {
+      const int64_t start = nanoseconds();
+      while (!*flag && nanoseconds() - start < patience) {
+      }
+      // A last look: a long pause, as when the GPU runs another process, is not the host's fault.
+      *waited = *flag ? *waited + nanoseconds() - start : GAVE_UP;
+    }
+    __threadfence_system();  // the source is read after its flag
+  }
+  __syncthreads();
+  for (int word = threadIdx.x; word < words; word += WAITERS) {
+    static_cast<uint32_t*>(target)[word] = static_cast<const volatile uint32_t*>(source)[word];
+  }
 }

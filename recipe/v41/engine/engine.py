@@ -208,15 +208,16 @@ class Engine:
         """Around one run of `rounds` on `tokens` from `start` on, which has finished on the device when this ends."""
         positions = self._begin_pass(start, len(tokens), decoding=True)
         self._clock.mark(GapPart.SCHEDULING)
-        engram_blocks = self._engram.read(tokens, start, len(tokens))
-        self._clock.mark(GapPart.ENGRAM)
-        self._inputs.post(tokens, positions, engram_blocks)
+        self.expect_round(tokens, start)
+        self._inputs.post(tokens, positions)
         self._token_layers += len(positions) * self._geometry.layers
         with self.experts.round(len(positions), self._geometry.experts_per_token):
             self._clock.start(positions)
             yield
             self.experts.await_round()
             self._clock.stop()
+        self._inputs.round_engram.check()
+        self._engram.end_stream()
         self.model.group.check()
         self._sequence.check()
 
@@ -229,7 +230,7 @@ class Engine:
 
     def expect_round(self, tokens: Sequence[int], start: int) -> None:
         """Starts on the Engram rows of the round that is likely to come next. Any other pass may come instead."""
-        self._engram.prefetch(tokens, start, len(tokens))
+        self._engram.stream(tokens, start, len(tokens), self._inputs.round_engram)
 
     def map_pages(self, pages: Sequence[int]) -> None:
         """The pool's page for each PAGE_TOKENS positions, as far as passes will reach. At first, 0, 1, 2 and so on."""
@@ -252,7 +253,7 @@ class Engine:
     def counters(self) -> dict[str, float]:
         """Running totals, without the warm-up. It does not wait for the device."""
         totals: dict[str, float] = {"token_layers": self._token_layers}
-        for part in (self.experts, self.experts.transfers, self._engram, self._clock):
+        for part in (self.experts, self.experts.transfers, self._engram, self._inputs.round_engram, self._clock):
             totals |= part.counters()
         totals |= self.model.kv.global_rows.counters(*self.rounds.record.lookups())
         return {name: total - self._warm_up_counts.get(name, 0) for name, total in totals.items()}

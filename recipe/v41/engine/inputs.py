@@ -1,19 +1,20 @@
 """A pass's inputs, at fixed addresses on the device."""
 
 from collections.abc import Sequence
-from functools import cache
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from v41.checkpoint.files import Checkpoint
-from v41.checkpoint.formats import row_bytes
+from v41.engine.round_engram import RoundEngram
 from v41.memory.kv import SLOT, Span
 from v41.memory.pinned_words import PinnedWords
 from v41.memory.transfers import Copy
-from v41.model.step import Step, Tail
-from v41.ops.bit_order import is_reordered
+from v41.model.step import Step, Tail, whole_pass
+from v41.ops.interface import Ops
 from v41.ops.matrix import Layout, Matrix
 from v41.ops.operands import DECODE_ROWS, Rows
 
@@ -31,12 +32,7 @@ class StepInputs:
         self._numbers = torch.zeros(_NUMBERS * max_tokens, dtype=torch.int32, device=device)
         self._engram_bytes = torch.zeros(self._engram_size(max_tokens), dtype=torch.uint8, device=device)
         self._posted_numbers = PinnedWords(_NUMBERS * DECODE_ROWS, device)
-        self._posted_engram = PinnedWords(self._engram_size(DECODE_ROWS) // torch.int32.itemsize, device)
-        self._engram_orders = {
-            count: _packing_order(self._engram_layout(count), len(self._engram_layers))
-            for count in range(1, DECODE_ROWS + 1)
-            if not is_reordered(self._engram_type)
-        }
+        self.round_engram = RoundEngram(self._engram_layers, self._engram_layout(1), device)
 
     @property
     def nbytes(self) -> int:
@@ -50,28 +46,22 @@ class StepInputs:
         numbers[2] = span.slot
         self._tokens_positions_slots(len(positions)).copy_(torch.from_numpy(numbers))
 
-        on_device = self._engram_data(self._engram_bytes, len(positions))
+        on_device = self._engram_data(len(positions))
         packed = torch.empty_like(on_device, device="cpu")
         self._engram_layout(len(positions)).pack(torch.from_numpy(engram_blocks), packed)
         on_device.copy_(packed)
 
-    def post(self, tokens: Sequence[int], positions: range, engram_blocks: np.ndarray) -> None:
-        count = len(positions)
-        numbers = *tokens[positions.start : positions.stop], *positions, *[SLOT] * count
+    def post(self, tokens: Sequence[int], positions: range) -> None:
+        numbers = *tokens[positions.start : positions.stop], *positions, *[SLOT] * len(positions)
         self._posted_numbers.array[: len(numbers)] = numbers
-        if (order := self._engram_orders.get(count)) is not None:
-            engram_blocks.take(order, out=self._posted_engram.array.view(np.uint8)[: len(order)], mode="clip")
-        else:
-            posted = self._engram_data(self._posted_engram.tensor.view(torch.uint8), count)
-            self._engram_layout(count).pack(torch.from_numpy(engram_blocks), posted)
 
     def fetches(self, count: int) -> list[Copy]:
-        """The copies that bring in what was posted for `count` tokens."""
-        numbers, nbytes = _NUMBERS * count, self._engram_size(count)
-        return [
-            (self._numbers[:numbers], self._posted_numbers.tensor[:numbers]),
-            (self._engram_bytes[:nbytes], self._posted_engram.tensor.view(torch.uint8)[:nbytes]),
-        ]
+        """The copy that brings in what was posted for `count` tokens."""
+        return [(self._numbers[: _NUMBERS * count], self._posted_numbers.tensor[: _NUMBERS * count])]
+
+    def round_step(self, ops: Ops, count: int, horizon: int) -> Step:
+        step = self.step(count, horizon, None, whole_pass(ops.geometry, count), count)
+        return replace(step, fetch_engram=partial(self.round_engram.fetch, ops))
 
     def step(
         self, count: int, horizon: int, span: Span | None, tails: tuple[Tail, ...], outputs: int, replayed: int = 0
@@ -81,13 +71,13 @@ class StepInputs:
         layout = self._engram_layout(count)
         engram_rows = {
             layer: Matrix(layout, data, range(layout.columns))
-            for layer, data in zip(self._engram_layers, self._engram_data(self._engram_bytes, count), strict=True)
+            for layer, data in zip(self._engram_layers, self._engram_data(count), strict=True)
         }
         return Step(tokens, Rows(positions, slots, horizon), span, engram_rows, tails, outputs, replayed)
 
     def close(self) -> None:
         self._posted_numbers.close()
-        self._posted_engram.close()
+        self.round_engram.close()
 
     def _tokens_positions_slots(self, count: int) -> Tensor:
         return self._numbers[: _NUMBERS * count].view(_NUMBERS, count)
@@ -98,15 +88,5 @@ class StepInputs:
     def _engram_size(self, count: int) -> int:
         return len(self._engram_layers) * self._engram_layout(count).nbytes
 
-    def _engram_data(self, memory: Tensor, count: int) -> Tensor:
-        return memory[: self._engram_size(count)].view(len(self._engram_layers), self._engram_layout(count).nbytes)
-
-
-@cache
-def _packing_order(layout: Layout, matrices: int) -> np.ndarray:
-    """Which byte of the blocks `layout.pack` puts in each place, for a type whose bytes it moves whole."""
-    shape = matrices, layout.rows, row_bytes(layout.type, layout.columns)
-    sources = torch.arange(np.prod(shape)).view(shape)
-    order = torch.zeros((matrices, layout.nbytes), dtype=torch.int64)
-    layout.pack(sources, order)
-    return order.flatten().numpy()
+    def _engram_data(self, count: int) -> Tensor:
+        return self._engram_bytes[: self._engram_size(count)].view(len(self._engram_layers), -1)

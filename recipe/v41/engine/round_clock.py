@@ -9,7 +9,6 @@ class GapPart(StrEnum):
 
     RANKS = "round_gap_ranks_seconds"
     SCHEDULING = "round_gap_scheduling_seconds"
-    ENGRAM = "round_gap_engram_seconds"
 
 
 class RoundClock:

@@ -12,7 +12,6 @@ from v41.engine.speculation.speculator import Speculator
 from v41.memory.pinned_words import PinnedWords
 from v41.memory.transfers import Copy
 from v41.model.drafter import Drafter, Drafts
-from v41.model.step import whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.operands import DECODE_ROWS
 from v41.ops.sampling import MOST_DRAFTS
@@ -66,9 +65,8 @@ class Record:
 class Rounds:
     """The device's side of a round. The engine posts its inputs, and has the expert store ready around it.
 
-    The first launch fetches all inputs from host memory and the last writes the record there, so the host only launches
-    the graph and waits. Nothing is rolled back: all state is addressed by position, so the next round writes over the
-    rejected rows.
+    The graph fetches its inputs from host memory and writes its record there, so the host only launches it and waits.
+    Nothing is rolled back: all state is addressed by position, so the next round writes over the rejected rows.
     """
 
     def __init__(
@@ -112,7 +110,7 @@ class Rounds:
 
     def device_pass(self, count: int) -> Tensor:
         model, drafter, ops, preferences = self._model, self._drafter, self._model.ops, self.sampling.preferences
-        step = self._inputs.step(count, self._max_model_len, None, whole_pass(ops.geometry, count), count)
+        step = self._inputs.round_step(ops, count, self._max_model_len)
         ops.workspace.begin_pass(self._memory)
         self._copy(self._inputs.fetches(count) + self.sampling.fetches(count))
         with model.group.decoding():

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,19 @@ def engram_host_bytes(row_bytes: int, rows_per_token: int, max_tokens: int, read
     return row_file_bytes(row_bytes, readers, cache_bytes, rows) + passes + _FIXED_BYTES
 
 
+class RowSink(Protocol):
+    """Takes a pass's rows layer by layer."""
+
+    def expect(self) -> None:
+        """Called first, on the caller's thread: whatever it holds is of another pass."""
+
+    def take(self, index: int, blocks: NDArray[np.uint8]) -> None:
+        """`blocks` [tokens, bytes] of that Engram layer, on the reader's thread."""
+
+    def release(self) -> None:
+        """No more will come, even if the read has failed."""
+
+
 class _Excerpt(NamedTuple):
     """All that a pass's rows depend on: its tokens, from `start` on, and before them those its n-grams reach."""
 
@@ -44,6 +57,12 @@ class _Excerpt(NamedTuple):
 class _Prefetch(NamedTuple):
     excerpt: _Excerpt
     blocks: Future[NDArray[np.uint8]]
+
+
+class _Stream(NamedTuple):
+    excerpt: _Excerpt
+    sink: RowSink
+    done: Future[None]
 
 
 class EngramReader:
@@ -67,6 +86,7 @@ class EngramReader:
         self.file = RowFile(table.path, table.row_bytes, depth=readers, cache_bytes=cache_bytes, max_rows=max_rows)
         self._background = ThreadPoolExecutor(1, thread_name_prefix="engram")
         self._prefetch: _Prefetch | None = None
+        self._stream: _Stream | None = None  # never beside a prefetch
         if self.file.refusal:
             logger.warning("Reading %s through the page cache, which is slower: %s", table.path, self.file.refusal)
         elif columns.start == 0:  # one rank speaks for all
@@ -83,7 +103,7 @@ class EngramReader:
             blocks.exception()  # waits. If this is interrupted, the prefetch must still be there to cancel
             self._prefetch = None
             return blocks.result()
-        self._cancel_prefetch()
+        self._cancel()
         return self._gather(excerpt)
 
     def prefetch(self, tokens: Sequence[int], start: int, stop: int) -> None:
@@ -91,15 +111,32 @@ class EngramReader:
         excerpt = self._excerpt(tokens, start, stop)
         if self._prefetch and self._prefetch.excerpt == excerpt:
             return
-        self._cancel_prefetch()
+        self._cancel()
         self._prefetch = _Prefetch(excerpt, self._background.submit(self._gather, excerpt))
+
+    def stream(self, tokens: Sequence[int], start: int, stop: int, sink: RowSink) -> None:
+        """Starts handing those rows to `sink`, unless that has begun. Any call for other rows cancels it."""
+        excerpt = self._excerpt(tokens, start, stop)
+        if self._stream and (self._stream.excerpt, self._stream.sink) == (excerpt, sink):
+            return
+        self._cancel()
+        sink.expect()
+        self._stream = _Stream(excerpt, sink, self._background.submit(self._hand_over, excerpt, sink))
+
+    def end_stream(self) -> None:
+        """Waits for it, and raises its failure."""
+        assert self._stream is not None
+        done = self._stream.done
+        done.exception()
+        self._stream = None
+        done.result()
 
     def counters(self) -> dict[str, int]:
         """Since the start. A row counts once in a pass, however often the pass uses it."""
         return {"engram_reads": self.file.counts.disk_reads, "engram_cache_hits": self.file.counts.cache_hits}
 
     def close(self) -> None:
-        self._cancel_prefetch()
+        self._cancel()
         self._background.shutdown()
         self.file.close()
 
@@ -111,12 +148,19 @@ class EngramReader:
         first = max(start - (self._columns.max_ngram - 1), 0)
         return _Excerpt(list(tokens[first:stop]), start - first)
 
-    def _cancel_prefetch(self) -> None:
-        if self._prefetch:
+    def _cancel(self) -> None:
+        if job := (self._prefetch and self._prefetch.blocks) or (self._stream and self._stream.done):
             self.file.set_cancelled(True)
-            wait([self._prefetch.blocks])
+            job.exception()
             self.file.set_cancelled(False)
-            self._prefetch = None
+            self._prefetch = self._stream = None
+
+    def _hand_over(self, excerpt: _Excerpt, sink: RowSink) -> None:
+        try:
+            for index, offsets in enumerate(self._columns.offsets(*excerpt)):
+                sink.take(index, self.file.gather(offsets).reshape(len(offsets), -1))
+        finally:
+            sink.release()
 
     def _gather(self, excerpt: _Excerpt) -> NDArray[np.uint8]:
         rows = self.file.gather(self._columns.offsets(*excerpt))

@@ -1,6 +1,6 @@
 """What one pass computes, and how little of it a prefill needs: the decoder skip, and the replay of windows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -28,6 +28,7 @@ class Step:
     tails: tuple[Tail, ...]  # by layer
     outputs: int  # how many of the last tokens need logits
     replayed: int = 0  # how many of the first tokens have their global rows already
+    fetch_engram: Callable[[int, Matrix], None] | None = None  # in a round: fills a layer's `engram_rows`
 
 
 def whole_pass(geometry: Geometry, tokens: int) -> tuple[Tail, ...]:

@@ -57,6 +57,8 @@ class Transformer:
 
         for layer, (w, tail) in enumerate(zip(self.weights.layers, step.tails, strict=True)):
             if w.engram is not None:
+                if step.fetch_engram is not None:
+                    step.fetch_engram(layer, step.engram_rows[layer])
                 self._engram(w.engram, stream, step.engram_rows[layer])
             if tap is not None:
                 tap(layer, stream)

@@ -35,6 +35,8 @@ from v41.ops.operands import (
 )
 from v41.ops.sampling import SamplingOps
 
+GAVE_UP = -1
+
 
 class Ops(SamplingOps, DraftingOps):
     geometry: Geometry
@@ -51,6 +53,13 @@ class Ops(SamplingOps, DraftingOps):
     @abstractmethod
     def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         """One to five contiguous parts, each of whole 32-bit words. Either side may be pinned host memory."""
+
+    @abstractmethod
+    def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, patience: int, waited: Tensor) -> None:
+        """One such part, once another thread has set `ready`, int32 [1], or after `patience` nanoseconds.
+
+        `waited`, int64 [1], sums the waits in nanoseconds. If one runs out it becomes GAVE_UP, and none waits again.
+        """
 
     # Matrices
 

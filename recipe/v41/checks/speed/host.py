@@ -21,7 +21,6 @@ _TIMEOUT_SECONDS = 600
 _PARTS = {
     GapPart.SCHEDULING: "vLLM and the reply",
     GapPart.RANKS: "waiting for the other ranks",
-    GapPart.ENGRAM: "for Engram rows",
 }
 
 
@@ -30,6 +29,7 @@ class _Means:
     """Seconds, over one reply."""
 
     round: float
+    engram_wait: float  # within the round
     gap: float
     parts: dict[GapPart, float]
 
@@ -48,8 +48,9 @@ def host_rows(root: str, key: SecretStr | None) -> Iterator[Row]:
         **Figure.of([each.gap for each in replies], MS_PER_SECOND).model_dump(),
         baseline="about 2 ms in the best V100 port",
         target=1,
-        note=f"{parts}; that server's graph took {median_ms([each.round for each in replies])} ms, in replies of "
-        f"{tokens} tokens; the target is for TP 4",
+        note=f"{parts}. That server's graph took {median_ms([each.round for each in replies])} ms, and waited "
+        f"{median_ms([each.engram_wait for each in replies])} of them for Engram rows. Replies of {tokens} tokens; "
+        "the target is for TP 4",
     )
 
 
@@ -74,4 +75,9 @@ async def _reply(server: Server, root: str, number: int, tokens: int) -> _Means:
     if not (rounds and gaps):
         raise FaultError(f"{root}/metrics counted no gaps between rounds; is it a v41 server?")
     parts = {part: total(part) / gaps for part in GapPart}
-    return _Means(total("round_seconds") / rounds, total("round_gap_seconds") / gaps, parts)
+    return _Means(
+        total("round_seconds") / rounds,
+        total("round_engram_wait_seconds") / rounds,
+        total("round_gap_seconds") / gaps,
+        parts,
+    )

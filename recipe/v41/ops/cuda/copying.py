@@ -1,4 +1,4 @@
-"""Small copies in one launch: copying.cu."""
+"""A round's small copies: copying.cu."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -21,6 +21,18 @@ class CopyingOps(KernelOps):
         for part, target, source, words in zip_longest(range(most), targets, sources, counts):
             arguments |= {f"target{part}": target, f"source{part}": source, f"words{part}": words or 0}
         self.launcher.launch("copy_parts", (self._blocks(max(counts), "copy_parts"), len(counts)), **arguments)
+
+    def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, patience: int, waited: Tensor) -> None:
+        self.launcher.launch(
+            "copy_when_ready",
+            (1,),
+            target=target,
+            source=source,
+            words=_words(target, source),
+            ready=packed(ready, 1),
+            patience=patience,
+            waited=packed(waited, 1),
+        )
 
 
 def _words(target: Tensor, source: Tensor) -> int:

@@ -1,6 +1,7 @@
 """Every op in plain torch, written to be read beside docs/model.md."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import linear, pad, silu, softplus
 from v41.checkpoint.geometry import STREAMS, Geometry
 from v41.memory.workspace import HeapWorkspace
 from v41.ops.fetcher import Fetcher
+from v41.ops.interface import GAVE_UP
 from v41.ops.matrix import ExpertPart, Matrix, RoutedExperts
 from v41.ops.operands import (
     DECODE_ROWS,
@@ -38,6 +40,8 @@ GATHERED_VALUES = 1 << 22
 GATHERED_VALUES_ON_CPU = 1 << 19
 """Such a tile stays in the cache, which halves attention's time."""
 
+_NAP_SECONDS = 1e-4
+
 
 class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOps):
     def __init__(self, geometry: Geometry, device: torch.device, wide: torch.dtype = torch.float32) -> None:
@@ -49,6 +53,14 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
     def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
+
+    def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, patience: int, waited: Tensor) -> None:
+        if not ready and waited != GAVE_UP:
+            start = time.monotonic_ns()
+            while not ready and time.monotonic_ns() - start < patience:
+                time.sleep(_NAP_SECONDS)
+            waited.fill_(int(waited) + time.monotonic_ns() - start if ready else GAVE_UP)
+        target.copy_(source)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         return _product(x.to(self.wide), self._weight(weight))
