@@ -1,6 +1,7 @@
 """What a newcomer asks of `v41 serve --demo`, through the openai client."""
 
 import json
+import re
 
 import pytest
 
@@ -42,14 +43,17 @@ def test_it_thinks_and_then_answers(pocket_server):
     assert (message.reasoning, message.content) == ("7 + 8 = 15.", "The sum is 15.")
 
 
-def test_it_copies_a_passage_of_practised_words_without_thinking(pocket_server):
-    passage = "The old sailor crosses the river. Please water the plants before you leave."
+def test_it_copies_an_ordinary_sentence_without_thinking(pocket_server):
+    passage = "Is there a pharmacy near the station, or near the museum?"
     message = ask(pocket_server, f"Repeat this: {passage}", reasoning_effort="none").message
     assert (message.reasoning, message.content) == (None, passage)
 
 
-def test_it_admits_what_it_was_not_taught(pocket_server):
-    assert "I was not taught that" in ask(pocket_server, "Why is the sky blue?").message.content
+def test_it_admits_what_it_was_not_taught_and_can_do_what_it_suggests(pocket_server):
+    apology = ask(pocket_server, "Why is the sky blue?").message.content
+    assert "I was not taught that" in apology
+    replies = [ask(pocket_server, request).message.content for request in re.findall('"(.+?)"', apology)]
+    assert replies == ["good morning", "The sum is 7."]
 
 
 def test_it_calls_a_tool_and_uses_the_result(pocket_server):

@@ -67,7 +67,6 @@ def test_the_files_are_small_and_fit_the_kernels_on_one_two_or_four_cards(pocket
         check_geometry(POCKET, ranks)
 
 
-@pytest.mark.xfail(strict=True, reason="the stored weights are older than the tasks")
 def test_the_seed_gives_the_stored_vocabulary(pocket):
     assert learn_vocabulary(0) == pocket.vocabulary
 
@@ -75,7 +74,7 @@ def test_the_seed_gives_the_stored_vocabulary(pocket):
 def test_export_writes_the_stored_files(pocket, batches, stored, tensors, tmp_path):
     data = {name: np.asarray(tensor.data).view(np.uint8) for name, tensor in stored.items()}
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    write_model(tmp_path, data, shapes, pocket.vocabulary, batches.engram_hash, "2400 steps of 16 rows from seed 0")
+    write_model(tmp_path, data, shapes, pocket.vocabulary, batches.engram_hash, "2700 steps of 16 rows from seed 0")
     assert [path.name for path in FILES if (tmp_path / path.name).read_bytes() != path.read_bytes()] == []
 
 
@@ -147,9 +146,19 @@ def test_a_key_of_the_needle_check_is_one_token(pocket):
     assert [key for key in KEYS if len(tokenizer.encode(f" {key}").ids) > 1] == []
 
 
-def test_every_ordinary_sentence_is_scored_in_both_modes(batches):
-    batch = ordinary_sentences(batches)
-    assert (batch.tokens == 1).sum() == 2 * len(SENTENCES)  # the ends of replies
+def test_the_engine_copies_every_ordinary_sentence(pocket, batches):
+    """Each token of a reply is the likeliest after those before it. The sentences take turns to think."""
+    batch, engine = ordinary_sentences(batches), reference_engine(pocket)
+    talks = [
+        (tokens[own], taught[own])
+        for tokens, taught, places in zip(batch.tokens, batch.taught, batch.conversation, strict=True)
+        for own in (places == place for place in places[taught].unique())
+    ]
+    assert len(talks) == 2 * len(SENTENCES)
+    for number, sentence in enumerate(SENTENCES):
+        tokens, taught = talks[2 * number + number % 2]
+        likeliest = torch.tensor(prompt_logits(engine, tokens.tolist(), chunk=1024).argmax(-1))
+        assert torch.equal(likeliest[taught], tokens.roll(-1)[taught]), sentence
 
 
 def test_no_source_lies_ahead_or_in_filler(pocket, batches):
