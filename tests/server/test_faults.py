@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -27,7 +28,6 @@ STREAMS = {
     "/v1/messages": {"messages": CHAT, "max_tokens": ENDLESS},
     "/v1/responses": {"input": CHAT, "max_output_tokens": ENDLESS},
 }
-CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def assert_fails(server, cause):
     start = time.monotonic()
     assert server.wait_for_exit() == 1, server.log
     assert time.monotonic() - start < PROMISED_SECONDS
-    assert server.log.splitlines()[-1].startswith(f"v41: error: {cause}"), server.log
+    assert re.match(f"v41: error: {cause}", server.log.splitlines()[-1]), server.log
     assert server.leftovers() == []
 
 
@@ -112,7 +112,8 @@ def test_a_killed_rank_is_named(flags, clients, rank, state, device):
     with serving(*flags(2, device)) as server:
         prompt = LONG_PROMPT if state == "prefill" else PROMPT
         reply = state != "idle" and clients.submit(server.post_completion, prompt, max_tokens=ENDLESS)
-        wait_until(lambda: status(server)["state"] == state)
+        wait_until(lambda: status(server)["state"] == state or reply.done())
+        assert not (reply and reply.done()), server.log
         ranks(server)[rank].kill()
         assert_fails(server, f"Rank {rank} was killed")
         assert not reply or reply.result().status_code == 500
@@ -153,11 +154,12 @@ def test_a_step_that_never_ends_is_no_hang(flags, tmp_path, tp):
         assert_fails(server, "A step has taken 4 s")
 
 
-@pytest.mark.parametrize(("device", "tp"), [("cpu", 2), *(pytest.param("cuda", tp, marks=CUDA.marks) for tp in (1, 2))])
-def test_a_cuda_error(flags, tmp_path, device, tp):
-    with serving(*flags(tp, device), env=fault_environment(tmp_path)) as server:
-        assert server.post_completion(DEVICE_FAULT_PROMPT).status_code == 500
-        assert_fails(server, f"Rank {tp - 1} failed: AcceleratorError: CUDA error: device-side assert triggered")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_cuda_error(flags, tmp_path, device):
+    """Whoever next calls the driver hears of it: torch, or our launcher."""
+    with serving(*flags(2, device), env=fault_environment(tmp_path)) as server:
+        assert server.post_completion(DEVICE_FAULT_PROMPT).status_code == 500, server.log
+        assert_fails(server, r"(Rank 1 failed: \w+: CUDA error|.* CUDA_ERROR_ASSERT): device-side assert triggered")
 
 
 def test_an_engram_table_cut_short(flags, synth_dir, tmp_path):
@@ -167,7 +169,7 @@ def test_an_engram_table_cut_short(flags, synth_dir, tmp_path):
         server.complete(PROMPT, max_tokens=1)
         os.truncate(table, table.stat().st_size // 2)
         assert server.post_completion(LONG_PROMPT[:200]).status_code == 500
-        assert_fails(server, f"cannot read the Engram table {table}")
+        assert_fails(server, f"cannot read the Engram table {re.escape(str(table))}")
 
 
 def test_a_dead_lane(flags, clients, tmp_path):

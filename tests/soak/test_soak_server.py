@@ -40,6 +40,8 @@ def soak(server, requests, tokens, gpu_bytes=lambda: 0):
                 if done := PROGRESS.search(line):
                     samples.append(take_sample(int(done[1].replace(",", "")), server.process.pid, gpu_bytes()))
                 print(table_row(samples[-1]) if done else line.rstrip(), flush=True)
+        grown = samples and growth(samples, CLIENTS)
+        print(f"Grown since the warm-up: {grown or 'nothing'}")  # also when the soak itself has failed
         assert client.returncode == 0, server.log[-6000:]
         report.seek(0)
         summary = json.load(report)["checks"]["soak"]["summary"]
@@ -48,7 +50,7 @@ def soak(server, requests, tokens, gpu_bytes=lambda: 0):
     assert summary["largest_drift"] is not None
     assert [name for name in MUST_HAVE_HAPPENED if not server.metric(name)] == []
     assert "Traceback" not in server.log
-    assert growth(samples, CLIENTS) == []
+    assert grown == []
 
 
 def test_two_thousand_requests_leave_memory_threads_and_descriptors_flat(tmp_path):
