@@ -173,6 +173,16 @@ def test_a_second_fetch_into_a_folder_is_refused(folder):
         pass
 
 
+def test_a_folder_that_cannot_be_written_will_do_if_it_is_complete(v41, hub, folder):
+    assert v41("fetch", folder).returncode == 0
+    (lock := folder / ".v41-fetch.lock").unlink(missing_ok=True)
+    lock.symlink_to("absent/lock")  # as permissions would not stop root
+    assert v41("fetch", folder).returncode == 0
+    (folder / B2).unlink()
+    result = v41("fetch", folder)
+    assert result.returncode == 2 and "cannot write to the folder" in result.stderr
+
+
 def test_wrong_input(folder, tmp_path):
     with pytest.raises(InputError, match="one of IQ2_XXS, IQ1_M, IQ2_XS"):
         choose_release(folder, "Q4_K", None)

@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -98,17 +98,23 @@ def check_space(folder: Path, items: Sequence[Item]) -> None:
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps a second fetch out of it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder / _LOCK_NAME).acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another `v41 fetch` is writing to {folder}; wait for it, or stop it") from None
-    except OSError as error:
-        raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from None
-    with held:
-        yield
+def sole_writer(folder: Path) -> Iterator[InputError | None]:
+    """Makes the folder, and keeps a second fetch out of it.
+
+    If it is there but read-only, this yields the error for a download: a complete folder needs none.
+    """
+    with ExitStack() as held:
+        refusal = None
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(folder / _LOCK_NAME).acquire(blocking=False))
+        except Timeout:
+            raise InputError(f"another `v41 fetch` is writing to {folder}; wait for it, or stop it") from None
+        except OSError as error:
+            refusal = InputError(f"cannot write to the folder {folder}: {error.strerror}")
+            if not os.path.isdir(folder):
+                raise refusal from None
+        yield refusal
 
 
 def download(items: Sequence[Item]) -> None:

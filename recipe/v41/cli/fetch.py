@@ -37,7 +37,7 @@ def fetch(
     folder = user_path(directory, "DIR")
     check_folder(folder)
     release = choose_release(folder, build, None if layout is None else _LAYOUTS[layout.lower()])
-    with nullcontext() if dry_run else sole_writer(folder):
+    with nullcontext() if dry_run else sole_writer(folder) as refusal:
         items = survey(folder, release, drafter)
         files = [_described(item) for item in items]
         missing = sum(item.missing_bytes for item in items)
@@ -45,6 +45,8 @@ def fetch(
             for item in items:
                 print(f"{_action(item):8}  {decimal(item.file.nbytes):>9}  {item.path}")
             print(f"{decimal(missing)} to download for {release}.", flush=True)
+        if refusal and not all(item.sound for item in items):
+            raise refusal
         check_space(folder, items)
         if not dry_run:
             download(items)
