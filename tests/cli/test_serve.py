@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -116,6 +117,12 @@ def test_wrong_input_is_refused_before_anything_starts(v41, calls, arguments, me
     result = v41("serve", *arguments.split())
     assert (result.returncode, calls) == (2, [])
     assert message in result.stderr
+
+
+def test_no_child_inherits_the_key(v41, calls, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "a-key")
+    v41("serve", "--dry-run")
+    assert "VLLM_API_KEY" not in os.environ
 
 
 def test_the_manual_lists_every_setting(pytestconfig):

@@ -1,12 +1,15 @@
 """The API key."""
 
+import hmac
 import re
 
 import httpx
 import psutil
 import pytest
+from pydantic import SecretStr
 
 from tests.server.shared_server import KEY
+from v41.plugin.api_key import has_key
 
 
 @pytest.fixture
@@ -46,6 +49,15 @@ def test_the_ways_to_send_it(stranger, headers, status):
     assert stranger.get("/v1/models", headers=headers).status_code == status
 
 
+@pytest.mark.parametrize("verdict", [False, True])
+def test_only_a_constant_time_comparison_of_equal_lengths_decides(monkeypatch, verdict):
+    lengths = set()
+    monkeypatch.setattr(hmac, "compare_digest", lambda *pair: lengths.update(map(len, pair)) or verdict)
+    for guess in (KEY, KEY[:-1], KEY * 9, "x" * len(KEY), ""):
+        assert has_key([(b"x-api-key", guess.encode())], SecretStr(KEY)) is verdict
+    assert len(lengths) == 1
+
+
 def test_a_browsers_preflight_is_answered(stranger):
     headers = {"Origin": "http://localhost", "Access-Control-Request-Method": "POST"}
     response = stranger.options("/v1/chat/completions", headers=headers)
@@ -55,6 +67,12 @@ def test_a_browsers_preflight_is_answered(stranger):
 @pytest.mark.parametrize("path", ["/invocations", "/generative_scoring", "/scale_elastic_ep"])
 def test_unsupported_routes_are_off(server, path):
     assert server.http.post(path, json={}).status_code == 404
+
+
+def test_every_route_that_is_on_is_in_the_manual(server, pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/api.md").read_text()
+    table = manual.partition("## Routes")[2].partition("##")[0]
+    assert set(server.http.get("/openapi.json").json()["paths"]) <= set(re.findall(r"[` ](/[\w/.]+)`", table))
 
 
 def test_it_is_in_no_log_command_line_or_childs_environment(server):

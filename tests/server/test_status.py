@@ -103,6 +103,8 @@ def test_loading_progress_needs_the_key(loading):
         assert client.get(STATUS_PATH, headers=headers).json()["loading"] == {"done_bytes": 3, "total_bytes": 10}
     for headers in ({}, {"x-api-key": b"\xff"}, {"Authorization": f"Basic {KEY}"}, {"x-api-key": KEY[:-1]}):
         assert client.get(STATUS_PATH, headers=headers).status_code == 401
+    assert client.post("/v1/completions", json={}).status_code == 401
+    assert client.post("/v1/completions", json={}, headers={"X-Api-Key": KEY}).status_code == 503
 
 
 def test_the_launcher_takes_no_connection_once_the_api_server_is_ready(loading):

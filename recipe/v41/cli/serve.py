@@ -23,7 +23,8 @@ from v41.cli.options import (
     text_option,
 )
 from v41.errors import InputError
-from v41.settings.choices import SETTING_NAMES, Choice, Choices, gather, to_settings
+from v41.settings.choices import KEY_VARIABLE, SETTING_NAMES, Choice, Choices, gather, to_settings
+from v41.settings.environment import withhold
 from v41.settings.fit import fit_to_machine, settle_paths
 from v41.settings.machine import find_machine
 from v41.settings.vllm_args import check_vllm_args
@@ -109,6 +110,7 @@ def serve(
         "vllm_args": vllm_args or None,
     }
     choices = gather(flags, config)
+    withhold(KEY_VARIABLE)  # from the installer and the compiler too
     _check_vllm_args(choices["vllm_args"].value)
     if not (demo or dry_run or choices["model"].value):
         raise InputError("there is no model to serve; pass --model PATH, or --demo for a tiny built-in one")

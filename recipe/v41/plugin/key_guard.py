@@ -1,21 +1,15 @@
 """The API key, on every route but two. vLLM's own check covers only some, and does not know `x-api-key`."""
 
-import hashlib
-import hmac
 from http import HTTPStatus
 
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-OPEN_PATHS = ("/health", "/metrics")
+from v41.plugin.api_key import OPEN_PATHS, REFUSAL, has_key
 
 _REFUSAL = {
     "type": "error",  # with this, both OpenAI's clients and Anthropic's can read it
-    "error": {
-        "type": "authentication_error",
-        "code": HTTPStatus.UNAUTHORIZED.value,
-        "message": "This server needs its API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`.",
-    },
+    "error": {"type": "authentication_error", "code": HTTPStatus.UNAUTHORIZED.value, "message": REFUSAL},
 }
 
 
@@ -42,21 +36,4 @@ def _is_open(scope: Scope) -> bool:
 
 
 def _has_key(scope: Scope) -> bool:
-    expected = _digest(scope["app"].state.args.v41_api_key.get_secret_value().encode())
-    return any(hmac.compare_digest(_digest(key), expected) for key in _offered_keys(scope))
-
-
-def _offered_keys(scope: Scope) -> list[bytes]:
-    keys = []
-    for name, value in scope["headers"]:
-        scheme, _, credentials = value.partition(b" ")
-        if name == b"x-api-key":
-            keys.append(value)
-        elif name == b"authorization" and scheme.lower() == b"bearer":
-            keys.append(credentials.strip())
-    return keys
-
-
-def _digest(key: bytes) -> bytes:
-    """Digests are compared, so that the time taken does not even tell the key's length."""
-    return hashlib.sha256(key).digest()
+    return has_key(scope["headers"], scope["app"].state.args.v41_api_key)

@@ -1,6 +1,5 @@
 """Answers on the port while the model loads: the progress at /v41/status, and 503 for all else."""
 
-import hmac
 import json
 import select
 import socket
@@ -12,6 +11,7 @@ from typing import Any
 
 from pydantic import SecretStr
 
+from v41.plugin.api_key import OPEN_PATHS, REFUSAL, has_key
 from v41.plugin.run_folder import RunFolder
 from v41.plugin.status import STATUS_PATH, StatusFile
 
@@ -44,32 +44,26 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = _PATIENCE_SECONDS
 
     def do_GET(self) -> None:
-        if self.path.partition("?")[0] != STATUS_PATH:
-            self.do_POST()
-        elif self._has_key():
-            self._send(HTTPStatus.OK, self.server.status.read())
-        else:
-            self._refuse(HTTPStatus.UNAUTHORIZED, "authentication_error", "This server needs its API key.")
-
-    def do_POST(self) -> None:
         unread = int(self.headers.get("Content-Length", 0))  # or the client might see a reset in place of the answer
         while unread > 0 and (part := self.rfile.read(min(unread, _READ_BYTES))):
             unread -= len(part)
-        message = f"The model is still loading. GET {STATUS_PATH} shows how far it has come."
-        self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, "overloaded_error", message)
+        path = self.path.partition("?")[0]
+        if path not in OPEN_PATHS and not self._has_key():
+            self._refuse(HTTPStatus.UNAUTHORIZED, "authentication_error", REFUSAL)
+        elif (self.command, path) == ("GET", STATUS_PATH):
+            self._send(HTTPStatus.OK, self.server.status.read())
+        else:
+            message = f"The model is still loading. GET {STATUS_PATH} shows how far it has come."
+            self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, "overloaded_error", message)
 
-    do_HEAD = do_OPTIONS = do_POST
+    do_POST = do_HEAD = do_OPTIONS = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
         """A health check every second would bury the progress lines."""
 
     def _has_key(self) -> bool:
-        if self.server.api_key is None:
-            return True
-        scheme, _, token = self.headers.get("Authorization", "").partition(" ")
-        offered = [self.headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
-        expected = self.server.api_key.get_secret_value().encode()
-        return any(hmac.compare_digest(key.encode("latin-1"), expected) for key in offered)
+        headers = ((name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in self.headers.items())
+        return self.server.api_key is None or has_key(headers, self.server.api_key)
 
     def _refuse(self, status: HTTPStatus, kind: str, message: str) -> None:
         error = {"type": "error", "error": {"type": kind, "code": status.value, "message": message}}

@@ -16,7 +16,8 @@ Origin = Literal["flag", "environment", "config", "phase", "default", "machine",
 
 SETTING_NAMES = tuple(name for name in ServeOptions.model_fields if name != "switches")
 SWITCH_NAMES = tuple(Switches.model_fields)
-_VARIABLES = {"api_key": "VLLM_API_KEY"} | {name: variable_name(name) for name in SWITCH_NAMES}
+KEY_VARIABLE = "VLLM_API_KEY"
+_VARIABLES = {"api_key": KEY_VARIABLE} | {name: variable_name(name) for name in SWITCH_NAMES}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,11 @@ def variable(name: str) -> str | None:
     return os.environ.get(name) or None
 
 
+def withhold(name: str) -> None:
+    """From every process that this one starts."""
+    os.environ.pop(name, None)
+
+
 def names_with_prefix(prefix: str) -> list[str]:
     return sorted(name for name in os.environ if name.startswith(prefix))
 
