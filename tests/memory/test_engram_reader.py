@@ -163,6 +163,26 @@ def test_a_table_cut_short_while_serving_is_a_fault(stored, either_way):
                 reader.read(tokens, 0, 3)
 
 
+def test_a_read_that_the_system_refuses_is_a_fault(stored, either_way):
+    path = stored[1].path
+    with closing(EngramReader(*stored, COLUMN)) as reader, path.open("ab") as only_for_writing:
+        ours = (int(link.name) for link in Path("/proc/self/fd").iterdir() if link.resolve() == path)
+        (descriptor,) = set(ours) - {only_for_writing.fileno()}
+        os.dup2(only_for_writing.fileno(), descriptor)
+        with pytest.raises(FaultError, match=f"{path}: .*Bad file descriptor"):
+            reader.read([1, 2, 3], 0, 3)
+
+
+def test_a_direct_read_that_fails_once_started_is_a_fault(stored, monkeypatch):
+    """As a bad sector's would. Here it is for its alignment."""
+    monkeypatch.setattr("v41.memory.row_file._smallest_sector", lambda descriptor: 1)
+    with closing(EngramReader(*stored, COLUMN)) as reader:
+        if reader.file.refusal or not os.major(stored[1].path.stat().st_dev):
+            pytest.skip("this file system may take a read of any alignment")
+        with pytest.raises(FaultError, match=f"{stored[1].path}: Invalid argument"):
+            reader.read([1, 2, 3], 0, 3)
+
+
 def test_a_missing_table_is_a_fault(stored):
     stored[1].path.unlink()
     with pytest.raises(FaultError, match=f"{stored[1].path}: No such file"):
