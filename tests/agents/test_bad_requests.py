@@ -100,6 +100,11 @@ BAD_FIELDS = {
     "large schema": ([COMPLETIONS, CHAT], output({"enum": list(range(60_000))}), "too large"),
     "invalid schema": ([COMPLETIONS, CHAT], output({"type": "nothing"}), "nothing"),
     "deep arguments": ([CHAT], replayed('{"a":' * 500 + "1" + "}" * 500), "deep"),
+    "half a character in arguments": ([CHAT], replayed('{"a": "\\ud83d"}'), "surrogate"),
+    "another server's prompt": ([CHAT, RESPONSES], {"kv_transfer_params": {"prompt_token_ids": [0]}}, "kv_transfer"),
+    "messages that vLLM would drop": ([RESPONSES], {"previous_input_messages": [{"role": "user"}]}, "in input"),
+    "embeddings": ([COMPLETIONS], {"prompt_embeds": "AAAA"}, "embeds"),
+    "no tool allowed": ([CHAT, RESPONSES], {"tool_choice": {"type": "allowed_tools"}}, "at least one tool"),
     "many tools": ([CHAT, MESSAGES, RESPONSES], {"tools": [{}] * 4097}, "4096"),
     "many messages": ([CHAT, MESSAGES], {"messages": [0] * 200_001}, "200000"),
     "a line in the id": ([CHAT, RESPONSES], {"request_id": "a\nb"}, "request_id"),
@@ -183,6 +188,27 @@ def test_a_prompt_that_is_too_long_gets_the_error_that_each_client_knows(agent_s
     with agent_server.openai.responses.stream(model=MODEL, input=text) as stream:
         _, failed = stream
     assert (failed.type, failed.response.error.code) == ("response.failed", "context_length_exceeded")
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "fields"),
+    [
+        (CHAT, " the" * 40 * CONTEXT, {}),
+        (COUNT, " the" * 40 * CONTEXT, {}),
+        (COMPLETIONS, "\U000e0100" * 2 * CONTEXT, {}),  # few characters, of several tokens each
+        (RESPONSES, "1 " * 30 * CONTEXT, {"truncation": "auto"}),
+    ],
+    ids=range(4),
+)
+def test_a_prompt_that_is_far_too_long_is_not_tokenized_whole(agent_server, path, text, fields):
+    """Only an estimate says "about", and Messages has no word for it but counts beyond where vLLM stops."""
+    message = refusal(post(agent_server, path, request(path, text, **fields)))
+    assert "contains about" in message if path != COUNT else int(message.split()[4]) > 39 * CONTEXT
+
+
+def test_a_long_call_in_another_script_is_not_taken_for_too_long(agent_server):
+    body = request(CHAT, **replayed(json.dumps({"text": "中华人民共和国" * (CONTEXT // 5)})))
+    assert post(agent_server, CHAT, body).json()["usage"]["prompt_tokens"] < CONTEXT // 2
 
 
 def test_a_prompt_must_leave_room_for_one_token(agent_server):

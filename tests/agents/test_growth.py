@@ -7,21 +7,12 @@ import cProfile
 import json
 import tracemalloc
 
-from tests.agents.apis import TEXT, schema
+import pytest
+
+from tests.agents.request_cost import chat, messages, responses
 from tests.agents.scripted_model import EOS, calls, invoke
 
 MARGIN = 12
-
-
-def conversation(scale):
-    """One instruction, then only calls and their results: the encoder's worst case."""
-    tools = [{"name": f"tool{index}", "input_schema": schema(path=TEXT)} for index in range(20 * scale)]
-    messages = [{"role": "user", "content": "Go."}]
-    for index in range(50 * scale):
-        call = {"type": "tool_use", "id": f"c{index}", "name": "tool0", "input": {"path": f"{index}.py"}}
-        result = {"type": "tool_result", "tool_use_id": f"c{index}", "content": "some words " * 20}
-        messages += [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
-    return json.dumps({"model": "a", "max_tokens": 1, "messages": messages, "tools": tools}).encode()
 
 
 def cost(work, *arguments):
@@ -39,28 +30,46 @@ def assert_linear(work, given):
     assert large[0] < MARGIN * small[0] and large[1] < MARGIN * small[1], (small, large)
 
 
-def test_a_request(vllm_tokenizer):
+@pytest.mark.parametrize("api", [chat, messages, responses])
+def test_a_request(vllm_tokenizer, api):
     from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
     from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+    from vllm.entrypoints.openai.responses.utils import construct_input_messages, construct_tool_dicts
 
     from v41.plugin.chat.conversation import steady_messages
     from v41.plugin.chat.spellings import Spellings
     from v41.plugin.dialects.body import encode_body, parse_body
+    from v41.plugin.dialects.completions import ChatCompletions
     from v41.plugin.dialects.messages import Messages
+    from v41.plugin.dialects.responses import Responses
     from v41.plugin.patches import make_encoder_linear
     from v41.plugin.request_fields import field_check
 
+    dialect, kind = {
+        chat: (ChatCompletions, ChatCompletionRequest),
+        messages: (Messages, AnthropicMessagesRequest),
+        responses: (Responses, ResponsesRequest),
+    }[api]
+
+    def conversation_of(request):
+        if api is responses:
+            return construct_input_messages(request_input=request.input), construct_tool_dicts(request.tools, "auto")
+        if api is messages:
+            request = AnthropicServingMessages.to_chat_completion_request(request)
+        return request.messages, [tool.model_dump() for tool in request.tools]
+
     def render(data):
         body, spellings = parse_body(data), Spellings()
-        field_check(AnthropicMessagesRequest)(body)
-        Messages("a", 1).adapt(body)
-        request = AnthropicMessagesRequest.model_validate_json(encode_body(body))
-        chat = AnthropicServingMessages.to_chat_completion_request(request)
-        tools = spellings.of_tools([tool.model_dump() for tool in chat.tools])
-        vllm_tokenizer.apply_chat_template(steady_messages(chat.messages, tools, spellings), tools)
+        field_check(kind)(body)
+        dialect("a", 1).adapt(body)
+        history, tools = conversation_of(kind.model_validate(json.loads(encode_body(body))))
+        tools = spellings.of_tools(tools)
+        vllm_tokenizer.apply_chat_template(steady_messages(history, tools, spellings), tools)
 
     make_encoder_linear()
-    assert_linear(render, conversation)
+    assert_linear(render, lambda scale: json.dumps(api(scale / 2, lines=2)).encode())
 
 
 def test_a_streamed_reply(vllm_tokenizer, model):

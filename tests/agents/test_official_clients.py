@@ -87,6 +87,34 @@ def test_a_named_tool_rules_out_the_others(api, model):
         api.ask(choice="write")
 
 
+@pytest.mark.parametrize("kind", [Chat, Responses])
+def test_allowed_tools_rule_out_the_others_and_leave_the_prompt_alone(agent_server, model, stream, kind):
+    def ask(reply, mode, name):
+        if kind is Chat:
+            choice = {"allowed_tools": {"mode": mode, "tools": [{"type": "function", "function": {"name": name}}]}}
+        else:
+            choice = {"mode": mode, "tools": [{"type": "function", "name": name}, {"type": "web_search"}]}
+        model.say(f"Hm.</think>{reply}")
+        return kind(agent_server, None, stream).user("Go.").ask(tool_choice={"type": "allowed_tools", **choice})
+
+    assert ask("No call.", "auto", "write").text == "No call."
+    prompt = model.prompt
+    for mode in ("auto", "required"):
+        assert ask(READ, mode, "read").calls == [("read", {"path": "a.py"})]
+        assert model.prompt == prompt
+    for reply, mode in ((READ, "auto"), (READ, "required"), ("No call.", "required")):
+        with pytest.raises(REFUSALS, match=FORBIDDEN):
+            ask(reply, mode, "write")
+    with pytest.raises(openai.BadRequestError, match="'absent', which is not among the tools"):
+        ask("", "auto", "absent")
+
+
+def test_a_completions_suffix_is_filled_in_the_middle(agent_server, model):
+    model.say("b")
+    assert agent_server.complete("a", suffix="c", ignore_eos=False)["text"] == "b"
+    assert model.prompt.endswith("<｜fim▁begin｜>a<｜fim▁hole｜>c<｜fim▁end｜>")
+
+
 def test_json_output_follows_free_thinking_and_leaves_room_for_calls(api, model):
     model.say(f"Look first.</think>{READ}", 'Any words.</think>{"verdict": "sound"}', 'Hm.</think>{"other": 1}')
     assert api.ask(output=VERDICT).calls == [("read", {"path": "a.py"})]

@@ -40,6 +40,8 @@ _REFUSED: dict[str, tuple[object, str]] = {
     "length_penalty": (1, _NO_BEAMS),
     "best_of": (1, "use n, and choose among the replies"),
     "logits_processors": ([], "v41 runs no custom logits processors"),
+    "kv_transfer_params": ({}, "v41 takes its prompts and its KV from no other server"),
+    "previous_input_messages": ([], "send them in input"),
     **{f"guided_{kind}": (None, "use structured_outputs or response_format") for kind in _GUIDED},
 }
 

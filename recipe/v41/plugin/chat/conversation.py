@@ -8,7 +8,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.tokenizers.deepseek_v41_encoding import VALID_TASKS, parse_tool_call_arguments
 
 from v41.plugin.chat.spellings import Spellings
-from v41.plugin.dialects.body import check_nesting
+from v41.plugin.dialects.body import check_nesting, check_unicode
 
 Json = dict[str, Any]
 
@@ -64,5 +64,6 @@ def _steady_call(call: Json, properties: dict[str, Json], spellings: Spellings) 
     tool = call["function"]["name"]
     arguments = parse_tool_call_arguments(call["function"].get("arguments") or {})
     check_nesting(arguments, "A tool call's arguments")
+    check_unicode(arguments, "A tool call's arguments")
     spelling = spellings.of_arguments(tool, arguments, properties.get(tool, {}))
     return call | {"function": {"name": tool, "arguments": spelling}}

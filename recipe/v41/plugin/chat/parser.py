@@ -18,6 +18,7 @@ from vllm.tokenizers import TokenizerLike
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.tool_parsers.utils import find_tool_properties
 
+from v41.plugin.chat.allowed_tools import only_allowed_tools
 from v41.plugin.chat.arguments import ArgumentParser
 from v41.plugin.chat.markup import Lexer
 from v41.plugin.chat.mending import Parts, Reply, finished_calls, with_quoted_markers
@@ -52,10 +53,12 @@ class ReplyParser(DelegatingParser):
         self._starts_thinking = not self.is_reasoning_end(prompt_token_ids)  # type: ignore[arg-type]
 
     def adjust_request(self, request: _Request) -> _Request:
-        if request.tools and request.extract_structured_outputs() is not None:
-            # Or the grammar would allow the output format alone, and no call.
-            self.tool_strict_level = max(self.tool_strict_level or ToolStrictLevel.FUNCTION, ToolStrictLevel.FUNCTION)
-        return super().adjust_request(request)
+        with only_allowed_tools(request) as names_its_tools:
+            if names_its_tools or (request.tools and request.extract_structured_outputs() is not None):
+                # Or the grammar would leave calls free, or allow the output format alone and no call.
+                least = ToolStrictLevel.FUNCTION
+                self.tool_strict_level = max(self.tool_strict_level or least, least)
+            return super().adjust_request(request)
 
     def parse(
         self,

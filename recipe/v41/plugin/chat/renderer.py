@@ -1,6 +1,7 @@
 """vLLM's step from a request to its prompt, with the conversation steadied before it and the length checked."""
 
 import asyncio
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,8 @@ from v41.plugin.chat.spellings import Spellings
 CONTINUE_REPLY = "continue_final_message"
 """In `chat_template_kwargs`, the only field that vLLM's Messages route hands on. vLLM itself overrules it there."""
 
-_SUSPECT_CHARACTERS_PER_TOKEN = 6  # of the context. Prose and code have three or four
+_SUSPECT_BYTES_PER_TOKEN = 6  # of the context. Prose and code have three to five
+_LONGEST_CONTEXT = 1 << 20
 _SLICE_CHARACTERS = 1 << 16
 
 
@@ -30,7 +32,7 @@ class Renderer(OnlineRenderer):
             request.continue_final_message, request.add_generation_prompt = True, False
         tools = self.spellings.of_tools(tool_dicts) if tool_dicts else tool_dicts
         messages = steady_messages(messages, tools or [], self.spellings)
-        rendered = [(message.get("content"), message.get("tool_calls")) for message in messages]
+        rendered = [(message.get("content"), _call_texts(message)) for message in messages]
         thoughts = [message.get("reasoning") for message in messages] if tools else []
         await self._refuse_far_too_long([rendered, thoughts, tools], request, options)
         conversation, prompts = await super().preprocess_chat(request, messages, tool_dicts=tools, **options)
@@ -57,12 +59,14 @@ class Renderer(OnlineRenderer):
         """Tokenizing all that a body can hold takes a minute and gigabytes, so stop when the context is full."""
         limits = options.get("tok_params") or request.build_tok_params(self.model_config)
         context = limits.max_input_tokens
-        if context is None or limits.truncate_prompt_tokens is not None:
+        if context is None:
             return
-        texts = list(_strings(parts))
-        if sum(map(len, texts)) <= context * _SUSPECT_CHARACTERS_PER_TOKEN:
+        # A prompt that is to be cut short is tokenized whole first, so it too needs a bound.
+        most = context if limits.truncate_prompt_tokens is None else _LONGEST_CONTEXT
+        text = "".join(_strings(parts))
+        if len(text.encode()) <= most * _SUSPECT_BYTES_PER_TOKEN:  # not characters, which can be several tokens each
             return
-        if estimate := await asyncio.to_thread(self._estimate_if_over, "".join(texts), context):
+        if estimate := await asyncio.to_thread(self._estimate_if_over, text, most):
             raise _too_long(f"about {estimate}", context)
 
     def _estimate_if_over(self, text: str, context: int) -> int | None:
@@ -70,7 +74,7 @@ class Renderer(OnlineRenderer):
         for start in range(0, len(text), _SLICE_CHARACTERS):
             stop = min(start + _SLICE_CHARACTERS, len(text))
             tokens += len(self.renderer.get_tokenizer().encode(text[start:stop], add_special_tokens=False))
-            if tokens > 2 * context:  # with room to spare for ids and names, which are counted here but not rendered
+            if tokens > 2 * context:  # with room to spare for what is counted here but not rendered
                 return tokens * len(text) // stop
         return None
 
@@ -93,6 +97,12 @@ def _too_long(tokens: str, context: int) -> VLLMValidationError:
         "tokens, which leaves no room for a reply. Please reduce the length of the input prompt.",
         parameter="input_tokens",
     )
+
+
+def _call_texts(message: dict[str, Any]) -> list[str]:
+    """A steady call's arguments are in ASCII, in which other scripts would count several times over."""
+    spellings = (call["function"]["arguments"] for call in message.get("tool_calls") or () if "function" in call)
+    return [json.dumps(json.loads(text), ensure_ascii=False) if "\\u" in text else text for text in spellings]
 
 
 def _strings(value: object) -> Iterator[str]:

@@ -71,6 +71,14 @@ def check_nesting(value: Json, subject: str) -> None:
     raise VLLMValidationError(_too_deep(subject))
 
 
+def check_unicode(value: Json, subject: str) -> None:
+    """For JSON that was held in a string, and so has escaped `encode_body`."""
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise VLLMValidationError(f"{subject} must not hold half of a surrogate pair.") from None
+
+
 def objects(value: object) -> Iterator[Json]:
     """The objects in what should be a list of them. vLLM's own validation refuses anything else."""
     return (item for item in (value if isinstance(value, list) else ()) if isinstance(item, dict))

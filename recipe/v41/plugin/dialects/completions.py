@@ -3,7 +3,8 @@
 import time
 from typing import ClassVar
 
-from v41.plugin.dialects.body import Json
+from v41.plugin.chat.allowed_tools import allow_only, is_allowed_tools
+from v41.plugin.dialects.body import Json, objects
 from v41.plugin.dialects.dialect import Dialect, frame_of
 from v41.plugin.dialects.thinking import asks_for_thinking, set_for_encoder
 
@@ -24,9 +25,15 @@ class ChatCompletions(Completions):
     _NOTHING: ClassVar[Json] = {"delta": {"content": ""}, "token_ids": []}
 
     def adapt(self, body: Json) -> None:
+        self._adapt_thinking(body)
+        if is_allowed_tools(body.get("tool_choice")):
+            allowed = _member(body["tool_choice"], "allowed_tools")
+            names = [_member(tool, "function").get("name") for tool in objects(allowed.get("tools"))]
+            allow_only(body, allowed.get("mode"), names)
+
+    def _adapt_thinking(self, body: Json) -> None:
         """vLLM knows OpenAI's spelling of thinking. These are DeepSeek's, OpenRouter's and Alibaba's."""
-        found: list[Json] = [body[name] if isinstance(body.get(name), dict) else {} for name in _THINKING_OBJECTS]
-        thinking, reasoning = found
+        thinking, reasoning = _member(body, "thinking"), _member(body, "reasoning")
         switches = (body.get("enable_thinking"), reasoning.get("enabled"))
         budgets = (thinking.get("budget_tokens"), reasoning.get("max_tokens"), body.get("thinking_budget"))
         _fill(body, "thinking_token_budget", next((budget for budget in budgets if budget is not None), None))
@@ -40,7 +47,9 @@ class ChatCompletions(Completions):
             set_for_encoder(body, "enable_thinking", True)
 
 
-_THINKING_OBJECTS = ("thinking", "reasoning")
+def _member(holder: Json, name: str) -> Json:
+    value = holder.get(name)
+    return value if isinstance(value, dict) else {}
 
 
 def _fill(body: Json, name: str, value: object) -> None:

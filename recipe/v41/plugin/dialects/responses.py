@@ -7,6 +7,7 @@ from http import HTTPStatus
 
 from vllm.tool_parsers.utils import flat_namespace_tool_name
 
+from v41.plugin.chat.allowed_tools import allow_only, is_allowed_tools
 from v41.plugin.dialects.body import Json, objects
 from v41.plugin.dialects.dialect import CONTEXT_CODE, Dialect, data_of, event_of
 from v41.plugin.dialects.failure import Failure
@@ -21,6 +22,7 @@ class Responses(Dialect):
     def __init__(self, model: str, context: int) -> None:
         super().__init__(model, context)
         self._lifted: dict[str, Json] = {}  # by flat name: the name and namespace that the client knows
+        self._echo: Json = {}  # the request's fields that vLLM would repeat as we have rewritten them
         self._events = 0
         self._response: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
@@ -45,11 +47,14 @@ class Responses(Dialect):
                 _adapt_item(item)
         if isinstance(choice := body.get("tool_choice"), dict):
             _flatten_name(choice)
+            if is_allowed_tools(choice):
+                self._echo = {"tool_choice": choice}
+                allow_only(body, choice.get("mode"), _names_in(choice))
 
     def reply(self, data: bytes) -> bytes:
-        if not self._lifted:
+        if not self._lifted and not self._echo:
             return data
-        response = json.loads(data)
+        response = json.loads(data) | self._echo
         self._restore_names(response["output"])
         return json.dumps(response, ensure_ascii=False).encode()
 
@@ -58,6 +63,8 @@ class Responses(Dialect):
 
     def pass_on(self, frame: str) -> str:
         event = data_of(frame)
+        if "response" in event:
+            event["response"] |= self._echo
         if event["type"] == "response.created":
             # Repeated in each heartbeat, so without the request's long parts.
             self._response = event["response"] | {"instructions": None, "tools": []}
@@ -119,6 +126,14 @@ def _adapt_item(item: Json) -> None:
 def _flatten_name(named: Json) -> None:
     if isinstance(named.get("namespace"), str) and isinstance(named.get("name"), str):
         named["name"] = flat_namespace_tool_name(named.pop("namespace"), named["name"])
+
+
+def _names_in(choice: Json) -> list[object]:
+    """As the model knows them. Hosted tools are left out, as they are of the prompt."""
+    tools = [dict(tool) for tool in objects(choice.get("tools")) if tool.get("type") in ("function", "custom")]
+    for tool in tools:
+        _flatten_name(tool)
+    return [tool.get("name") for tool in tools]
 
 
 def _join_parts(item: Json, name: str) -> None:
