@@ -168,6 +168,12 @@ def test_a_body_that_is_too_large(agent_server):
     assert "64 MiB" in refusal(post(agent_server, CHAT, iter(pieces)), 413)  # of no declared length
 
 
+def test_headers_that_are_too_large_are_refused_before_they_end(agent_server):
+    with socket.create_connection(("127.0.0.1", agent_server.port), timeout=60) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\nCookie: ".ljust((4 << 20) + 1, b"a"))
+        assert client.recv(12) == b"HTTP/1.1 400"
+
+
 def test_an_unknown_model(agent_server):
     for path in (*ROUTES, COUNT):
         assert "does not exist" in refusal(post(agent_server, path, request(path, model="other")), 404)

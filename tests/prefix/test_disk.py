@@ -122,20 +122,24 @@ def test_a_folder_that_cannot_be_made_leaves_the_cache_in_ram(tmp_path, caplog):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("whole_files", range(4))
 def test_a_kill_in_the_middle_of_a_write_loses_nothing_earlier(folder, whole_files, caplog):
-    longer = PROMPT + text(1, 500)
+    longer, files = PROMPT + text(1, 500), iter(range(whole_files + 1))
+
+    def die_with_half_written(descriptor):
+        if next(files) == whole_files:
+            os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
     if not (child := os.fork()):
         try:
-            fates = iter([0] * whole_files + [signal.SIGKILL])
-            os.fsync = lambda descriptor: (number := next(fates)) and os.kill(os.getpid(), number)
+            os.fsync = die_with_half_written
             rig = Rig(folder)
             rig.serve(longer, 9)
             rig.cache.close()
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert list(folder.glob("*.part"))
     rig = Rig(folder)
-    assert not list(folder.glob("*.part"))
+    assert {path.suffix for path in folder.iterdir()} == {".kv"}
     assert rig.serve(PROMPT).cached == 1199 <= rig.serve(longer).cached
     assert caplog.text == ""
 

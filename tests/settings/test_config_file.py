@@ -76,6 +76,7 @@ def test_vllm_args_as_a_list_or_a_line(config, text):
         ("```yaml\nport: 1\n```", "Line 1 is a Markdown fence"),
         ("host: a\x07", "a control character"),
         ('host: "\\UFFFFFFFF"', "a bad escape"),
+        ('model: "\\ud800"', "a path that this locale can spell"),
         ("host: café".encode("latin-1"), "save it as UTF-8"),
         pytest.param("- " * 5000, "nests too deeply", id="deep"),
         pytest.param(b"GGUF" + bytes(2**20), "is not a config file", id="checkpoint"),

@@ -35,7 +35,8 @@ def run_api_server(handover: Handover) -> None:
     decorate_logs("APIServer")
     set_ulimit()
     listener = socket.socket(fileno=handover.listener_fd)
-    uvloop.run(run_server_worker(f"{args.host}:{args.port}", listener, args))
+    # uvicorn would choose httptools, which stores headers of any size before the key can be checked.
+    uvloop.run(run_server_worker(f"{args.host}:{args.port}", listener, args, http="h11"))
 
 
 def parse_arguments(handover: Handover) -> Namespace:

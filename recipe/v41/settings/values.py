@@ -5,6 +5,7 @@ completes the sentence "it must be ...".
 """
 
 import difflib
+import os
 import re
 from collections.abc import Iterable
 from fractions import Fraction
@@ -49,8 +50,11 @@ def _path(raw: object) -> str:
     if not isinstance(raw, str | Path) or not str(raw).strip() or "\0" in str(raw):
         raise ValueError("a path")
     try:
+        os.fsencode(raw)
         return str(Path(raw).expanduser())
-    except (RuntimeError, UnicodeError):
+    except UnicodeError:
+        raise ValueError("a path that this locale can spell; set LANG=C.UTF-8") from None
+    except RuntimeError:
         raise ValueError("a path whose ~ stands for a known user's home") from None
 
 
