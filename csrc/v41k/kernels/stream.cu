@@ -303,20 +303,33 @@ KERNEL(update_stream, THREADS, 1)(float* __restrict__ copies, float* __restrict_
   if (column < STREAMS) pending[token * STREAMS + column] = coefficients[token * COEFFICIENTS + column];
 }
 
-// A block for each token.
+// A block for each token, with four columns for a thread in each turn.
 KERNEL(collapse_stream, THREADS, 1)(const float* __restrict__ copies, const float* __restrict__ pending,
-                                    const float* __restrict__ norm, int width, float eps, half* out) {
+                                    const float* __restrict__ norm, int width, float eps, half* __restrict__ out) {
   const int64_t token = blockIdx.x;
   const auto mixed = [&](int column) {
-    float x[STREAMS];
-    load_column(copies, token, width, column, x);
-    return collapse(x, pending + token * STREAMS);
+    float x[4][STREAMS];
+#pragma unroll
+    for (int copy = 0; copy < STREAMS; ++copy) {
+      const float4 v = *reinterpret_cast<const float4*>(copies + (token * STREAMS + copy) * width + column);
+      x[0][copy] = v.x, x[1][copy] = v.y, x[2][copy] = v.z, x[3][copy] = v.w;
+    }
+    const float* m = pending + token * STREAMS;
+    return make_float4(collapse(x[0], m), collapse(x[1], m), collapse(x[2], m), collapse(x[3], m));
   };
   float squares = 0.0f;
-  for (int column = threadIdx.x; column < width; column += THREADS) squares += mixed(column) * mixed(column);
-  const float size = rms(block_sum<THREADS>(squares), width, eps);
-  for (int column = threadIdx.x; column < width; column += THREADS) {
-    out[token * width + column] = __float2half(norm[column] * (mixed(column) / size));
+#pragma unroll 5
+  for (int column = 4 * threadIdx.x; column < width; column += 4 * THREADS) {
+    const float4 v = mixed(column);
+    squares = fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, fmaf(v.x, v.x, squares))));
+  }
+  const float reciprocal = 1.0f / rms(block_sum<THREADS>(squares), width, eps);
+#pragma unroll 5
+  for (int column = 4 * threadIdx.x; column < width; column += 4 * THREADS) {
+    const float4 v = mixed(column), w = *reinterpret_cast<const float4*>(norm + column);
+    half2* pairs = reinterpret_cast<half2*>(out + token * width + column);
+    pairs[0] = __floats2half2_rn(w.x * (v.x * reciprocal), w.y * (v.y * reciprocal));
+    pairs[1] = __floats2half2_rn(w.z * (v.z * reciprocal), w.w * (v.w * reciprocal));
   }
 }
 

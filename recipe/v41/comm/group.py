@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 # Ranks finish loading at different times, and the first to finish waits in a collective.
 _TIMEOUT = timedelta(hours=1)
 _GIGABYTE = 1e9
+_WIDE_UNITS = (torch.complex128, torch.int64, torch.int32)
 CONNECT_SECONDS = 60
 _TRIAL_VALUES = (1, 1 << 16, 1 << 21)  # NCCL's protocol, and how many of its links it uses, depend on the size
 _CONNECT_REMEDY = (
@@ -103,7 +104,13 @@ class Group(ABC):
             with workspace.scope():
                 by_rank = workspace.take((self.world_size, rows, columns), x.dtype)
                 self._all_gather(x, by_rank)
-                joined.copy_(by_rank.transpose(0, 1))
+                _in_wide_units(joined).copy_(_in_wide_units(by_rank).transpose(0, 1))
+
+
+def _in_wide_units(x: Tensor) -> Tensor:
+    """The same bytes in the widest elements that a row divides into: torch's strided copy moves one at a time."""
+    row_bytes = x.shape[-1] * x.itemsize
+    return x.view(next((unit for unit in _WIDE_UNITS if row_bytes and row_bytes % unit.itemsize == 0), x.dtype))
 
 
 class LoopbackGroup(Group):

@@ -45,7 +45,7 @@ class StreamOps(KernelOps):
             "collapse_stream",
             (tokens,),
             **_operands(stream),
-            norm=packed(norm, width),
+            norm=vectors(norm, width),
             eps=self.geometry.norm_eps,
             out=out,
         )
@@ -104,7 +104,7 @@ class StreamOps(KernelOps):
 def _operands(stream: Stream) -> dict[str, Tensor | int]:
     tokens, _, width = stream.copies.shape
     return {
-        "copies": packed(stream.copies, tokens, STREAMS, width),
+        "copies": vectors(stream.copies, tokens, STREAMS, width),
         "pending": packed(stream.pending, tokens, STREAMS),
         "width": width,
     }

@@ -1,0 +1,51 @@
+"""An op that saves launches gives the bits of those that it stands for, wherever a pass is cut."""
+
+import pytest
+import torch
+
+from tests.shim.launcher import ShimLauncher
+from v41.checks.ops.guards import GuardedWorkspace
+from v41.checks.ops.table.rows import StoreAndNorm
+from v41.checks.ops.table.stream import AdvanceStream
+from v41.checks.ops.tensors import by_path, same_bits
+from v41.checks.ops.tokens import at
+from v41.ops.cuda.backend import CudaOps
+from v41.ops.operands import Rounding
+
+CPU = torch.device("cpu")
+
+
+def on_the_shim(case):
+    """The ops, and two equal sets of operands."""
+    ops = CudaOps(case.geometry, ShimLauncher(), GuardedWorkspace(CPU))
+    return ops, case.operands(case.draw(CPU)), case.operands(case.draw(CPU))
+
+
+def differing(one, other):
+    others = by_path(other)
+    return [path for path, tensor in by_path(one).items() if not same_bits(tensor, others[path])]
+
+
+@pytest.mark.parametrize("cuts", [(0, 41), (0, 1, 7, 12, 41)], ids=str)
+def test_advancing_is_updating_and_then_mixing(cuts):
+    ops, fused, apart = on_the_shim(AdvanceStream(tokens=41, width=288, extreme=True))
+    for part in map(slice, cuts, cuts[1:]):
+        ops.advance_stream(fused["stream"][part], fused["y"][part], fused["mixer"], fused["entry"][part])
+    ops.update_stream(apart["stream"], apart["y"], apart["entry"].coefficients)
+    ops.mix_stream(apart["stream"], apart["mixer"], apart["entry"])
+    assert fused["entry"].x.isfinite().all()
+    assert differing(fused, apart) == []
+
+
+def test_a_decode_step_advances_in_one_launch():
+    ops, operands, _ = on_the_shim(AdvanceStream(tokens=6, width=288))
+    ops.advance_stream(**operands)
+    assert ops.launcher.launched.total() == 1
+
+
+def test_a_norm_is_the_same_beside_a_store():
+    ops, fused, apart = on_the_shim(StoreAndNorm(tokens=at(9, 5), rounding=Rounding.LATENT, ratio=2, width=288))
+    normed = ops.store_and_norm(**fused)
+    assert same_bits(normed, ops.rms_norm(apart.pop("other"), apart.pop("other_norm")))
+    ops.store_rows(**apart)
+    assert differing(apart, fused) == []
