@@ -177,4 +177,5 @@ CASES: list[Case] = [
         *(kind(tokens=tokens, extreme=True) for tokens in (5, 33)),
         *(kind(tokens=tokens, cost=release_cost(tokens), timed=True) for tokens in TIMED),
     )
-] + [AdvanceStream(tokens=2, width=5504)]  # a row that takes the last block more than one batch of loads
+]
+CASES.append(AdvanceStream(tokens=2, width=5504))  # a row that takes the last block more than one batch of loads
