@@ -1,8 +1,8 @@
 // Dense products for a few tokens. The three kernels differ in what suits the card, and give the same bits.
 //
-// The grid is (tiles of weight rows, tiles of tokens x segments, parts). Part z multiplies its own slice of x by its own
-// `part_rows` rows. Tiles past those of `weight` are of a `second` matrix, which takes the same x. A matrix with too few
-// rows to fill a card is also cut into segments of its depth, and a tile's last block adds up their `partial_sums`.
+// The grid is (tiles of weight rows, tiles of tokens or segments, parts). Part z multiplies its own slice of x by its
+// own `part_rows` rows. Tiles past those of `weight` are of a `second` matrix, which takes the same x. A matrix with
+// too few rows to fill a card is cut into segments of its depth, and a tile's last block adds up their `partial_sums`.
 // One build for each weight format.
 // And one for the drafter's MXFP8.
 #include "last_block.cuh"
@@ -10,7 +10,7 @@
 
 constexpr int WIDE_TOKENS = 32;
 constexpr int SEGMENT_STEPS = 2;
-constexpr int UNCUT_ROWS = 4096;
+constexpr int UNCUT_ROWS = 4096;  // and more
 
 // As sm_70's registers allow.
 constexpr bool COMPACT = sizeof(FORMAT::Raw) <= 48;

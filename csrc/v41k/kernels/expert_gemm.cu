@@ -1,15 +1,15 @@
 // The routed experts of a prefill, a tile of them at a time: each multiplies the rows of the picks that chose it.
-// Each expert's picks are cut into runs that fill a block's tokens, so a popular expert gets as many blocks as it needs.
+// An expert's picks are cut into runs that fill a block's tokens, so a popular expert gets as many blocks as it needs.
 //
-// `order` lists the picks by expert, and `starts` and `slots` begin at the tile's first expert. `out` has a row for each
-// of the tile's picks, in that order. So has x, unless `k` is given: then it has a row for each token.
+// `order` lists the picks by expert, and `starts` and `slots` begin at the tile's first expert. `out` has a row for
+// each of the tile's picks, in that order. So has x, unless `k` is given: then it has a row for each token.
 // One build for each weight format.
 #include "thin_product.cuh"
 #include "tile_product.cuh"
 
 constexpr int THIN_TOKENS = 32;
 constexpr int THIN_BLOCKS = sizeof(FORMAT::Raw) <= 20 ? 2 : 1;
-constexpr int THIN_MEAN_PICKS = 32;  // of an expert; above that, the large tile is faster
+constexpr int THIN_MEAN_PICKS = 24;  // of an expert; above that, the large tile is faster
 
 struct Run {
   int expert, first, count;  // none if `count` is 0
@@ -22,7 +22,8 @@ DEVICE Run find_run(const int* starts, int experts, int length, int number) {
     const int own = ceil_div(stop - start, length), through = lanes_running_sum(own);
     if (const uint32_t lanes = __ballot_sync(ALL_LANES, number < through)) {
       const int lane = __ffs(lanes) - 1, first = start + (number - (through - own)) * length;
-      return {base + lane, __shfl_sync(ALL_LANES, first, lane), __shfl_sync(ALL_LANES, min(length, stop - first), lane)};
+      const int count = min(length, stop - first);
+      return {base + lane, __shfl_sync(ALL_LANES, first, lane), __shfl_sync(ALL_LANES, count, lane)};
     }
     number -= __shfl_sync(ALL_LANES, through, WARP - 1);
   }
@@ -65,8 +66,9 @@ KERNEL(expert_gemm_thin, THIN_THREADS, THIN_BLOCKS)(
     if (run.count == 0) return;
     const int first_row = item % row_tiles * THIN_ROWS, first_out = run.first - starts[0];
     const auto x_start = [&](int pick) { return (k ? order[run.first + pick] / k : first_out + pick) * inputs; };
-    const WeightRow own = weight_row(arena + slots[run.expert] + offset, rows, columns, min(first_row + thin_row(), rows - 1));
-    prefetch_groups<FORMAT, THIN_THREADS>(own.planes, first_row * own.groups, min(first_row + THIN_ROWS, rows) * own.groups);
+    const int stop_row = min(first_row + THIN_ROWS, rows), own_row = min(first_row + thin_row(), rows - 1);
+    const WeightRow own = weight_row(arena + slots[run.expert] + offset, rows, columns, own_row);
+    prefetch_groups<FORMAT, THIN_THREADS>(own.planes, first_row * own.groups, stop_row * own.groups);
     with_count<THIN_TOKENS / FRAGMENT_TOKENS>(ceil_div(run.count, FRAGMENT_TOKENS), [&](auto fragments) {
       tile.multiply<FORMAT, 1, decltype(fragments)::value>({x, first_input, inputs}, run.count, x_start, own, 0,
                                                            ceil_div(columns, THIN_DEPTH), codebook);

@@ -1,8 +1,8 @@
 // The experts of a decode step: the routed ones by dp4a on 8-bit activations, and beside them the shared one.
 //
-// The first blocks have the shared expert's tiles, if it is given. The others are (picks, tiles of weight rows). On Volta
-// the cost is the instructions that unpack the weights, so one pick's blocks also work for the expert's next few, whose
-// own blocks leave at once. Not for all: those would finish last. How many `picks_at_once` changes no bit.
+// The first blocks have the shared expert's tiles, if it is given. The others are (picks, tiles of weight rows). The
+// cost is the instructions that unpack the weights, so one pick's blocks also work for the expert's next few, whose own
+// blocks leave at once. Not for all: those would finish last. How many `picks_at_once` changes no bit.
 // One build for each weight format.
 // And one for the drafter's MXFP4.
 #include "last_block.cuh"
@@ -179,7 +179,8 @@ KERNEL(expert_up_gemv, THREADS, MIN_BLOCKS)(
         ceil_div(columns, THIN_DEPTH), nullptr);
     const int token = warp_id(), row = lane_id();
     if (token < tokens && row < SHARED_PAIRS && first + row < width) {
-      out[(picks + token) * width + first + row] = swiglu(tile.sum(token, row), tile.sum(token, SHARED_PAIRS + row), limit);
+      const float gate = tile.sum(token, row), up = tile.sum(token, SHARED_PAIRS + row);
+      out[(picks + token) * width + first + row] = swiglu(gate, up, limit);
     }
     return;
   }
@@ -215,7 +216,9 @@ KERNEL(expert_down_gemv, THREADS, MIN_BLOCKS)(
         weight_row(shared_down, rows, columns, min(first + thin_row(), rows - 1)), 0, ceil_div(columns, THIN_DEPTH),
         nullptr);
     const int token = warp_id(), row = first + lane_id();
-    if (token < tokens && row < rows) outputs[(picks + token) * rows + row] = staging.shared_expert.sum(token, lane_id());
+    if (token < tokens && row < rows) {
+      outputs[(picks + token) * rows + row] = staging.shared_expert.sum(token, lane_id());
+    }
   } else {
     const int first = tile * TILE_ROWS + threadIdx.x / DOWN_LANES * LANE_ROWS;
     const auto row_at = [&](int i) { return min(first + i, rows - 1); };

@@ -186,7 +186,7 @@ struct IQ4_NL : IntegerFormat<4> {
 };
 
 // An IQ1 weight is g ± 1/8 with g in {-1, 0, 1}, so 8g ± 1 is its code. A codebook word has g + 1 in each nibble.
-// `downwards` is 0 or -1. Unpacking is bound by the integer pipe, so the table is chosen by a product, on the other one.
+// `downwards` is 0 or -1. The integer pipe bounds unpacking, so a product, on the other pipe, picks the table.
 DEVICE void unpack_iq1(uint32_t entry, uint32_t downwards, uint32_t* codes) {
   look_up_bytes(0x000901f9u + downwards * 0x00010202u, 0, entry, codes);
 }
@@ -208,7 +208,8 @@ struct IQ1_S : IntegerFormat<2048> {
     Unpacked out;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      unpack_iq1(codebook[byte_of(raw.low, i) | (((raw.high >> (3 * i)) & 7) << 8)], -(raw.high >> 15), out.codes + 2 * i);
+      const uint32_t index = byte_of(raw.low, i) | (((raw.high >> (3 * i)) & 7) << 8);
+      unpack_iq1(codebook[index], -(raw.high >> 15), out.codes + 2 * i);
     }
     out.scales[0] = out.scales[1] = iq1_scale(half_bits(raw.d), raw.high, 12);
     return out;
@@ -228,7 +229,8 @@ struct IQ1_M : IntegerFormat<2048> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t index = __byte_perm(raw.low, high_bytes[i % 2], 0x7740 + i + i / 2 * 16);
-      unpack_iq1(codebook[index], permute(i % 2 ? raw.high : raw.high << 4, 0, i < 2 ? 0x8888 : 0x9999), out.codes + 2 * i);
+      const uint32_t downwards = permute(i % 2 ? raw.high : raw.high << 4, 0, i < 2 ? 0x8888 : 0x9999);  // bit 4i + 3
+      unpack_iq1(codebook[index], downwards, out.codes + 2 * i);
     }
     // Each of four 16-bit words has the 3-bit scales of two groups, under a nibble of d.
     const uint32_t tops = __byte_perm(raw.scales.x, raw.scales.y, 0x7531) & 0xf0f0f0f0u;
@@ -470,8 +472,8 @@ DEVICE void to_floats(const typename Format::Raw& raw, int group, const uint32_t
   }
 }
 
-// Writes a group's weights as FP16 to `out`, in four vectors that start `stride` apart. Volta converts types at a quarter
-// of its arithmetic rate, so a byte b becomes a half by its bits instead: 0x6400 | (b + 128) is exactly 1152 + b.
+// Writes a group's weights as FP16 to `out`, in four vectors that start `stride` apart. Volta converts types at a
+// quarter of its arithmetic rate, so a byte b becomes a half by its bits: 0x6400 | (b + 128) is exactly 1152 + b.
 template <class Format>
 DEVICE void store_halves(const typename Format::Raw& raw, int group, const uint32_t* codebook, half* out,
                          int stride = VECTOR) {

@@ -1,10 +1,10 @@
-// The mixture of experts, apart from its matrix products. Pick i = token x k + place is one token's choice of one expert.
+// The mixture of experts, apart from its matrix products. Pick i = token x k + place is a token's choice of an expert.
 #include "swiglu.cuh"
 
 constexpr int THREADS = 256;
 
-// A stable sort of the picks by expert, so every rank finds the same `order`; `places` is its inverse. A block works for
-// one expert, and each of its warps for a run of picks.
+// A stable sort of the picks by expert, so every rank finds the same `order`; `places` is its inverse. A block works
+// for one expert, and each of its warps for a run of picks.
 KERNEL(sort_picks, THREADS, 1)(const int* __restrict__ experts, int picks, int* order, int* places, int* starts) {
   __shared__ int of_earlier_experts, of_warp[THREADS / WARP];
   const int expert = blockIdx.x, run = ceil_div(picks, THREADS) * WARP;
@@ -57,7 +57,8 @@ KERNEL(add_picks, THREADS, 1)(const float* __restrict__ outputs, int first_place
     if (row < 0 || row >= count) continue;
 #pragma unroll 5
     for (int column = threadIdx.x; column < width; column += THREADS) {
-      totals[token * width + column] = fmaf(weights[pick], outputs[row * width + column], totals[token * width + column]);
+      float& total = totals[token * width + column];
+      total = fmaf(weights[pick], outputs[row * width + column], total);
     }
   }
 }

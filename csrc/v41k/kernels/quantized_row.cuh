@@ -40,7 +40,9 @@ struct QuantizedRow {
 #pragma unroll
     for (uint32_t pair : pairs) top = max(top, max(pair & 0x7fff, pair >> 16 & 0x7fff));
 #pragma unroll
-    for (int distance = 1; distance < GROUP_LANES; distance *= 2) top = max(top, __shfl_xor_sync(ALL_LANES, top, distance));
+    for (int distance = 1; distance < GROUP_LANES; distance *= 2) {
+      top = max(top, __shfl_xor_sync(ALL_LANES, top, distance));
+    }
     const float largest = half_bits(top), factor = top ? __fdividef(127.0f, largest) : 0.0f;
     // Adding 1.5 x 2^23 rounds to an integer, whose low byte is the code.
     uint32_t bytes[4];

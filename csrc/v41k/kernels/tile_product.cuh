@@ -58,8 +58,7 @@ DEVICE void multiply_tile(typename T::Shared& shared, const TileInput& input, in
                           Store store) {
   constexpr int STEP_GROUPS = T::DEPTH / GROUP, STEP_VECTORS = T::DEPTH / VECTOR;
   constexpr int X_VECTORS = T::TOKENS * STEP_VECTORS / THREADS;
-  // The others would not fit the registers beside the fragments.
-  constexpr int EARLY_VECTORS = 1;
+  constexpr int EARLY_VECTORS = 1;  // the others would not fit the registers beside the fragments
   constexpr int TOKEN_FRAGMENTS = T::TOKENS / FRAGMENT / T::TOKEN_WARPS;
   constexpr int ROW_FRAGMENTS = T::ROWS / FRAGMENT / T::ROW_WARPS;
 
@@ -72,7 +71,9 @@ DEVICE void multiply_tile(typename T::Shared& shared, const TileInput& input, in
     return row_start + min(step * STEP_GROUPS + own_group, weights.groups_per_row - 1);
   };
   const int own_vector = threadIdx.x % STEP_VECTORS;
-  const auto own_token = [](int i) { return static_cast<int>(threadIdx.x / STEP_VECTORS) + i * (THREADS / STEP_VECTORS); };
+  const auto own_token = [](int i) {
+    return static_cast<int>(threadIdx.x / STEP_VECTORS) + i * (THREADS / STEP_VECTORS);
+  };
 
   typename Format::Raw raw;
   uint4 x[X_VECTORS];

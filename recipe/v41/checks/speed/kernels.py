@@ -1,20 +1,24 @@
 """The rows that time kernels by themselves, put together from op cases so that they cover what llama.cpp's do."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
+from typing import cast
 
 from gguf import GGMLQuantizationType as Type
+from torch import Tensor
 
 from v41.checkpoint.synth import RELEASE
 from v41.checks.bench import Timing, time_case
-from v41.checks.ops.case import Case, Cost
+from v41.checks.ops.case import Case, Cost, Operands
 from v41.checks.ops.rig import Rig
-from v41.checks.ops.table.experts import ExpertsDown, ExpertsUp, Picks, Route, SharedUp, SortPicks, TileDown, TileUp
+from v41.checks.ops.table.experts import ExpertsDown, ExpertsUp, Picks, Route, SortPicks, TileDown, TileUp
 from v41.checks.ops.table.matrices import Linear
 from v41.checks.ops.table.sizes import RANKS
 from v41.checks.speed.result import GIGA, US_PER_SECOND, Ceilings, Row
 from v41.memory.staging import TILE_EXPERTS
+from v41.ops.cuda.moe import MoeOps
+from v41.ops.interface import Ops
 from v41.ops.operands import DECODE_ROWS
 
 # llama.cpp's µs on an H200, and our target. In a prefill the target is the same for every type.
@@ -24,9 +28,25 @@ _DENSE = {(8192, 1280): 11.5, (5120, 2048): 9.4}
 _HEAD_PERCENT = 60
 
 
+class _RoutedUp(ExpertsUp):
+    shared_experts = 0
+
+    def run(self, ops: Ops, operands: Operands) -> Tensor:
+        return cast(MoeOps, ops).routed_up(operands["x"], operands["routing"], operands["experts"].routed)
+
+
+class _RoutedDown(ExpertsDown):
+    shared_experts = 0
+
+    def run(self, ops: Ops, operands: Operands) -> Tensor:
+        hidden, routed = operands["hidden"], operands["experts"].routed
+        outputs = ops.workspace.take((len(hidden), routed.layout.down.rows), ops.wide)
+        return cast(MoeOps, ops).routed_down(hidden, operands["routing"], routed, outputs)
+
+
 @dataclass(frozen=True)
 class _Sum:
-    """Of cases, each times a factor. Their spreads add up, whatever the factor's sign."""
+    """Of cases, each times a factor."""
 
     terms: Sequence[tuple[float, Timing]]
 
@@ -42,7 +62,7 @@ class _Sum:
             label=label,
             unit="µs",
             median=self.us,
-            spread=sum(abs(factor) * timing.spread_us for factor, timing in self.terms),
+            spread=sum(factor * timing.spread_us for factor, timing in self.terms),
             samples=min(timing.samples for _, timing in self.terms),
             baseline=baseline,
             target=target,
@@ -62,29 +82,22 @@ class KernelRows:
         self._timed = timed
 
     def decode_experts(self) -> Iterator[Row]:
-        """The peer's figure has no shared expert. One of Q8_0 has launches of its own, so its time can be taken off."""
+        """The peer's figure has no shared expert, so the launches are timed without it, and for the note with it."""
         rows = DECODE_ROWS
         route = self._timed(Route(tokens=rows, timed=True))
-        down_shape = RELEASE.hidden_size // RANKS, RELEASE.expert_width
-        shared = [
-            self._timed(SharedUp(type=Type.Q8_0, shared=Type.Q8_0, tokens=rows, cost=Cost.GPU, timed=True)),
-            self._timed(Linear(type=Type.Q8_0, shape=down_shape, tokens=rows, cost=Cost.GPU, timed=True)),
-        ]
         for type, (peer, target) in _DECODE.items():
-            cases = [
-                kind(type=type, tokens=rows, picks=Picks.DISJOINT, cost=Cost.GPU, timed=True)
-                for kind in (ExpertsUp, ExpertsDown)
-            ]
-            apart = [self._timed(replace(case, shared=Type.Q8_0)) for case in cases]
-            up, down = (timing.median_us for timing in map(self._timed, cases))
-            yield _Sum([(1, route), *((1, part) for part in apart), *((-1, part) for part in shared)]).row(
+            routed_up, routed_down, up, down = (
+                self._timed(kind(type=type, tokens=rows, picks=Picks.DISJOINT, cost=Cost.GPU, timed=True))
+                for kind in (_RoutedUp, _RoutedDown, ExpertsUp, ExpertsDown)
+            )
+            yield _Sum([(1, route), (1, routed_up), (1, routed_down)]).row(
                 self._ceilings,
                 f"experts.{rows}.{type.name}",
                 f"routed experts of a layer, {rows} rows, {type.name}",
                 f"llama.cpp {peer} µs",
                 target,
-                f"{route.median_us + up + down:.1f} µs as a round runs them, with the shared expert: "
-                f"route {route.median_us:.1f}, up {up:.1f}, down {down:.1f}",
+                f"route {route.median_us:.1f}, up {routed_up.median_us:.1f}, down {routed_down.median_us:.1f}; "
+                f"{route.median_us + up.median_us + down.median_us:.1f} µs with the shared expert",
             )
 
     def prefill_experts(self) -> Iterator[Row]:

@@ -13,58 +13,74 @@ SHARED_BESIDE_ROUTED = Type.Q5_K
 """As `SharedFormat` in expert_gemv.cu."""
 
 
-def _beside(part: ExpertPart, *shared: Matrix) -> list[Tensor] | list[None]:
-    """The bytes of the shared expert's matrices, if they can run in the launch of that routed part."""
+def _run_beside(part: ExpertPart, *shared: Matrix) -> bool:
+    """Whether the shared expert's matrices can run in the launch of that routed part."""
     layout = Layout(SHARED_BESIDE_ROUTED, part.layout.rows // len(shared), part.layout.columns)
-    if all((each.layout, each.inputs) == (layout, part.inputs) for each in shared):
-        return [vectors(each.data, layout.nbytes) for each in shared]
-    return [None for _ in shared]
+    return all((each.layout, each.inputs) == (layout, part.inputs) for each in shared)
+
+
+def _bytes_of(matrix: Matrix | None) -> Tensor | None:
+    return None if matrix is None else vectors(matrix.data, matrix.layout.nbytes)
 
 
 class MoeOps(MatrixOps):
     def experts_up(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
-        part, picks = experts.routed.layout.gate_up_part, routing.experts.numel()
+        shared = experts.shared_gate, experts.shared_up
+        if _run_beside(experts.routed.layout.gate_up_part, *shared):
+            return self.routed_up(x, routing, experts.routed, *shared)
+        hidden = self.routed_up(x, routing, experts.routed)
+        self._shared_up_into(hidden[-len(x) :], x, *shared)
+        return hidden
+
+    def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        part, tokens = experts.routed.layout.down_part, len(routing.experts)
+        outputs = self._wide(len(hidden), part.layout.rows)
+        if _run_beside(part, experts.shared_down):
+            return self.routed_down(hidden, routing, experts.routed, outputs, experts.shared_down)
+        self._linear_into(outputs[-tokens:], hidden[-tokens:, None], experts.shared_down)
+        return self.routed_down(hidden, routing, experts.routed, outputs)
+
+    def routed_up(
+        self, x: Tensor, routing: Routing, routed: RoutedExperts, gate: Matrix | None = None, up: Matrix | None = None
+    ) -> Tensor:
+        """`experts_up`'s launch. Without the shared expert's `gate` and `up`, it leaves those rows unwritten."""
+        part, picks = routed.layout.gate_up_part, routing.experts.numel()
         kernel, rows = kernel_for("expert_up_gemv", part.layout), part.layout.rows
         hidden = self._narrow(picks + len(x), rows // 2)
-        gate, up = _beside(part, experts.shared_gate, experts.shared_up)
-        if gate is None:
-            self._shared_up_into(hidden[picks:], x, experts.shared_gate, experts.shared_up)
-        shared_tiles = 0 if gate is None else self._blocks(rows, kernel, "THIN_ROWS")
+        shared_blocks = 0 if gate is None else self._blocks(rows, kernel, "THIN_ROWS")
         self.launcher.launch(
             kernel,
-            (shared_tiles + picks * self._gemv_tiles(rows, kernel, "UP_LANES"),),
+            (shared_blocks + picks * self._gemv_tiles(rows, kernel, "UP_LANES"),),
             x=vectors(x, len(routing.experts), part.layout.columns),
-            **self._gemv_operands(routing, experts.routed, part),
-            shared_gate=gate,
-            shared_up=up,
+            **self._gemv_operands(routing, routed, part),
+            shared_gate=_bytes_of(gate),
+            shared_up=_bytes_of(up),
             limit=self.geometry.swiglu_limit,
             out=hidden,
         )
         return hidden
 
-    def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
-        part, (tokens, k) = experts.routed.layout.down_part, routing.experts.shape
+    def routed_down(
+        self, hidden: Tensor, routing: Routing, routed: RoutedExperts, outputs: Tensor, down: Matrix | None = None
+    ) -> Tensor:
+        """`experts_down`'s launch. Without the shared expert's `down`, the last rows of `outputs` hold its results."""
+        part, (tokens, k) = routed.layout.down_part, routing.experts.shape
         kernel, rows, picks = kernel_for("expert_down_gemv", part.layout), part.layout.rows, tokens * k
-        out = self._wide(tokens, rows)
-        with self.workspace.scope():
-            outputs, tiles = self._wide(picks + tokens, rows), self._gemv_tiles(rows, kernel, "DOWN_LANES")
-            (down,) = _beside(part, experts.shared_down)
-            if down is None:
-                self._linear_into(outputs[picks:], hidden[picks:, None], experts.shared_down)
-            shared_blocks = 0 if down is None else self.launcher.constant(kernel, "DOWN_SHARED_BLOCKS")
-            self.launcher.launch(
-                kernel,
-                (tiles * (shared_blocks + picks),),
-                x=vectors(hidden, picks + tokens, len(part.inputs)),
-                first_input=part.inputs.start,
-                inputs=len(part.inputs),
-                **self._gemv_operands(routing, experts.routed, part),
-                shared_down=down,
-                pick_weights=packed(routing.weights, tokens, k),
-                outputs=outputs,
-                arrivals=self._counters(tiles),
-                out=out,
-            )
+        out, tiles = self._wide(tokens, rows), self._gemv_tiles(rows, kernel, "DOWN_LANES")
+        shared_blocks = 0 if down is None else self.launcher.constant(kernel, "DOWN_SHARED_BLOCKS")
+        self.launcher.launch(
+            kernel,
+            (tiles * (shared_blocks + picks),),
+            x=vectors(hidden, picks + tokens, len(part.inputs)),
+            first_input=part.inputs.start,
+            inputs=len(part.inputs),
+            **self._gemv_operands(routing, routed, part),
+            shared_down=_bytes_of(down),
+            pick_weights=packed(routing.weights, tokens, k),
+            outputs=packed(outputs, picks + tokens, rows),
+            arrivals=self._counters(tiles),
+            out=out,
+        )
         return out
 
     def sort_picks(self, routing: Routing) -> SortedPicks:

@@ -206,6 +206,8 @@ class SharedUp(_ExpertsCase):
 
 
 class _DecodeCase(_ExpertsCase):
+    shared_experts = 1
+
     @property
     def rules(self) -> dict[str, Rule]:
         return {"result": INT8}
@@ -220,8 +222,10 @@ class _DecodeCase(_ExpertsCase):
 
     def _work(self, layout: Layout, activation_bytes: int) -> Work:
         """If the picks reach as many experts as they can, which the timed cases but OVERLAPPING do."""
-        weights = min(self._pick_count, self.picks_of[1]) * layout.nbytes + replace(layout, type=self.shared).nbytes
-        return Work(weights + activation_bytes, 2 * (self._pick_count + self.tokens) * layout.rows * layout.columns)
+        routed = min(self._pick_count, self.picks_of[1]) * layout.nbytes
+        shared = self.shared_experts * replace(layout, type=self.shared).nbytes
+        rows = self._pick_count + self.shared_experts * self.tokens
+        return Work(routed + shared + activation_bytes, 2 * rows * layout.rows * layout.columns)
 
     def _hidden_rows_of(self, token: int, hidden: Tensor) -> Tensor:
         k = self.picks_of[0]
@@ -354,7 +358,7 @@ def _rolled(routed: RoutedExperts, experts: int) -> RoutedExperts:
 
 _IQ_TYPES = [type for type in SUPPORTED_TYPES if type.name.startswith("IQ")]
 _RELEASE_TYPES = (Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS)
-_FEW = (2, 4)  # with these, up to about 64 tokens take the short tile
+_FEW = (2, 4)  # with these, up to 48 tokens take the thin tile
 _SMALL = (256, 256)
 
 
@@ -412,7 +416,7 @@ def _tile_cases(kind: type[TileUp] | type[TileDown]) -> list[Case]:
     release = kind(type=Type.IQ2_XXS, tokens=7)
     return [
         *_common_cases(small, (19, 83), [tokens for tokens in TIMED if tokens > DECODE_ROWS]),
-        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (7, 32, 33, 64, 65, 128, 129)),
+        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (7, 9, 17, 32, 33, 64, 65, 128, 129)),
         *(replace(small, picks=Picks.SKEWED, picks_of=(3, 19), tokens=tokens) for tokens in (70, 259)),
         replace(small, picks_of=release.picks_of),
         replace(release, picks=Picks.SAME, picks_of=(2, 12), distinct=2),
