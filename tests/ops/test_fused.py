@@ -1,5 +1,7 @@
 """An op that saves launches gives the bits of those that it stands for, wherever a pass is cut."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -26,11 +28,13 @@ def differing(one, other):
     return [path for path, tensor in by_path(one).items() if not same_bits(tensor, others[path])]
 
 
-@pytest.mark.parametrize("cuts", [(0, 41), (0, 1, 7, 12, 41)], ids=str)
-def test_advancing_is_updating_and_then_mixing(cuts):
+@pytest.mark.parametrize(("cuts", "multiprocessors"), [((0, 41), 1), ((0, 41), 6), ((0, 1, 7, 12, 41), 80)], ids=str)
+def test_advancing_is_updating_and_then_mixing(cuts, multiprocessors):
+    """A small card gives a block many steps, and up to six tokens are finished within the launch."""
     ops, fused, apart = on_the_shim(AdvanceStream(tokens=41, width=288, extreme=True))
-    for part in map(slice, cuts, cuts[1:]):
-        ops.advance_stream(fused["stream"][part], fused["y"][part], fused["mixer"], fused["entry"][part])
+    with patch.object(ops.launcher, "multiprocessors", multiprocessors):
+        for part in map(slice, cuts, cuts[1:]):
+            ops.advance_stream(fused["stream"][part], fused["y"][part], fused["mixer"], fused["entry"][part])
     ops.update_stream(apart["stream"], apart["y"], apart["entry"].coefficients)
     ops.mix_stream(apart["stream"], apart["mixer"], apart["entry"])
     assert fused["entry"].x.isfinite().all()

@@ -10,9 +10,9 @@ from v41.ops.toolchain.arguments import Argument
 DECODE_TILE_TOKENS = 3
 """Each tile reads all of fn, and one block finishes it. With three, a round has a block for each of a V100's SMs."""
 
-PREFILL_TILES = 8
-PREFILL_TILE_TOKENS = 64
-"""A short prefill is cut into about so many tiles, and a long one into tiles of this size. No bit depends on it."""
+MOST_TILE_STEPS = 16
+MULTIPROCESSOR_BLOCKS = 2
+"""Of mix_stream, as its registers allow."""
 
 
 class StreamOps(KernelOps):
@@ -65,13 +65,10 @@ class StreamOps(KernelOps):
 
     def _mix(self, stream: Stream, y: Tensor | None, mixer: Mixer, entry: Entry) -> None:
         tokens, _, width = stream.copies.shape
-        segments, steps = (
-            self._blocks(width, "mix_stream", "SEGMENT"),
-            self._blocks(tokens, "mix_stream", "STEP_TOKENS"),
-        )
+        segments = self._blocks(width, "mix_stream", "SEGMENT")
+        steps = self._blocks(tokens, "mix_stream", "STEP_TOKENS")
         in_one_launch = tokens <= DECODE_ROWS
-        shared_out = -(-steps // PREFILL_TILES) * self.launcher.constant("mix_stream", "STEP_TOKENS")
-        tile_tokens = DECODE_TILE_TOKENS if in_one_launch else min(shared_out, PREFILL_TILE_TOKENS)
+        tile_tokens = DECODE_TILE_TOKENS if in_one_launch else self._prefill_tile_tokens(steps, segments)
         tiles = -(-tokens // tile_tokens)
         with self.workspace.scope():
             finishing: dict[str, Argument] = {
@@ -99,6 +96,12 @@ class StreamOps(KernelOps):
             )
             if not in_one_launch:
                 self.launcher.launch("finish_mix", (steps,), segments=segments, width=width, **finishing)
+
+    def _prefill_tile_tokens(self, steps: int, segments: int) -> int:
+        """Shares the steps out over whole waves of blocks, as a few blocks more cost a wave. No bit depends on it."""
+        at_once = max(1, MULTIPROCESSOR_BLOCKS * self.launcher.multiprocessors // segments)
+        waves = -(-steps // (at_once * MOST_TILE_STEPS))
+        return -(-steps // (at_once * waves)) * self.launcher.constant("mix_stream", "STEP_TOKENS")
 
 
 def _operands(stream: Stream) -> dict[str, Tensor | int]:
