@@ -61,17 +61,17 @@ def rows_from(each_reply, monkeypatch):
 def test_the_row_is_the_median_of_the_replies_after_the_first(monkeypatch):
     same = {"v41_rounds_total": 11, "v41_round_seconds_total": 0.22, "v41_round_gaps_total": 10}
     same |= {"v41_round_gap_ranks_seconds_total": 0.0025, "v41_round_engram_wait_seconds_total": 0.011}
-    replies = [same | {"v41_round_gap_seconds_total": ms / 100} for ms in (900, 1, 2, 3, 4, 5)]
+    replies = [same | {"v41_round_gap_seconds_total": ms / 100} for ms in (900, 1, 3, 5)]
     (row,) = rows_from(replies, monkeypatch)
     assert (row.median, row.spread, row.met) == (pytest.approx(3), pytest.approx(2), False)
     assert "other ranks 0.25." in row.note
-    assert "20.00 ms, and waited 1.00 of them for Engram rows. Replies of 128 tokens" in row.note
+    assert "20.00 ms, and waited 1.00 of them for the host's Engram reads. Replies of 256 tokens" in row.note
 
 
-@pytest.mark.parametrize(("seconds", "tokens"), [(0.25, 40), (3, 32)])
+@pytest.mark.parametrize(("seconds", "tokens"), [(0.25, 24), (3, 16)])
 def test_slow_rounds_get_shorter_replies(monkeypatch, seconds, tokens):
     counted = {"v41_rounds_total": 1, "v41_round_seconds_total": seconds, "v41_round_gaps_total": 1}
-    (row,) = rows_from([counted] * 6, monkeypatch)
+    (row,) = rows_from([counted] * 4, monkeypatch)
     assert f"Replies of {tokens} tokens" in row.note
 
 

@@ -84,6 +84,7 @@ class SequenceState:
         assert self._snapshots is not None
         if self._writes:
             self._snapshots.save(length, pages)
+        self._group.broadcast_int(0)  # ranks that share the writer's card would hold it, waiting in their next pass
 
     def begin_pass(self, positions: range, decoding: bool) -> None:
         if positions.start == 0 or not decoding:  # the sequence may be a new one, on the same pages

@@ -13,10 +13,10 @@ from v41.checks.validate.server import Server, discover
 from v41.engine.round_clock import GapPart
 from v41.errors import FaultError
 
-_REPLIES = 5
-_WARM_UP_TOKENS = 8
-_LEAST_TOKENS, _MOST_TOKENS = 32, 128
-_REPLY_SECONDS = 10  # a reply is shortened to this where rounds are slow, as when ranks share a card
+_REPLIES = 3
+_WARM_UP_TOKENS = 7
+_LEAST_TOKENS, _MOST_TOKENS = 16, 256
+_REPLY_SECONDS = 6  # a reply is shortened to this where rounds are slow, as when ranks share a card
 _TIMEOUT_SECONDS = 600
 _PARTS = {
     GapPart.SCHEDULING: "vLLM and the reply",
@@ -49,8 +49,8 @@ def host_rows(root: str, key: SecretStr | None) -> Iterator[Row]:
         baseline="about 2 ms in the best V100 port",
         target=1,
         note=f"{parts}. That server's graph took {median_ms([each.round for each in replies])} ms, and waited "
-        f"{median_ms([each.engram_wait for each in replies])} of them for Engram rows. Replies of {tokens} tokens; "
-        "the target is for TP 4",
+        f"{median_ms([each.engram_wait for each in replies])} of them for the host's Engram reads. "
+        f"Replies of {tokens} tokens; the target is for TP 4",
     )
 
 

@@ -271,12 +271,13 @@ class ModelRows:
 
     def _round_row(self, samples: list[_Sample], work: Work, depth: int, target: float | None = None) -> Row:
         warm = Figure.of([each.seconds for each in samples], MS_PER_SECOND)
-        graph, store = (
+        graph, engram, store = (
             MS_PER_SECOND * median(each.counts[name] for each in samples)
-            for name in ("round_seconds", "expert_host_seconds")
+            for name in ("round_seconds", "round_engram_wait_seconds", "expert_host_seconds")
         )
         note = f"it reads {work.weight_bytes / GIGA:.2f} GB of weights; "
-        note += f"the graph takes {graph:.2f} ms, and the expert store {store:.3f} around it"
+        note += f"the graph takes {graph:.2f} ms, of which it waits {engram:.2f} for the host's Engram reads; "
+        note += f"the expert store takes {store:.3f} around it"
         return Row(
             name="round.warm" if target else f"round.warm.{depth}",
             label=f"a warm round at {_named(depth)}: verify 6 rows, draft 5, sample",
