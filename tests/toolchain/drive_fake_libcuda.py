@@ -17,6 +17,7 @@ streams = [0, 0, 0]
 torch.cuda.current_device = lambda: 2
 torch.cuda.get_device_capability = CAPABILITIES.__getitem__
 torch.cuda.get_device_name = "card {}".format
+torch.cuda.get_device_properties = lambda index: SimpleNamespace(multi_processor_count=80)
 torch.cuda.current_stream = lambda index: SimpleNamespace(cuda_stream=streams[index])
 
 
