@@ -37,9 +37,9 @@ int main() {
   for (int round = 0; round < ROUNDS; ++round) {
     if (round % 50 == 0) make(placement.lend(10 * SLOT, LAYERS));
     placement.give_back();
-    make(placement.start_background(2, 2));
+    make(placement.start_loads(2));
     std::vector<int64_t> table = placement.gpu_offsets();
-    lane.start_round();
+    lane.start_round(2);
     for (int layer = 0; layer < LAYERS; ++layer) {
       int picks[PICKS];
       for (int& pick : picks) pick = random() % EXPERTS;
@@ -49,6 +49,7 @@ int main() {
         if (gpu[table[layer * EXPERTS + pick] / SLOT] != layer * EXPERTS + pick) return 1;
       }
     }
+    make(lane.take_write_backs(PATIENCE));
     if (lane.finish_round(PATIENCE) != HEALTHY || table != placement.gpu_offsets()) return 1;
     placement.finish_background();
   }

@@ -31,7 +31,7 @@ from v41.settings.switches import Switches
 
 GEOMETRY = replace(TINY, experts=24)
 CHUNK = 16
-SIZES = Sizes(8, 32, 48, (9,), turns=1, warm_up_rounds=1, rounds=2, fresh_rounds=2, profiled_rounds=1)
+SIZES = Sizes(8, 32, 48, (9,), turns=1, warm_up_rounds=2, rounds=2, fresh_rounds=2, profiled_rounds=1)
 MODEL_PARTS = set(Part) - {Part.EXPERTS, Part.DENSE, Part.HOST}
 
 
@@ -58,6 +58,7 @@ def check_model_rows(result, timeline):
     }
     assert result.row("follow_up.9.bytes").median > 0
     assert result.round.fresh_misses > 0
+    assert all(result.row(name).note.endswith(" 0 reads of the disk") for name in ("miss", "round.warm"))
     assert [prefill.tokens for prefill in result.prefills] == [9, 8, 32, 48]
     flops = [prefill.work.flops for prefill in result.prefills[1:]]
     assert flops == sorted(set(flops))

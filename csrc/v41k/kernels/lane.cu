@@ -19,7 +19,7 @@ struct Store {
   uint8_t* arena;
   int64_t host_arena;
   int64_t* table;
-  int* finished_blocks;  // 0 between launches
+  int* block_counts;  // of those that have their reply, and of those that have finished; 0 between launches
 };
 
 // In shared memory.
@@ -61,7 +61,21 @@ DEVICE int64_t await_word(const Store& store, const volatile int64_t* word, int6
   }
 }
 
-// The block's share. The host slot was written before this launch, so plain loads will do.
+// Past every cache: a write-back may have given a host slot other bytes since the GPU last read it.
+DEVICE uint4 load_from_host(const uint4* from) {
+#ifdef __CUDA_ARCH__
+  uint4 value;
+  asm volatile("ld.volatile.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from)
+               : "memory");
+  return value;
+#else
+  return *from;
+#endif
+}
+
+// The block's share.
 DEVICE void make_move(const Store& store, const Move& move) {
   uint4* slot = reinterpret_cast<uint4*>(store.arena + move.gpu);
   uint4* home = reinterpret_cast<uint4*>(store.host_arena + move.other);
@@ -70,7 +84,7 @@ DEVICE void make_move(const Store& store, const Move& move) {
     uint4 incoming[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      if (first + i * stride < vectors) incoming[i] = home[first + i * stride];
+      if (first + i * stride < vectors) incoming[i] = load_from_host(home + first + i * stride);
     }
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
@@ -104,30 +118,33 @@ DEVICE void fetch(const Store& store, const Request& request, int count) {
     failed = (reply.words[word] = await_word(store, exchange->reply + word, asked)) == UNWRITTEN;
   }
   const int moves = __syncthreads_or(failed) ? 0 : misses;
-  const int64_t answered = nanoseconds();
+  // The first block times the reply. The others' looks for it queue behind that block's copy.
+  if (threadIdx.x == 0 && atomicAdd(&store.block_counts[0], 1) == 0) {
+    exchange->asked = asked;
+    exchange->answered = nanoseconds();
+  }
   for (int index = 0; index < moves; ++index) make_move(store, Move(reply.moves[index]));
   __syncthreads();
 
   // The table changes only once every block has read it.
-  if (threadIdx.x > 0 || atomicAdd(store.finished_blocks, 1) < gridDim.x - 1) return;
-  *store.finished_blocks = 0;
+  if (threadIdx.x > 0 || atomicAdd(&store.block_counts[1], 1) < gridDim.x - 1) return;
+  store.block_counts[0] = store.block_counts[1] = 0;
   for (int index = 0; index < moves; ++index) {
     const Move& move = reply.moves[index];
     if (move.evicted >= 0) store.table[move.evicted] = NOWHERE;
     store.table[move.expert] = move.gpu;
   }
-  exchange->wait_nanoseconds = answered - asked;
-  exchange->copy_nanoseconds = nanoseconds() - answered;
+  exchange->copied = nanoseconds();
 }
 
 // `route` for up to DECODE_ROWS tokens, after which their experts are resident.
 KERNEL(route_and_fetch, THREADS, 1)(const float* __restrict__ logits, const float* __restrict__ bias, int tokens,
                                     int expert_count, int k, float routed_scale, int* experts, float* weights, int layer,
                                     int64_t mailbox, int64_t patience_nanoseconds, uint8_t* arena, int64_t host_arena,
-                                    int64_t* table, int* finished_blocks) {
+                                    int64_t* table, int* block_counts) {
   __shared__ Ranking rankings[DECODE_ROWS];
   __shared__ Request request;
-  const Store store{layer, expert_count, mailbox, patience_nanoseconds, arena, host_arena, table, finished_blocks};
+  const Store store{layer, expert_count, mailbox, patience_nanoseconds, arena, host_arena, table, block_counts};
   const int scored = threadIdx.x / TOKEN_THREADS, token = warp_id();
   if (scored < tokens) score_experts(logits + scored * expert_count, bias, expert_count, rankings[scored]);
   __syncthreads();
@@ -146,9 +163,9 @@ KERNEL(route_and_fetch, THREADS, 1)(const float* __restrict__ logits, const floa
 // The same for `count` picks that another backend made.
 KERNEL(fetch_experts, THREADS, 1)(const int* __restrict__ picks, int count, int expert_count, int layer, int64_t mailbox,
                                   int64_t patience_nanoseconds, uint8_t* arena, int64_t host_arena, int64_t* table,
-                                  int* finished_blocks) {
+                                  int* block_counts) {
   __shared__ Request request;
-  const Store store{layer, expert_count, mailbox, patience_nanoseconds, arena, host_arena, table, finished_blocks};
+  const Store store{layer, expert_count, mailbox, patience_nanoseconds, arena, host_arena, table, block_counts};
   if (threadIdx.x < count) request.picks[threadIdx.x] = picks[threadIdx.x];
   note_absent(store, request, 0);
   __syncthreads();

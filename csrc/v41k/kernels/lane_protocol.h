@@ -40,7 +40,7 @@ struct alignas(128) Exchange {
   int pick_count, miss_count;
   int picks[MAX_PICKS];
   alignas(128) long long reply[MAX_PICKS * MOVE_WORDS];
-  long long wait_nanoseconds, copy_nanoseconds;  // the stream's, if it got a reply; read after the round
+  long long asked, answered, copied;  // after a miss, the stream's clock in nanoseconds; read after the round
 };
 
 // The exchanges follow.

@@ -17,7 +17,7 @@ from v41.memory.pools import StorePlan
 from v41.memory.readback import Readback
 from v41.memory.staging import StagingPass, cut_tiles, first_ring_slots, swept_layers, tile_picks
 from v41.memory.trace import TraceWriter
-from v41.memory.transfers import Copy, TransferQueue, Transfers, copy_now
+from v41.memory.transfers import Copy, Transfers, copy_now
 from v41.memory.workspace import aligned
 from v41.ops.fetcher import Fetcher
 from v41.ops.matrix import ExpertLayout, RoutedExperts
@@ -73,10 +73,10 @@ class ExpertStore:
         self._readback = Readback(plan.experts + 1 + PROMPT_TAIL_TOKENS * plan.round_experts, device)
         self.transfers = Transfers(device)
         self._inward, self._outward = self.transfers.inward, self.transfers.outward
-        self._background: dict[TransferQueue, np.ndarray] = {}  # the moves beside this round
-        self._round_is_running = False
+        self._due_loads: np.ndarray | None = None  # from a round's start until they are issued
+        self._moves_beside_round = False
         self._host_seconds = 0.0
-        self._table_is_stale = False
+        self._table_is_stale = True
         self._staging: StagingPass | None = None
         self._prompt_tail: list[np.ndarray] | None = None
         self._staged_bytes = 0
@@ -98,10 +98,11 @@ class ExpertStore:
         self.lane.check()
         began = perf_counter()
         self.placement.give_back()
-        self._plan_background()
-        self._upload_table()
+        self._due_loads = loads = self.placement.start_loads()
+        if self._table_is_stale or len(loads):  # a load may evict
+            self._catch_up()
+        self._table_is_stale = len(loads) > 0  # they arrive after this round
         self.lane.start_round()
-        self._round_is_running = True
         self._host_seconds += perf_counter() - began
         yield
         self.await_round()
@@ -109,14 +110,15 @@ class ExpertStore:
         self.lane.finish_round()
         if self.recorder is not None:
             self.recorder.round(self.lane.last_picks(rows * k).reshape(-1, rows, k))
-        self._finish_background()
+        if self._moves_beside_round:
+            self.placement.finish_background()
         self._host_seconds += perf_counter() - began
 
     def await_round(self) -> None:
         """Within `round`, once the device has been given all of it. The background copies are issued in its shadow."""
-        if self._round_is_running:
-            self._round_is_running = False
-            self._copy_background()
+        if (loads := self._due_loads) is not None:
+            self._due_loads = None
+            self._moves_beside_round = self._copy_background(loads, self.lane.take_write_backs())
             if self._device.type == "cuda":
                 torch.cuda.current_stream(self._device).synchronize()
 
@@ -166,9 +168,12 @@ class ExpertStore:
         """Forgets the picks since `profile`, takes back what was lent, and does all background work now."""
         self.placement.give_back()
         self.placement.reseed(profile)
-        while self._plan_background():
-            self._copy_background()
-            self._finish_background()
+        self._catch_up()
+        while len(moves := self.placement.start_background()):
+            is_load = moves["kind"] == MoveKind.LOAD
+            self._copy_background(moves[is_load], moves[~is_load])
+            self.placement.finish_background()
+        self._table_is_stale = True
 
     def scores(self) -> np.ndarray:
         """The hot-expert profile, [layers, experts]."""
@@ -213,32 +218,25 @@ class ExpertStore:
                 yield tile, routed
             staging.release()
 
-    def _plan_background(self) -> bool:
-        if not len(moves := self.placement.start_background()):
-            return False
-        for queue, kind in ((self._inward, MoveKind.LOAD), (self._outward, MoveKind.WRITE_BACK)):
-            if len(own := moves[moves["kind"] == kind]):
-                queue.mark()
-                self._background[queue] = own
-        self._table_is_stale |= self._inward in self._background  # a load may evict
-        return True
+    def _catch_up(self) -> None:
+        """Within a round the stream keeps its table in step by itself. This adds the changes made between rounds.
 
-    def _copy_background(self) -> None:
-        jobs = [(queue, queue.copy(self._copies(moves), from_mark=True)) for queue, moves in self._background.items()]
+        It also has background copies wait for whatever the stream may still be doing in the slots, such as a prefill.
+        """
+        _upload(self._table, self.placement.gpu_offsets)
+        self._inward.mark()
+        self._outward.mark()
+
+    def _copy_background(self, loads: np.ndarray, write_backs: np.ndarray) -> bool:
+        """Waits for the copies, and returns whether there were any."""
+        jobs = [
+            (queue, queue.copy(self._copies(moves), from_mark=True))
+            for queue, moves in ((self._inward, loads), (self._outward, write_backs))
+            if len(moves)
+        ]
         for queue, job in jobs:
             queue.wait(job)
-
-    def _finish_background(self) -> None:
-        if self._background:
-            self._table_is_stale |= self._inward in self._background
-            self._background.clear()
-            self.placement.finish_background()
-
-    def _upload_table(self) -> None:
-        """Within a round the stream keeps its table in step by itself. This adds the changes made between rounds."""
-        if self._table_is_stale:
-            _upload(self._table, self.placement.gpu_offsets)
-            self._table_is_stale = False
+        return bool(jobs)
 
     def _copies(self, moves: np.ndarray) -> Iterator[Copy]:
         for gpu, other, nbytes, kind, *_ in moves.tolist():

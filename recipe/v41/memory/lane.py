@@ -9,7 +9,7 @@ from torch import Tensor
 from v41.errors import FaultError
 from v41.memory.host_buffer import HostBuffer
 from v41.memory.native import Handle, call
-from v41.memory.placement import Placement
+from v41.memory.placement import BACKGROUND_WRITE_BACKS, MOVE, Placement
 from v41.ops.fetcher import Fetcher
 from v41.ops.toolchain.launcher import Launcher
 
@@ -32,9 +32,15 @@ class Lane:
         self._handle = Handle("lane", placement.handle, self.mailbox.address, spin, needs=(placement, self.mailbox))
         self._counters = self._handle.view("counters", np.int64, 4)
         self._failure = 0
+        self._write_backs = np.empty(BACKGROUND_WRITE_BACKS, dtype=MOVE)
 
     def start_round(self) -> None:
-        call("lane_start_round", self._handle)
+        call("lane_start_round", self._handle, len(self._write_backs))
+
+    def take_write_backs(self) -> np.ndarray:
+        """The moves that the thread planned as the round began. They last until the next call."""
+        count = call("lane_take_write_backs", self._handle, self.patience_nanoseconds, self._write_backs)
+        return self._write_backs[:count]
 
     def finish_round(self) -> None:
         """Call once the stream has run the round. A failure is sticky."""
@@ -78,7 +84,7 @@ class LaneClient:
         self._host_arena = host_arena
         self._table = table
         self._launcher = launcher
-        self._finished_blocks = torch.zeros(1, dtype=torch.int32, device=table.device)
+        self._block_counts = torch.zeros(2, dtype=torch.int32, device=table.device)
 
     def fetcher(self, layer: int) -> Fetcher:
         return Fetcher(partial(self._fetch, layer), self._kernel_arguments(layer))
@@ -112,7 +118,7 @@ class LaneClient:
             "arena": self._arena,
             "host_arena": self._host_arena.address,
             "table": self._table,
-            "finished_blocks": self._finished_blocks,
+            "block_counts": self._block_counts,
         }
 
 

@@ -23,6 +23,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the argum
     "placement_route": (c_int, _P, c_int, _P, c_int, _P),
     "placement_end_prompt": (c_int, _P, c_int, _P, c_int),
     "placement_start_background": (c_int, _P, c_int, c_int, _P),
+    "placement_start_loads": (c_int, _P, c_int, _P),
     "placement_finish_background": (c_int, _P),
     "placement_lend": (c_int, _P, c_int64, c_int, _P),
     "placement_give_back": (c_int, _P),
@@ -33,11 +34,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the argum
     "lane_create": (c_int, _P, _P, c_int64, _P),
     "lane_destroy": (None, _P),
     "lane_stop": (None, _P),
-    "lane_start_round": (None, _P),
+    "lane_start_round": (None, _P, c_int),
+    "lane_take_write_backs": (c_int, _P, c_int64, _P),
     "lane_finish_round": (c_int, _P, c_int64),
     "lane_counters": (_P, _P),
     "fetch_experts": (None, _P, c_int, c_int, _P, c_int, c_int64, _P, _P, _P),
 }
+_HOLD_THE_GIL = ("placement_give_back", "placement_start_loads", "lane_start_round")
+"""These come just before a round's launch, and take less time than getting the GIL back from the Engram thread."""
 
 
 def call(name: str, *arguments: object) -> Any:
@@ -68,6 +72,5 @@ class Handle:
 
 @cache
 def _function(name: str) -> Any:
-    function = getattr(host_library("experts"), f"v41k_{name}")
-    function.restype, *function.argtypes = _SIGNATURES[name]
-    return function
+    prototype = ctypes.PYFUNCTYPE if name in _HOLD_THE_GIL else ctypes.CFUNCTYPE
+    return prototype(*_SIGNATURES[name])((f"v41k_{name}", host_library("experts")))

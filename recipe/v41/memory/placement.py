@@ -68,6 +68,9 @@ class Placement:
     def start_background(self, loads: int = BACKGROUND_LOADS, write_backs: int = BACKGROUND_WRITE_BACKS) -> np.ndarray:
         return self._moves_of("placement_start_background", loads, write_backs)
 
+    def start_loads(self) -> np.ndarray:
+        return self._moves_of("placement_start_loads", BACKGROUND_LOADS)
+
     def finish_background(self) -> None:
         call("placement_finish_background", self.handle)
 

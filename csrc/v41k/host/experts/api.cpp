@@ -59,6 +59,10 @@ int v41k_placement_start_background(Placement* placement, int loads, int write_b
   return guarded([&] { return copied(placement->start_background(loads, write_backs), out); });
 }
 
+int v41k_placement_start_loads(Placement* placement, int loads, Move* out) {
+  return guarded([&] { return copied(placement->start_loads(loads), out); });
+}
+
 int v41k_placement_finish_background(Placement* placement) {
   return guarded([&] { return placement->finish_background(), 0; });
 }
@@ -82,8 +86,13 @@ int v41k_lane_create(Placement* placement, Mailbox* mailbox, int64_t spin_nanose
 
 void v41k_lane_destroy(Lane* lane) { delete lane; }
 void v41k_lane_stop(Lane* lane) { lane->stop(); }
-void v41k_lane_start_round(Lane* lane) { lane->start_round(); }
+void v41k_lane_start_round(Lane* lane, int most_write_backs) { lane->start_round(most_write_backs); }
 const LaneCounters* v41k_lane_counters(Lane* lane) { return &lane->counters(); }
+
+// `out` has room for the round's `most_write_backs`.
+int v41k_lane_take_write_backs(Lane* lane, int64_t patience_nanoseconds, Move* out) {
+  return guarded([&] { return copied(lane->take_write_backs(std::chrono::nanoseconds(patience_nanoseconds)), out); });
+}
 
 int v41k_lane_finish_round(Lane* lane, int64_t patience_nanoseconds) {
   return lane->finish_round(std::chrono::nanoseconds(patience_nanoseconds));

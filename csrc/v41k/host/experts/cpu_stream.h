@@ -18,13 +18,13 @@ inline void fetch_experts(Mailbox& mailbox, int layer, int experts, const int* p
   release(exchange.pick_count, count);
   release(exchange.miss_count, misses);
 
-  const Clock::time_point asked = Clock::now();
+  exchange.asked = nanoseconds_since({});
   const auto failed = [&] { return acquire(mailbox.failure) != HEALTHY; };
   if (!poll({}, patience, [&] { return all_written(exchange.reply, misses * MOVE_WORDS) || failed(); })) {
     release<int>(mailbox.failure, NO_REPLY);
   }
   if (failed()) return;
-  exchange.wait_nanoseconds = nanoseconds_since(asked);
+  exchange.answered = nanoseconds_since({});
   for (int index = 0; index < misses; ++index) {
     Move move;
     std::memcpy(&move, exchange.reply + index * MOVE_WORDS, sizeof move);
@@ -34,5 +34,5 @@ inline void fetch_experts(Mailbox& mailbox, int layer, int experts, const int* p
     if (move.evicted >= 0) table[move.evicted] = NOWHERE;
     table[move.expert] = move.gpu;
   }
-  exchange.copy_nanoseconds = nanoseconds_since(asked) - exchange.wait_nanoseconds;
+  exchange.copied = nanoseconds_since({});
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
+#include <utility>
 
 namespace {
 
@@ -22,7 +23,7 @@ Lane::Lane(Placement& placement, Mailbox& mailbox, Clock::duration spin)
   thread_ = std::thread(&Lane::run, this);
 }
 
-void Lane::start_round() {
+void Lane::start_round(int most_write_backs) {
   const std::lock_guard lock(mutex_);
   // A round that its caller never finished has left words behind, which would pass for this one's.
   if (open_ && acquire(mailbox_.failure) == HEALTHY) release<int>(mailbox_.failure, NO_REQUEST);
@@ -34,8 +35,18 @@ void Lane::start_round() {
     std::fill_n(exchange.picks, MAX_PICKS, UNWRITTEN);
     exchange.pick_count = exchange.miss_count = UNWRITTEN;
   }
+  most_write_backs_ = most_write_backs;
+  write_backs_taken_ = false;
   ++started_;
   changed_.notify_all();
+}
+
+std::vector<Move> Lane::take_write_backs(Clock::duration patience) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, patience, [&] { return write_backs_ || stopping_ || acquire(mailbox_.failure) != HEALTHY; });
+  if (!write_backs_) return {};
+  write_backs_taken_ = true;
+  return *std::exchange(write_backs_, std::nullopt);
 }
 
 Failure Lane::finish_round(Clock::duration patience) {
@@ -43,13 +54,14 @@ Failure Lane::finish_round(Clock::duration patience) {
   open_ = false;
   const auto idle = [&] { return finished_ == started_; };
   const auto healthy = [&] { return acquire(mailbox_.failure) == HEALTHY; };
-  if (healthy() && !changed_.wait_for(lock, patience, idle) && healthy()) release<int>(mailbox_.failure, NO_REQUEST);
+  const bool done = healthy() && write_backs_taken_ && changed_.wait_for(lock, patience, idle);
+  if (!done && healthy()) release<int>(mailbox_.failure, NO_REQUEST);
   changed_.wait_for(lock, std::chrono::seconds(1), idle);  // after a failure, a thread that lives gives up at once
   for (int layer = 0; layer < placement_.layers(); ++layer) {
     const Exchange& exchange = exchange_of(mailbox_, layer);
     if (!healthy() || exchange.miss_count == 0) continue;
-    counters_.wait_nanoseconds += exchange.wait_nanoseconds;
-    counters_.copy_nanoseconds += exchange.copy_nanoseconds;
+    counters_.wait_nanoseconds += exchange.answered - exchange.asked;
+    counters_.copy_nanoseconds += exchange.copied - exchange.answered;
   }
   return static_cast<Failure>(acquire(mailbox_.failure));
 }
@@ -66,6 +78,7 @@ void Lane::stop() {
 void Lane::run() {
   for (await_round(); !stopping_; await_round()) {
     try {
+      plan_write_backs();
       serve_round();
     } catch (const std::exception&) {
       release<int>(mailbox_.failure, BAD_REQUEST);
@@ -86,6 +99,13 @@ void Lane::await_round() {
   }
   std::unique_lock lock(mutex_);
   changed_.wait(lock, due);
+}
+
+void Lane::plan_write_backs() {
+  std::vector<Move> moves = placement_.start_write_backs(most_write_backs_);
+  const std::lock_guard lock(mutex_);
+  write_backs_ = std::move(moves);
+  changed_.notify_all();
 }
 
 void Lane::serve_round() {

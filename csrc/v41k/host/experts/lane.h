@@ -8,6 +8,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "placement.h"
@@ -53,8 +54,12 @@ class Lane {
   Lane(Placement& placement, Mailbox& mailbox, Clock::duration spin);
   ~Lane() { stop(); }
 
-  // Call before the stream gets the round.
-  void start_round();
+  // Call before the stream gets the round, and after Placement::start_loads. While the round is being launched, the
+  // thread plans up to `most_write_backs`.
+  void start_round(int most_write_backs);
+
+  // That plan, which the caller must carry out. A round fails unless it has been taken.
+  std::vector<Move> take_write_backs(Clock::duration patience);
 
   // Call once the stream has run the round. Afterwards the thread is idle, even if the round failed.
   Failure finish_round(Clock::duration patience);
@@ -65,6 +70,7 @@ class Lane {
  private:
   void run();
   void await_round();
+  void plan_write_backs();
   void serve_round();
   void answer(int layer, Exchange& exchange);
 
@@ -76,6 +82,9 @@ class Lane {
   std::condition_variable changed_;
   std::atomic<unsigned> started_{0};
   unsigned finished_ = 0;
+  int most_write_backs_ = 0;
+  std::optional<std::vector<Move>> write_backs_;  // once planned, and until taken
+  bool write_backs_taken_ = false;
   bool open_ = false;  // between start_round and finish_round
   std::atomic<bool> stopping_{false};
   std::thread thread_;

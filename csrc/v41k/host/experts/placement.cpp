@@ -88,6 +88,12 @@ void Placement::end_prompt(int layer, const int* picks, int count) {
 }
 
 std::vector<Move> Placement::start_background(int loads, int write_backs) {
+  start_loads(loads);
+  start_write_backs(write_backs);
+  return background_;
+}
+
+std::vector<Move> Placement::start_loads(int loads) {
   if (!background_.empty()) throw std::logic_error("background moves are still under way");
   if (prompt_is_new_) {
     std::sort(wanted_.begin(), wanted_.end(), [&](int a, int b) { return colder(b, a); });
@@ -104,12 +110,16 @@ std::vector<Move> Placement::start_background(int loads, int write_backs) {
       admit(id);
     }
   }
-  const size_t both_directions = background_.size() + write_backs;
-  for (size_t turn = 0; turn < pools_.size() && has_room(both_directions); ++turn) {
+  return background_;
+}
+
+std::vector<Move> Placement::start_write_backs(int write_backs) {
+  const size_t loads = background_.size(), both_directions = loads + write_backs;
+  for (size_t turn = 0; turn < pools_.size() && background_.size() < both_directions; ++turn) {
     clean_coldest(pools_[(next_pool_ + turn) % pools_.size()], both_directions);
   }
   ++next_pool_;
-  return background_;
+  return {background_.begin() + loads, background_.end()};
 }
 
 void Placement::admit(int id) {

@@ -44,6 +44,10 @@ class Placement {
   std::vector<Move> start_background(int loads, int write_backs);
   void finish_background();
 
+  // The two halves of start_background, in its order.
+  std::vector<Move> start_loads(int loads);
+  std::vector<Move> start_write_backs(int write_backs);
+
   // Empties every GPU slot that starts below `offset`. The coldest experts leave, those from `idle_layer` on first,
   // and others in the way move to their slots. The moves must be made in order.
   std::vector<Move> lend(int64_t offset, int idle_layer);

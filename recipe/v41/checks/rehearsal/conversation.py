@@ -27,6 +27,7 @@ class Conversation:
         self._prompt = self._draw(prompt_tokens)
         self._tokens = list(self._prompt)
         self._logits = torch.empty(0)
+        self._refrain: list[int] = []
 
     def chunks(self) -> Iterator[Pass]:
         chunk = self._engine.plan.chunk
@@ -36,15 +37,18 @@ class Conversation:
             yield partial(self._prefill, start, stop)
 
     def rounds(self, count: int, warm: bool = False, eager: bool = False) -> Iterator[Pass]:
-        """`warm` rounds all route alike, so that none but the first misses an expert. `eager` ones use no graph."""
+        """`warm` rounds all route alike and have the same tokens. `eager` ones use no graph.
+
+        So none but the first misses an expert, and none but the first two reads the disk for Engram rows.
+        """
         for _ in range(count):
-            start = self._extend(DECODE_ROWS)
+            start = self._extend_by_refrain() if warm else self._extend(DECODE_ROWS)
             self._route(range(DECODE_ROWS) if warm else range(start, start + DECODE_ROWS))
             yield partial(self._decode, start, eager)
 
     def repeated_round(self, count: int) -> Iterator[Pass]:
-        """A round on fresh text, `count` times over: the same tokens at the same positions, so the same work."""
-        start = self._extend(DECODE_ROWS)
+        """A round that routes as fresh text does, `count` times over. Its tokens are those of a warm round."""
+        start = self._extend_by_refrain()
         self._route(range(start, start + DECODE_ROWS))
         return repeat(partial(self._decode, start, eager=False), count)
 
@@ -72,6 +76,11 @@ class Conversation:
         """The first new position."""
         self._tokens += self._draw(count)
         return len(self._tokens) - count
+
+    def _extend_by_refrain(self) -> int:
+        self._refrain = self._refrain or self._draw(DECODE_ROWS)
+        self._tokens += self._refrain
+        return len(self._tokens) - DECODE_ROWS
 
     def _draw(self, count: int) -> list[int]:
         own = self._engine.model.weights.vocabulary  # without the other ranks, any other token would embed as zeros

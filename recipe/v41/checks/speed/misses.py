@@ -57,7 +57,7 @@ def miss_rows(excesses: Sequence[Counts], pinned_gb_per_s: float) -> Iterator[Ro
         target=0.05,
         roofline_share=wire_ms / (wire_ms + max(beyond.median, 0)),
         note=f"the wire takes {wire_ms:.3f} ms here; mean {MS_PER_SECOND * mean['beyond']:.3f} ms "
-        f"over {whole['expert_misses']:,.0f} misses",
+        f"over {whole['expert_misses']:,.0f} misses, with {whole['engram_reads']:,.0f} reads of the disk",
     )
     wait_us, lane_us = (
         US_PER_SECOND * whole[name] / whole["lane_replies"] for name in ("lane_wait_seconds", "lane_seconds")

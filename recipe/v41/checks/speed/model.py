@@ -30,6 +30,8 @@ from v41.errors import FaultError
 K = 1024
 _SETTLING_ROUNDS = 3
 """A miss is paid for in its round, in the next, which starts its write-back, and in the third, which ends that."""
+_NEW_NGRAM_ROUNDS = 2
+"""Of rounds with the same tokens, these read the disk. That wait is within the graph, and would pass for a miss's."""
 
 
 @dataclass(frozen=True)
@@ -126,9 +128,9 @@ class ModelRows:
         conversation = self._shallow()
         excesses = [
             excess(self._sample(each).counts for each in conversation.repeated_round(MOST_REPEATS))
-            for _ in range(1 + self._sizes.fresh_rounds)
+            for _ in range(_NEW_NGRAM_ROUNDS + self._sizes.fresh_rounds)
         ]
-        yield from miss_rows(excesses[1:], self._ceilings.pinned_gb_per_s)
+        yield from miss_rows(excesses[_NEW_NGRAM_ROUNDS:], self._ceilings.pinned_gb_per_s)
 
     def follow_ups(self) -> Iterator[Row]:
         conversation = self._shallow()
@@ -277,7 +279,8 @@ class ModelRows:
         )
         note = f"it reads {work.weight_bytes / GIGA:.2f} GB of weights; "
         note += f"the graph takes {graph:.2f} ms, of which it waits {engram:.2f} for the host's Engram reads; "
-        note += f"the expert store takes {store:.3f} around it"
+        note += f"the expert store takes {store:.3f} around it; "
+        note += f"{sum(each.counts['engram_reads'] for each in samples):,.0f} reads of the disk"
         return Row(
             name="round.warm" if target else f"round.warm.{depth}",
             label=f"a warm round at {_named(depth)}: verify 6 rows, draft 5, sample",
