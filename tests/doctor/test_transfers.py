@@ -1,6 +1,9 @@
 """The checks that run in children, with files and sums in the place of CUDA."""
 
+import re
+import subprocess
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -14,6 +17,7 @@ from v41.checks.doctor.gpus import check_gpus
 from v41.checks.doctor.peers import check_peers
 from v41.checks.doctor.uplink import check_uplink
 from v41.settings.gpus import find_gpus
+from v41.settings.paths import host_compiler
 
 
 @pytest.fixture(autouse=True)
@@ -100,6 +104,19 @@ def test_the_real_probe_reports_that_cuda_does_not_start_on_a_card_that_is_not_t
     del box.cards[1:]
     last = list(check_gpus(None, measure=True))[-1]
     assert (last.check, last.status) == ("CUDA", "failed")
+
+
+def test_the_real_probes_measure_cards_that_are_made_of_host_memory(box, small_transfers, monkeypatch, tmp_path):
+    """No stand-in but the driver's library and NVML's."""
+    flags = ["-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run([host_compiler(), *flags, Path(__file__).with_name("host_libcuda.cpp")], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setattr(uplink, "COPY_SECONDS", 0.01)
+    details = {finding.check: finding.detail for finding in check_gpus(2, measure=True)}
+    assert details["locked memory"].startswith("each card locked")
+    assert "to all cards at once" in details["uplink"]
+    assert details["mapped memory"].startswith("kernels read")
+    assert re.fullmatch(r"GB/s from card to card: 0>1 \S+ 1>0 \S+", details["peer access"])
 
 
 def test_every_ordered_pair_is_timed(cards, small_transfers, tmp_path):

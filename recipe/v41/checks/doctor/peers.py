@@ -29,8 +29,9 @@ _REMEDY = (
 
 
 def cuda_ipc(card: Card) -> Sharing:
-    kernel = peer_kernels()["peer_copy"]
-    image = ensure_built(target_for(card.capability or VOLTA), peer_kernels()).images[kernel.unit]
+    kernels = peer_kernels()
+    kernel = kernels["peer_copy"]
+    image = ensure_built(target_for(card.capability or VOLTA), kernels).images[kernel.unit]
     return CudaIpc(card.number, CopyKernel(image, kernel.symbol, kernel.threads, kernel.constants["CHUNK_BYTES"]))
 
 

@@ -14,7 +14,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from v41.checkpoint.formats import SUPPORTED_TYPES
@@ -54,7 +54,7 @@ class Unit:
 
     name: str
     file_name: str
-    files: Mapping[str, str]  # the .cu file and every local header it reaches, by name
+    files: Mapping[str, str] = field(repr=False)  # the .cu file and every local header it reaches, by name
     defines: tuple[str, ...]
 
     def digest(self, *settings: str) -> str:
