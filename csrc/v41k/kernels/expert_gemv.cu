@@ -17,7 +17,7 @@ constexpr int DOWN_LANES = 8;   // its rows are shorter
 constexpr int BLOCK_PICKS = 3;
 constexpr int DOWN_SHARED_BLOCKS = 4;  // for each tile of rows
 constexpr int SHARED_AHEAD = 2;
-constexpr int MIN_BLOCKS = sizeof(FORMAT::Raw) <= 16 ? 2 : 1;
+constexpr int MIN_BLOCKS = sizeof(FORMAT::Raw) <= 20 ? 2 : 1;
 constexpr bool LOADS_AHEAD = sizeof(FORMAT::Raw) <= 48;  // wider groups would not fit the registers twice
 static_assert(THREADS == THIN_THREADS);
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from v41.checkpoint.geometry import Geometry
 from v41.memory.workspace import StackWorkspace
 from v41.ops.cuda.backend import CudaOps
+from v41.ops.cuda.tiling import tuned_tiling
 from v41.ops.fetcher import Fetcher
 from v41.ops.interface import Ops
 from v41.ops.operands import Routing
@@ -58,4 +59,5 @@ def scripted_ops(
 
     if launcher is None:
         return ScriptedReferenceOps(geometry, device)
-    return ScriptedCudaOps(geometry, launcher, StackWorkspace(), switches)
+    tiling = tuned_tiling(launcher, torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return ScriptedCudaOps(geometry, launcher, StackWorkspace(), switches, tiling)

@@ -145,10 +145,11 @@ class ModelRows:
                 unit="ms",
                 **Figure.of([turn.seconds for turn in turns], MS_PER_SECOND).model_dump(),
                 roofline_share=inward.median / self._ranks / self._ceilings.pinned_gb_per_s / wall.median,
-                note="the roofline is this rank's time on the wire",
+                note="includes reading its Engram rows; the roofline is this rank's time on the wire",
             )
             label = f"bytes that it stages, all {self._ranks} ranks"
-            yield Row(name=f"follow_up.{tokens}.bytes", label=label, unit="GB", **inward.model_dump())
+            note = "without write-backs, or the refill of the slots that it borrowed"
+            yield Row(name=f"follow_up.{tokens}.bytes", label=label, unit="GB", note=note, **inward.model_dump())
 
     def long_prompt(self) -> Iterator[Row]:
         self._shallow()  # to warm up
