@@ -1,5 +1,7 @@
 """The entry points that vLLM calls in each of its processes. It is half imported then, so imports here are late."""
 
+import os
+
 from v41.plugin.names import ARCHITECTURE, PLUGIN_NAME, SPECULATIVE_METHOD
 from v41.settings.switches import env_readers
 
@@ -13,12 +15,16 @@ def register_platform() -> str | None:
 
 
 def register_model() -> None:
+    from vllm import envs
     from vllm.model_executor.models.registry import ModelRegistry
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
     from v41.plugin.model_stub import ModelStub
+    from v41.plugin.napping import nap_instead_of_spinning
     from v41.plugin.speculation import DsparkConfig
 
     # The class, not its name: vLLM would inspect a name in a new interpreter, which lacks the torch shim.
     ModelRegistry.register_model(ARCHITECTURE, ModelStub)
     register_speculative_method(SPECULATIVE_METHOD, DsparkConfig)
+    if PLUGIN_NAME in (envs.VLLM_PLUGINS or ()) and os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # --device cpu
+        nap_instead_of_spinning()
