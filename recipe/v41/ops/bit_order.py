@@ -61,7 +61,8 @@ def reordered(weight_type: Type, blocks: Tensor, back: bool = False) -> Tensor:
     by_byte = blocks.reshape(-1, blocks.shape[-1]).T.contiguous()  # whole rows are far quicker to gather
     result = torch.zeros_like(by_byte)
     for bit, (source_bytes, source_bits) in enumerate(_sources(weight_type, back, blocks.device)):
-        result |= by_byte[source_bytes].bitwise_right_shift_(source_bits).bitwise_and_(1).bitwise_left_shift_(bit)
+        sources = by_byte.index_select(0, source_bytes)  # copies rows, where indexing would go byte by byte
+        result |= sources.bitwise_right_shift_(source_bits).bitwise_and_(1).bitwise_left_shift_(bit)
     return result.T.reshape(blocks.shape)
 
 
