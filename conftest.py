@@ -1,5 +1,6 @@
 """Rules for the whole test run: where it caches, which marked tests it leaves out, and how workers share the rest."""
 
+import gc
 import os
 
 import pytest
@@ -22,6 +23,17 @@ def pytest_configure(config):
         os.environ["V41_CACHE_DIR"] = str(config.rootpath / ".cache")
     if config.getoption("numprocesses"):  # the workers inherit this, and between them already use every core
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test modules import stays to the end, so the garbage collector need never search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,8 +1,10 @@
 """Starts `v41 serve` without its half minute of imports, by forking an interpreter that has made them already.
 
-The launcher and the API server are the same processes as ever, and run the same main modules. Only the two `exec`s
-are replaced. What acts at import, such as the thread count, comes from `_IMPORT_ENVIRONMENT` and not from the test, and
-/proc shows neither process's own command line or environment. So the tests of such things start their servers cold.
+The launcher and the API server are the same processes as ever, and run the same main modules. The two `exec`s are
+replaced, and the interpreter's own costly chores are cut short.
+
+What acts at import, such as the thread count, comes from `_IMPORT_ENVIRONMENT` and not from the test, and /proc shows
+neither process's own command line or environment. So the tests of such things start their servers cold.
 """
 
 import atexit
@@ -12,6 +14,7 @@ import functools
 import gc
 import importlib
 import json
+import logging
 import os
 import runpy
 import signal
@@ -35,6 +38,7 @@ _IMPORT_ENVIRONMENT = {
 _SLOW_MODULES = (
     *("v41.cli.main", "v41.plugin.launch", "v41.plugin.api_server"),
     *("vllm.v1.engine.async_llm", "vllm.v1.executor.multiproc_executor", "v41.plugin.worker"),
+    "vllm.model_executor.layers.quantization.online.base",
 )
 _LARGEST_MESSAGE = 1 << 20
 _FIRST_SPARE_DESCRIPTOR = 256
@@ -153,8 +157,18 @@ def _import_slow_modules():
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
+    gc.unfreeze = lambda: None  # or each process would search all those modules for garbage as it ends
     sys.stdout.flush()
     return dict(os.environ.items() - before.items())
+
+
+def _stop_caching_log_levels():
+    """vLLM sets hundreds of levels in each process, and each time `logging` would empty a thousand loggers' caches."""
+
+    def is_enabled_for(logger, level):
+        return not logger.disabled and level > logger.manager.disable and level >= logger.getEffectiveLevel()
+
+    logging.Logger.isEnabledFor, logging.Manager._clear_cache = is_enabled_for, lambda _: None
 
 
 def _fork_launchers():
@@ -218,7 +232,24 @@ def _take_on(job, descriptors, set_by_imports):
     tempfile.tempdir = None
 
 
+def _run(module):
+    """Ends as Python would, after the threads and the exit handlers, but without taking every module apart."""
+    status = None
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as request:
+        if not isinstance(request.code, int | None):
+            raise
+        status = request.code
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status or 0)
+
+
 def _main():
+    _stop_caching_log_levels()
     set_by_imports = _import_slow_modules()
     try:
         job, descriptors = _fork_launchers()
@@ -232,7 +263,7 @@ def _main():
             _take_on(job, descriptors, set_by_imports)
     except EOFError:  # whoever could have sent a job has gone
         os._exit(0)
-    runpy.run_module(job["module"], run_name="__main__", alter_sys=True)
+    _run(job["module"])
 
 
 if __name__ == "__main__":
