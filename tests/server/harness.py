@@ -43,6 +43,18 @@ def is_alive(process):
     return False
 
 
+def plugin_environment(folder, module):
+    """Installs `module` in `folder` as a vLLM plugin. Each process of a server then calls its `plant`."""
+    name = f"v41_test_{Path(module.__file__).stem}"
+    info = folder / f"{name}-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:plant\n")
+    (folder / f"{name}.py").symlink_to(module.__file__)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "VLLM_PLUGINS": name}
+
+
 def start_cold(arguments, environment, log):
     command = [sys.executable, "-m", "v41", *arguments]
     streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}

@@ -51,7 +51,7 @@ def observed_rows(server, goldens):
     return np.concatenate([*replies, scored], dtype=np.float32)
 
 
-def run_offloaded(flags, geometry, goldens, folder):
+def run_offloaded(flags, environment, geometry, goldens, folder):
     """The first finds a damaged profile, and the second a sound one. They boot side by side."""
     variants = {"some": (0.4, SWEEPING), "most": (largest_offload(geometry), FLIPPED)}
     profiles = {name: profile_path(folder / name, geometry) for name in variants}
@@ -63,7 +63,7 @@ def run_offloaded(flags, geometry, goldens, folder):
         servers = {}
         for name, (offload, switches) in variants.items():
             own = "--offload", offload, "--state-dir", folder / name, "--record-trace", folder / name / "trace"
-            env = {variable_name(switch): str(value) for switch, value in switches.items()}
+            env = environment | {variable_name(switch): str(value) for switch, value in switches.items()}
             servers[name] = stack.enter_context(launched(*flags, *own, env=env))
         seen = {}
         for name, server in servers.items():

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tests.conformance_rule import FP16, FP32, PROMPTS, assert_conforms, load_goldens
+from tests.server import textless
 from tests.server.faults import STALLED_LANE_PROMPT, fault_environment
-from tests.server.harness import serving
+from tests.server.harness import plugin_environment, serving
 from tests.server.logprobs import golden_rows, rows_along, uncached
 from tests.server.offloading import DECODE_STEPS, observed_rows, run_offloaded
 from v41.checkpoint.files import open_checkpoint
@@ -36,14 +37,20 @@ def flags(setup, request):
 
 
 @pytest.fixture(scope="module")
-def tiny_server(flags):
-    with serving(*flags, "--offload", 0) as server:
+def without_text(tmp_path_factory):
+    return plugin_environment(tmp_path_factory.mktemp("plugin"), textless)
+
+
+@pytest.fixture(scope="module")
+def tiny_server(flags, setup, without_text):
+    """At TP 1 it has no plugin of the tests', so there the offloading servers also show that theirs changes no bit."""
+    with serving(*flags, "--offload", 0, env=without_text if setup[1] > 1 else {}) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def offloaded(flags, geometry, goldens, tmp_path_factory):
-    return run_offloaded(flags, geometry, goldens, tmp_path_factory.mktemp("state"))
+def offloaded(flags, without_text, geometry, goldens, tmp_path_factory):
+    return run_offloaded(flags, without_text, geometry, goldens, tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +84,7 @@ def test_decoding_along_a_path_that_is_not_greedy(tiny_server, goldens, rule):
 
 
 def test_the_skip_shows_in_the_metrics(tiny_server, goldens, geometry):
-    prompt = goldens["p1101"]["tokens"].tolist()
+    prompt = goldens["p333"]["tokens"].tolist()
     before = tiny_server.metric("v41_token_layers_total")
     tiny_server.complete(prompt, max_tokens=3, **uncached())
     prefill = 4 * len(prompt) + 255 + 128 + 1  # four layers in full, then the windows that the last token can see

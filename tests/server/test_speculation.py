@@ -13,7 +13,8 @@ from tests.server.harness import READY, launched
 from tests.server.logprobs import generate
 
 SETUPS = [("cpu", 1), ("cpu", 4), *(pytest.param(("cuda", tp), marks=pytest.mark.gpu) for tp in (1, 4))]
-PROMPTS = "p333", "p1", "p7", "p130", "chat"  # the first is longer than the hot ring
+# Prompts and lengths. The first is longer than the hot ring. In FP32 two show every accepted length.
+REPLIES = ("p333", 19), ("p7", 19), *((name, 32) for name in ("p333", "p1", "p7", "p130", "chat"))
 SPARE_PROMPTS = "chat", "p1", "p130", "p333"
 MAX_MODEL_LEN = 400
 MOST_DRAFTS = 5
@@ -70,8 +71,8 @@ def assert_same(pair, prompt, count, **fields):
 def test_greedy_output_is_the_same_and_every_accepted_length_occurs(pair, goldens):
     drafting, plain = pair
     before, records = speculation_counts(drafting), []
-    for name in PROMPTS:
-        assert_same(pair, goldens[name]["tokens"], len(goldens[name]["greedy"]))
+    for name, count in REPLIES:
+        assert_same(pair, goldens[name]["tokens"], count)
         records.append(last_record(drafting))
         rounds, drafted, accepted, *beyond = speculation_counts(drafting) - before
         rounds_by_length = -np.diff([rounds, *beyond, 0])
