@@ -97,7 +97,8 @@ class Rounds:
     def run(self, count: int) -> Tensor:
         """The logits of the `count` rows."""
         if count not in self._graphs:
-            return self.device_pass(count)
+            with torch.inference_mode(self._memory.is_cpu):  # spares each call the bookkeeping for gradients
+                return self.device_pass(count)
         graph, logits = self._graphs[count]
         graph.replay()
         return logits
