@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning") 
 
 @pytest.fixture
 def two_ranks(synth_dir):
-    return "--model", synth_dir, "--device", "cpu", "--tp", 2
+    return "--model", synth_dir, "--device", "cpu", "--tp", 2, "--max-model-len", "16K"
 
 
 def endless_stream(server):
