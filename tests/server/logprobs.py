@@ -27,18 +27,20 @@ def prompt_rows(server, prompt):
     return np.array(scored + last, dtype=np.float32)
 
 
-def rows_along(server, prompt, path):
+def rows_along(server, prompt, path, rivals=()):
     """Row j follows `prompt + path[:j]`. Row 0 follows a prefill with the skip, and each other is a decode step's.
 
     Where greedy decoding leaves the path, a new request starts two tokens before the first missing row. Its first
-    token is a prefill's and serves only to rejoin the path, by force if it has to.
+    token is a prefill's and serves only to rejoin the path, by force if it has to. `rivals` are the tokens by which it
+    is likely to leave: a request stops at those, since no later row would be of use.
     """
     rows = []
     while len(rows) < len(path):
         known = len(rows)
         anchor = max(known - 1, 0)
         history, ahead = prompt + path[:anchor], path[anchor:]
-        tokens, new, _ = generate(server, history, len(ahead), **uncached())
+        stops = sorted(set(rivals) - set(ahead))
+        tokens, new, _ = generate(server, history, len(ahead), stop_token_ids=stops, **uncached())
         if known and tokens[0] != ahead[0]:
             tokens, new, _ = generate(server, history, 2, allowed_token_ids=ahead[:1], **uncached())
         rows += [row for j, row in enumerate(new) if anchor + j >= known and tokens[:j] == ahead[:j]]
@@ -47,5 +49,11 @@ def rows_along(server, prompt, path):
 
 def golden_rows(server, golden):
     """The rows that `assert_conforms` compares with `golden`."""
-    prompt = golden["tokens"].tolist()
-    return prompt_rows(server, prompt)[-len(golden["logits"]) :], rows_along(server, prompt, golden["greedy"].tolist())
+    prompt, path = golden["tokens"].tolist(), golden["greedy"].tolist()
+    rivals = likeliest(golden["greedy_logits"])
+    return prompt_rows(server, prompt)[-len(golden["logits"]) :], rows_along(server, prompt, path, rivals)
+
+
+def likeliest(logits):
+    """The two best tokens of each row."""
+    return logits.argsort(1)[:, -2:].flatten().tolist()

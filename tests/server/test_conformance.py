@@ -7,7 +7,7 @@ from tests.conformance_rule import FP16, FP32, PROMPTS, assert_conforms, load_go
 from tests.server import textless
 from tests.server.faults import STALLED_LANE_PROMPT, fault_environment
 from tests.server.harness import plugin_environment, serving
-from tests.server.logprobs import golden_rows, rows_along, uncached
+from tests.server.logprobs import golden_rows, likeliest, rows_along, uncached
 from tests.server.offloading import DECODE_STEPS, observed_rows, run_offloaded
 from v41.checkpoint.files import open_checkpoint
 from v41.memory.profile import load_profile
@@ -74,11 +74,11 @@ def test_the_goldens_are_met(tiny_server, goldens, rule, name):
 
 
 def test_decoding_along_a_path_that_is_not_greedy(tiny_server, goldens, rule):
-    """Also proves `rows_along`'s forcing, which FP32 never needs on the greedy path."""
+    """Also proves `rows_along`'s forcing, which the greedy path needs only at a near-tie."""
     golden = goldens["p7"]
     tokens = golden["tokens"].tolist()
     assert golden["logits"][:-1].argmax(1).tolist() != tokens[1:]
-    decoded = rows_along(tiny_server, tokens[:1], [*tokens[1:], int(golden["greedy"][0])])
+    decoded = rows_along(tiny_server, tokens[:1], [*tokens[1:], int(golden["greedy"][0])], likeliest(golden["logits"]))
     as_continuation = {**golden, "greedy_logits": golden["logits"]}
     assert_conforms(as_continuation, decoded, decoded, rule)
 
