@@ -7,7 +7,8 @@ import pytest
 
 SLOWEST_FIRST = (
     *("tests/server/test_conformance.py", "tests/server/", "tests/agents/", "tests/ops/test_kernels.py"),
-    *("tests/model/", "tests/speculation/", "tests/drafter/", "tests/validate/", "tests/fuzz/", "tests/toolchain/"),
+    *("tests/pocket/", "tests/toolchain/", "tests/model/", "tests/speculation/", "tests/drafter/", "tests/prefix/"),
+    *("tests/validate/", "tests/fuzz/", "tests/packaging/"),
 )
 """A parallel run starts with these, so that it does not end with one worker alone on a long group."""
 
