@@ -76,7 +76,9 @@ def none_the_worse(agent_server, model):
 BAD_FIELDS = {
     "token id too large": ([COMPLETIONS], {"prompt": [0, VOCABULARY]}, "vocabulary"),
     "token id in a later prompt": ([COMPLETIONS], {"prompt": [[0], [2**40]]}, "vocabulary"),
-    "negative token id": ([COMPLETIONS], {"prompt": [-1]}, "greater than or equal to 0"),
+    "negative token id": ([COMPLETIONS], {"prompt": [0] * 100_000 + [-1]}, "whole numbers from 0 up"),
+    "mixed prompts": ([COMPLETIONS], {"prompt": ["a", [0]]}, "either kind"),
+    "no roles": ([CHAT, MESSAGES], {"messages": [{}] * 100_000}, "messages[0] must be an object with a role"),
     "bias id": ([COMPLETIONS, CHAT, RESPONSES], {"logit_bias": {VOCABULARY: 1}}, "logit_bias"),
     "stop id": ([COMPLETIONS, CHAT], {"stop_token_ids": [VOCABULARY], "min_tokens": 1}, "stop_token_ids"),
     "empty prompt": ([COMPLETIONS], {"prompt": ""}, "empty"),

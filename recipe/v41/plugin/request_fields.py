@@ -55,6 +55,7 @@ def field_check(schema: type[BaseModel]) -> Callable[[Json], None]:
         check_conversation(body)
         check_prompt_list(body)
         _check_replies(body)
+        _check_prompt(body.get("prompt"))
         if isinstance(biases := body.get("logit_bias"), dict) and any(isinstance(v, str) for v in biases.values()):
             # vLLM would read "nan" as a number, and clamp it to a ban.
             raise VLLMValidationError("The values of logit_bias must be numbers.", parameter="logit_bias")
@@ -77,8 +78,28 @@ def check_conversation(body: Json) -> None:
     for name, most in MAX_SCHEMA_BYTES.items():
         if name in body and len(json.dumps(body[name])) > most:
             raise VLLMValidationError(f"{name} is too large: it may take {most // 1024} KiB as JSON.", parameter=name)
+    _check_roles(body.get("messages"))
     for name in ("system", "messages", "input"):
         _check_only_text(body.get(name), name)
+
+
+def _check_roles(messages: object) -> None:
+    """vLLM would make an error for each message and each form that a message can have."""
+    for number, message in enumerate(messages if isinstance(messages, list) else ()):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise VLLMValidationError(f"messages[{number}] must be an object with a role.", parameter="messages")
+
+
+def _check_prompt(prompt: object) -> None:
+    """For one wrong id, vLLM would make an error for each of the others too, in each other form of a prompt."""
+    if not isinstance(prompt, list) or all(isinstance(item, str) for item in prompt):
+        return
+    for tokens in prompt if all(isinstance(item, list) for item in prompt) else [prompt]:
+        if not all(type(token) is int and token >= 0 for token in tokens):
+            raise VLLMValidationError(
+                "prompt must be text or token ids, which are whole numbers from 0 up, or a list of either kind.",
+                parameter="prompt",
+            )
 
 
 def _check_only_text(parts: object, field: str) -> None:
