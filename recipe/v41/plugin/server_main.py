@@ -4,6 +4,7 @@ A process that multiprocessing spawns imports its parent's main module first, as
 shim reaches spawned workers; forked ones inherit it.
 """
 
+import gc
 import sys
 
 from v41.plugin.process_tree import lead_process_tree
@@ -30,10 +31,13 @@ def _main() -> None:
     roll_call = RollCall(folder.processes)
     roll_call.sign_in("The API server")
     try:
+        gc.disable()  # it would search the imports' objects again and again, for seconds in all
         _prepare_for_vllm()
 
         from v41.plugin.api_server import run_api_server
 
+        gc.freeze()
+        gc.enable()
         run_api_server(handover)
     finally:
         roll_call.sign_out()
