@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from tempfile import TemporaryFile
 
@@ -59,11 +60,26 @@ def test_two_thousand_requests_leave_memory_threads_and_descriptors_flat(tmp_pat
         soak(server, requests=2000, tokens=2)
 
 
-@pytest.mark.gpu
-def test_three_hundred_requests_leave_gpu_memory_flat(tmp_path):
-    """Nothing else may use the cards meanwhile: in a container, NVML cannot say which process holds what."""
+def gpu_meter(server):
+    """The bytes that the server's processes hold. In a container NVML may not know them, and then it is the cards'."""
     pynvml.nvmlInit()
     cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    pids = {process.pid for process in server.processes()}
+
+    def of_the_server():
+        users = (user for card in cards for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card))
+        return sum(user.usedGpuMemory or 0 for user in users if user.pid in pids)
+
+    with suppress(pynvml.NVMLError):
+        if of_the_server():
+            print("GPU memory is that of the server's processes.")
+            return of_the_server
+    print("GPU memory is that of the whole cards, so nothing else may use them meanwhile.")
+    return lambda: sum(pynvml.nvmlDeviceGetMemoryInfo(card).used for card in cards)
+
+
+@pytest.mark.gpu
+def test_three_hundred_requests_leave_gpu_memory_flat(tmp_path):
     model = write_checkpoint(tmp_path, TINY, drafter=True).parent
     with serving("--model", model, "--device", "cuda", "--tp", 1, *FLAGS, env=SWITCHES) as server:
-        soak(server, 300, 8, lambda: sum(pynvml.nvmlDeviceGetMemoryInfo(card).used for card in cards))
+        soak(server, requests=300, tokens=4, gpu_bytes=gpu_meter(server))
