@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ from v41.ops.operands import (
     SortedPicks,
     Stream,
 )
+from v41.ops.reference.attention import attended
 from v41.ops.reference.dequantized import DequantizedWeights
 from v41.ops.reference.drafting import ReferenceDraftingOps
 from v41.ops.reference.formats import dequantize
@@ -35,10 +37,10 @@ from v41.ops.reference.rounding import apply_rounding
 from v41.ops.reference.sampling import ReferenceSamplingOps
 
 GATHERED_VALUES = 1 << 22
-"""Attention and the indexer gather rows for each token, so they go through a pass in tiles of this size."""
+"""The indexer gathers rows for each token, so it goes through a pass in tiles of this size."""
 
 GATHERED_VALUES_ON_CPU = 1 << 19
-"""Such a tile stays in the cache, which halves attention's time."""
+"""Such a tile stays in the cache."""
 
 _NAP_SECONDS = 1e-4
 
@@ -132,15 +134,15 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
     def store_rows(
         self, cache: Tensor, x: Tensor, norm: Tensor, rows: Rows, ratio: int, frequencies: Tensor, rounding: Rounding
     ) -> None:
-        completes = (rows.positions + 1) % ratio == 0
-        if not completes.any():
-            return
-        groups = rows.positions[completes] // ratio
-        turned = _rotated(self.rms_norm(x[completes], norm), groups * ratio, frequencies)
-        stored = (pack if cache.dtype == torch.uint8 else apply_rounding)(turned, rounding)
-        slots = rows.slots[completes]
-        for slot in slots.unique().tolist():  # a wide ring serves all slots, and torch will not index such a view
-            cache[slot][groups[slots == slot] % cache.shape[1]] = stored[slots == slot].to(cache.dtype)
+        positions, slots = rows.positions.tolist(), rows.slots.tolist()
+        completing = [row for row, position in enumerate(positions) if (position + 1) % ratio == 0]
+        for slot, own_rows in groupby(completing, slots.__getitem__):
+            own = list(own_rows)
+            part = slice(own[0], own[-1] + 1, ratio)
+            groups = rows.positions[part].long() // ratio
+            turned = _rotated(self.rms_norm(x[part], norm), groups * ratio, frequencies)
+            stored = (pack if cache.dtype == torch.uint8 else apply_rounding)(turned, rounding)
+            cache[slot].index_copy_(0, groups % cache.shape[1], stored.to(cache.dtype))
 
     def store_and_norm(
         self,
@@ -231,26 +233,9 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         rows: Rows,
         frequencies: Tensor,
     ) -> Tensor:
-        queries, width = self.rotate(queries, rows, frequencies, Rounding.NONE), queries.shape[2]
-        reach = torch.arange(1 - self.geometry.window, 1, device=queries.device)
-        ends = rows.positions if rows.window_ends is None else rows.window_ends
-        positions = ends[:, None] + reach
-        rings, places = window.flatten(0, 1), rows.slots[:, None] * window.shape[1] + positions % window.shape[1]
-        absent = (positions if selection is None else torch.cat([positions, selection.indices], dim=1)) < 0
-        outputs = []
-        for tile in _tiles(rows, absent.shape[1] * width):
-            values = rings.index_select(0, places[tile].flatten()).view(-1, len(reach), width)
-            if selection is not None:
-                slots, indices = rows.slots[tile, None], selection.indices[tile]
-                latents = selection.latents[tile] if selection.gathered else selection.latents[slots, indices]
-                values = torch.cat([values, values_of(latents, Rounding.LATENT)], dim=1)
-            values[absent[tile].nonzero(as_tuple=True)] = 0  # a row that was never written may hold anything
-            values = values.to(self.wide)
-            logits = queries[tile].to(self.wide) @ values.mT / math.sqrt(width)
-            logits.masked_fill_(absent[tile, None], -math.inf)
-            with_sink = torch.cat([logits, sinks[:, None].expand(len(logits), -1, 1)], dim=2)
-            outputs.append(with_sink.softmax(2)[..., :-1] @ values)
-        return _rotated(torch.cat(outputs), -rows.positions[:, None], frequencies)
+        queries = self.rotate(queries, rows, frequencies, Rounding.NONE)
+        outputs = attended(queries.to(self.wide), sinks, window, selection, rows, self.geometry.window)
+        return _rotated(outputs, -rows.positions[:, None], frequencies)
 
     def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
         affinity = _by_row(softplus, logits).sqrt()
@@ -351,9 +336,12 @@ def _in_tile(picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Ite
 
 def _by_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """In a round, a row's bits must not depend on the others. Torch's products and some of its functions' do."""
-    if len(x) > DECODE_ROWS:
+    count = x.shape[0]
+    if count > DECODE_ROWS:
         return function(x)
-    return torch.cat([function(row.clone(memory_format=torch.contiguous_format)) for row in x.split(1)])
+    if count == 1:  # as below, in half the time
+        return function(x.clone(memory_format=torch.contiguous_format)).contiguous()
+    return torch.cat([function(row.clone(memory_format=torch.contiguous_format)) for row in x.chunk(max(1, count))])
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
@@ -376,11 +364,14 @@ def _sinkhorn(logits: Tensor, iterations: int, eta: float) -> Tensor:
 def _rotated(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
     # The angle is an FP32 product whatever x is: its rounding error is part of the model.
     angles = (positions[..., None].float() * frequencies).to(x.dtype)
-    plain, tail = x.split([x.shape[-1] - 2 * len(frequencies), 2 * len(frequencies)], dim=-1)
-    u, v = tail[..., 0::2], tail[..., 1::2]
     cos, sin = angles.cos(), angles.sin()
-    pairs = torch.stack([u * cos - v * sin, u * sin + v * cos], dim=-1)
-    return torch.cat([plain, pairs.flatten(-2)], dim=-1)
+    turned = x.clone(memory_format=torch.contiguous_format)
+    first = x.shape[-1] - 2 * frequencies.shape[0]
+    u, v = turned[..., first::2], turned[..., first + 1 :: 2]
+    u_sin, v_sin = u * sin, v * sin
+    u.mul_(cos).sub_(v_sin)
+    v.mul_(cos).add_(u_sin)
+    return turned
 
 
 def _write_best(scores: Tensor, labels: Tensor, live: Tensor, out: Tensor) -> None:

@@ -30,15 +30,17 @@ def values_of(rows: Tensor, rounding: Rounding) -> Tensor:
         return rows
     block_bytes = ROUNDING_BLOCKS[rounding] // 2
     blocks = rows.shape[-1] // (block_bytes + 1)
-    codes, scales = rows.int().split([blocks * block_bytes, blocks], dim=-1)
-    code_pairs, scale_values = _tables(rounding, rows.device)
-    values = code_pairs.index_select(0, codes.flatten()).view(*scales.shape, 2 * block_bytes)
-    return (values * scale_values[scales][..., None]).flatten(-2).half()
+    codes = rows[..., : blocks * block_bytes].unflatten(-1, (blocks, block_bytes))
+    entries = torch.add(codes.int(), rows[..., blocks * block_bytes :, None].int(), alpha=256)
+    pairs = _value_pairs(rounding, rows.device).index_select(0, entries.flatten())
+    return pairs.view(torch.float16).view(*rows.shape[:-1], 2 * blocks * block_bytes)
 
 
 @cache
-def _tables(rounding: Rounding, device: torch.device) -> tuple[Tensor, Tensor]:
+def _value_pairs(rounding: Rounding, device: torch.device) -> Tensor:
+    """For each scale byte and each byte of codes, its two FP16 values as one int32."""
     every_byte = torch.arange(256)
     codes = torch.tensor([math.copysign(magnitude, sign) for sign in (1, -1) for magnitude in _MAGNITUDES])
     pairs = torch.stack([codes[every_byte % 16], codes[every_byte // 16]], dim=1)
-    return pairs.to(device), every_byte.to(torch.uint8).view(_SCALE_TYPES[rounding]).float().to(device)
+    scales = every_byte.to(torch.uint8).view(_SCALE_TYPES[rounding]).float()
+    return (scales[:, None, None] * pairs).half().view(torch.int32).flatten().to(device)

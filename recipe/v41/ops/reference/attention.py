@@ -1,0 +1,57 @@
+"""Attention over the window and the selected global rows, for a run of neighbouring tokens at a time."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from v41.ops.operands import DECODE_ROWS, Rounding, Rows, Selection
+from v41.ops.reference.packing import values_of
+
+RUN_TOKENS = 32
+"""These share one matrix of window rows. In a longer run, more of the products are with rows out of a token's sight."""
+
+
+def attended(
+    queries: Tensor, sinks: Tensor, window: Tensor, selection: Selection | None, rows: Rows, reach: int
+) -> Tensor:
+    """o [T, heads, d], from rotated `queries`. A token sees `reach` rows of the window."""
+    ends = rows.positions if rows.window_ends is None else rows.window_ends
+    slots, last_seen = rows.slots.tolist(), ends.tolist()
+    outputs = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    for run in _runs(slots):
+        slot, own = slots[run.start], queries[run] / math.sqrt(queries.shape[2])
+        start, stop = max(0, last_seen[run.start] + 1 - reach), last_seen[run.stop - 1] + 1
+        positions = torch.arange(start, stop, device=window.device)
+        near = window[slot].index_select(0, positions % window.shape[1]).to(own.dtype)
+        ages = ends[run, None, None] - positions
+        near_logits = (own @ near.T).masked_fill_((ages < 0) | (ages >= reach), -math.inf)
+        sink = sinks[:, None].expand(own.shape[0], -1, 1)
+        if selection is None:
+            outputs[run] = torch.cat([near_logits, sink], dim=2).softmax(2)[..., :-1].contiguous() @ near
+            continue
+        absent = selection.indices[run] < 0
+        far = _selected(selection, run, slot).to(own.dtype, copy=True)
+        far[absent.nonzero(as_tuple=True)] = 0  # a row that was never written may hold anything
+        far_logits = (own @ far.mT).masked_fill_(absent[:, None], -math.inf)
+        shares = torch.cat([near_logits, far_logits, sink], dim=2).softmax(2)
+        outputs[run] = shares[..., : stop - start].contiguous() @ near + shares[..., stop - start : -1] @ far
+    return outputs
+
+
+def _runs(slots: list[int]) -> Iterator[slice]:
+    """Each is of one sequence. In a round each row is alone, since its bits must not depend on the others."""
+    longest, start = RUN_TOKENS if len(slots) > DECODE_ROWS else 1, 0
+    for stop in range(1, len(slots) + 1):
+        if stop == len(slots) or stop - start == longest or slots[stop] != slots[start]:
+            yield slice(start, stop)
+            start = stop
+
+
+def _selected(selection: Selection, run: slice, slot: int) -> Tensor:
+    if selection.gathered:
+        return values_of(selection.latents[run], Rounding.LATENT)
+    indices = selection.indices[run]
+    stored = selection.latents[slot].index_select(0, indices.clamp(min=0).flatten())
+    return values_of(stored, Rounding.LATENT).view(*indices.shape, -1)
