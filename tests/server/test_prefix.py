@@ -100,7 +100,8 @@ def test_a_repeat_after_a_long_answer_and_a_follow_up(caching, assert_as_cold):
     assert (first.cached, one_token.cached, again.cached) == (0, 150, 150)
     np.testing.assert_array_equal(again.rows, first.rows[:FEW])
 
-    follow_up = Reply(caching, first.history + text(1, 20))
+    # A cold run prefills what was decoded, which tips the odd rounding. The rule's median needs its 32 rows.
+    follow_up = Reply(caching, first.history + text(1, 20), 32)
     assert follow_up.cached == len(first.history) - 1
     assert_as_cold(caching, follow_up)
 
