@@ -15,10 +15,14 @@ namespace {
 // Twice the NVMe driver's own timeout, after which it resets the controller and tries again.
 constexpr std::chrono::seconds kPatience{60};
 
+// Reads for each system call. The kernel holds a batch back until all of it is prepared, so with the whole queue as one
+// batch the disk and this thread would take turns.
+constexpr size_t kBatch = 8;
+
 }  // namespace
 
 DirectSource::DirectSource(int descriptor, size_t row_bytes, size_t sector_bytes, size_t depth)
-    : row_bytes_(row_bytes), sector_bytes_(sector_bytes), reads_(depth), events_(depth) {
+    : row_bytes_(row_bytes), sector_bytes_(sector_bytes), reads_(depth), events_(kBatch) {
     const size_t page_bytes = sysconf(_SC_PAGESIZE);
     const size_t stride = round_up(round_up(row_bytes, sector_bytes) + sector_bytes, page_bytes);
     buffers_.reset(static_cast<uint8_t*>(std::aligned_alloc(page_bytes, depth * stride)));
@@ -47,7 +51,7 @@ void DirectSource::read(const RowRequest& request) {
     drain();  // a stall leaves reads behind, which must not be taken for this one's
     size_t next = 0;
     while (true) {
-        if (!request.cancelled) next += submit(request, next);
+        for (size_t started = 1; started > 0 && !request.cancelled; next += started) started = submit(request, next);
         if (in_flight() == 0) return;
         const size_t count = await_completions();
         try {
@@ -59,9 +63,9 @@ void DirectSource::read(const RowRequest& request) {
     }
 }
 
-// Starts as many of the wanted rows from `next` on as there is room for; returns how many.
+// Starts a batch of the wanted rows from `next` on, as far as there is room; returns how many.
 size_t DirectSource::submit(const RowRequest& request, size_t next) {
-    const size_t count = std::min(idle_.size(), request.wanted.size() - next);
+    const size_t count = std::min({kBatch, idle_.size(), request.wanted.size() - next});
     if (count == 0) return 0;
     const auto batch = idle_.end() - count;
     for (size_t i = 0; i < count; ++i) {
