@@ -126,11 +126,12 @@ class Projection:
         disk = _at(self._disk_reads, self._result.ranks * prefill.engram_rows)
         host = Range(0, work * max(0, prefill.wall_seconds - prefill.gpu_seconds))
         first = 1 / len(_chunks(prefill.tokens))
-        overlapping = max(kernels.low + nvlink.low, uplink.low, prefill.wall_seconds)
+        overlapping = max(kernels.low + nvlink.low, uplink.low)
         in_turn = kernels.high + nvlink.high + uplink.high + host.high
-        total = Range(
-            *(first * d + max(rest, (1 - first) * d) for d, rest in zip(disk, (overlapping, in_turn), strict=True))
+        low, high = (
+            first * d + max(rest, (1 - first) * d) for d, rest in zip(disk, (overlapping, in_turn), strict=True)
         )
+        total = Range(max(low, prefill.wall_seconds), max(high, prefill.wall_seconds))  # that has its own disk in it
         name = f"first token after {prefill.tokens:,} {'new ' * prefill.follows}tokens"
         terms = {"kernels": kernels, "NVLink": nvlink, "host": host, "uplink": uplink, "disk": disk}
         return Estimate(name, "s", total, terms, theirs)
