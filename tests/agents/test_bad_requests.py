@@ -89,6 +89,7 @@ BAD_FIELDS = {
     "NaN": (ROUTES, {"temperature": float("nan")}, "temperature"),
     "NaN as text": (ROUTES, {"temperature": "nan"}, "temperature"),
     "infinity": (ROUTES, {"top_p": float("inf")}, "top_p"),
+    "infinity as text": (ROUTES, {"top_p": "inf"}, "top_p"),
     "NaN bias as text": ([COMPLETIONS, CHAT, RESPONSES], {"logit_bias": {"1": "nan"}}, "logit_bias"),
     "out of range": (ROUTES, {"top_p": 2}, "top_p"),
     "huge top_k": (ROUTES, {"top_k": 10**30}, "top_k"),
@@ -139,6 +140,58 @@ def test_a_bad_field(agent_server, name):
 def test_a_body_that_cannot_be_read(agent_server, content, word):
     for path in WITH_A_BODY:
         assert word in refusal(post(agent_server, path, content))
+
+
+LONG = 3000
+GOOD, BAD = {"role": "user", "content": "Hi"}, {"role": "user", "content": 5}
+TEXT = {"type": "text", "text": "Hi"}
+LAST_IS_BAD = [
+    *((path, "messages", [GOOD] * LONG + [BAD], f"messages[{LONG}].content") for path in (CHAT, MESSAGES, COUNT)),
+    (RESPONSES, "input", [{"type": "additional_tools", "tools": []}, *[GOOD] * LONG, BAD], f"input[{LONG + 1}]"),
+    *(
+        (path, "messages", [GOOD, GOOD | {"content": [TEXT] * LONG + [5]}], f"messages[1].content[{LONG}]")
+        for path in (CHAT, MESSAGES)
+    ),
+    (CHAT, "messages", [GOOD] * LONG + [{"role": "assistant", "tool_calls": [{}]}], f"messages[{LONG}].tool_calls[0]"),
+    (CHAT, "messages", [GOOD] * LONG + [GOOD | {"role": "x"}], f"messages[{LONG}]"),
+    (CHAT, "messages", [GOOD | {"content": [TEXT] * LONG + [TEXT | {"text": 5}]}], "messages[0]"),
+    (RESPONSES, "input", [GOOD] * LONG + [GOOD | {"content": [5]}], f"input[{LONG}].content[0]"),
+    (RESPONSES, "input", [GOOD] * LONG + [{"type": "item_reference", "id": "a"}], f"input[{LONG}]"),
+    (MESSAGES, "system", [TEXT] * LONG + [{"type": "x"}], f"system[{LONG}].type"),
+]
+
+
+@pytest.mark.parametrize(("path", "name", "items", "place"), LAST_IS_BAD, ids=range(len(LAST_IS_BAD)))
+def test_a_bad_item_among_many_is_found_in_a_sample(agent_server, path, name, items, place):
+    """vLLM's own validation, which would first go through all the good ones, has other words."""
+    message = refusal(post(agent_server, path, request(path, **{name: items})))
+    assert message.startswith(place) and "is malformed" in message
+
+
+@pytest.mark.parametrize(
+    ("paths", "fields"),
+    [
+        ([CHAT, MESSAGES, COUNT, "/tokenize"], lambda count: {"messages": [BAD] * count}),
+        ([MESSAGES], lambda count: {"messages": [GOOD | {"content": [5] * count}]}),
+        ([CHAT, MESSAGES, RESPONSES], lambda count: {"tools": [{}] * count}),
+        ([RESPONSES], lambda count: {"tools": [{"type": "namespace", "name": "a", "tools": [5] * count}]}),
+        ([COMPLETIONS, CHAT, RESPONSES], lambda count: {"stop_token_ids": ["a"] * count}),
+        ([COMPLETIONS, CHAT], lambda count: {"logit_bias": dict.fromkeys(range(count))}),
+        (["/detokenize"], lambda count: {"tokens": [-1] * count}),
+    ],
+    ids=range(7),
+)
+def test_many_bad_items_make_no_more_errors_than_one(agent_server, paths, fields):
+    for path in paths:
+        one, many = (refusal(post(agent_server, path, request(path, **fields(count)))) for count in (1, 500))
+        assert "validation error" in one and many.split()[0] == one.split()[0], path  # their count
+
+
+@pytest.mark.parametrize("shape", [claude_code, codex, opencode])
+def test_an_agents_conversation_that_is_long_enough_to_be_sampled_is_answered(agent_server, shape):
+    path, body = shape(1)  # the shared server would remember how the next step spells its call
+    name = "input" if path == RESPONSES else "messages"
+    assert post(agent_server, path, body | {name: body[name] + [GOOD] * 1100}).status_code == 200
 
 
 def places(value):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
+from fastapi.routing import APIRoute
 from starlette.datastructures import State
 from transformers import TokenizersBackend
 from vllm.tokenizers import deepseek_v41_encoding
@@ -16,6 +17,7 @@ from v41.plugin.chat.spelling_file import SpellingFile
 from v41.plugin.chat.spellings import Spellings
 from v41.plugin.chat.stop_strings import CallSparingDetokenizer
 from v41.plugin.dialects.exchange import report_admission
+from v41.plugin.fail_fast import fail_fast
 from v41.plugin.worker_config import WorkerConfig
 
 _find_last_user_index: Callable[[list[dict[str, Any]]], int] = deepseek_v41_encoding.find_last_user_index
@@ -30,6 +32,11 @@ def patch_server(state: State) -> None:
     _keep_stop_strings_out_of_calls(state.engine_client.output_processor)
     _let_responses_fail(state)
     make_encoder_linear()
+
+
+def patch_route(route: APIRoute) -> None:
+    """Can go when vLLM marks all the lists of its requests `FailFast`."""
+    fail_fast(route)
 
 
 def _use_our_renderer(state: State, spellings: Spellings) -> None:

@@ -17,7 +17,7 @@ from v41.plugin.dialects.exchange import OpenExchanges, speaking
 from v41.plugin.dialects.messages import CountTokens, Messages
 from v41.plugin.dialects.responses import Responses
 from v41.plugin.names import PLUGIN_NAME
-from v41.plugin.patches import patch_server
+from v41.plugin.patches import patch_route, patch_server
 from v41.plugin.request_fields import check_conversation, field_check
 from v41.plugin.run_folder import RunFolder
 from v41.plugin.status_route import attach_status
@@ -49,6 +49,7 @@ class Routes:
         self._exchanges = OpenExchanges()
         for route in app.routes:
             if isinstance(route, APIRoute) and route.path in _ROUTES_WITH_A_BODY:
+                patch_route(route)
                 route.app = speaking(*_ROUTES_WITH_A_BODY[route.path], route.app, self._exchanges)
 
     async def init_state(self, engine_client: EngineClient | None, state: State, args: Namespace) -> None:

@@ -3,6 +3,8 @@
 import time
 from typing import ClassVar
 
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
 from v41.plugin.chat.allowed_tools import allow_only, is_allowed_tools
 from v41.plugin.dialects.body import Json, objects
 from v41.plugin.dialects.dialect import Dialect, frame_of
@@ -20,6 +22,7 @@ class Completions(Dialect):
 
 
 class ChatCompletions(Completions):
+    schema = ChatCompletionRequest
     _OBJECT = "chat.completion.chunk"
     # No role: OpenAI's client would join it to the next.
     _NOTHING: ClassVar[Json] = {"delta": {"content": ""}, "token_ids": []}

@@ -4,6 +4,8 @@ import json
 from http import HTTPStatus
 from typing import ClassVar
 
+from pydantic import BaseModel
+
 from v41.plugin.dialects.body import Json
 from v41.plugin.dialects.failure import Failure
 
@@ -12,6 +14,7 @@ CONTEXT_CODE = "context_length_exceeded"  # OpenAI's, on which its clients compa
 
 class Dialect:
     generates: ClassVar[bool] = False
+    schema: ClassVar[type[BaseModel] | None] = None  # vLLM's, of a body with a conversation
 
     def __init__(self, model: str, context: int) -> None:
         self.model = model

@@ -23,6 +23,7 @@ from vllm.exceptions import VLLMError
 from v41.plugin.dialects.body import Json, encode_body, read_body
 from v41.plugin.dialects.dialect import Dialect
 from v41.plugin.dialects.failure import Failure
+from v41.plugin.dialects.sample import check_sample
 
 _log = logging.getLogger(__name__)
 
@@ -124,6 +125,8 @@ class Exchange:
         check(body)
         self._dialect.wants_stream = self._dialect.generates and body.get("stream") is True
         self._dialect.adapt(body)
+        if self._dialect.schema is not None:
+            check_sample(body, self._dialect.schema)
         self._body = encode_body(body)
 
     async def _receive_for_route(self) -> Message:

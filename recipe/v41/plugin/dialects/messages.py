@@ -3,7 +3,7 @@
 import uuid
 from http import HTTPStatus
 
-from vllm.entrypoints.anthropic.protocol import translate_error_type
+from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest, translate_error_type
 
 from v41.plugin.chat.conversation import without_billing_line
 from v41.plugin.chat.renderer import CONTINUE_REPLY
@@ -25,6 +25,8 @@ _EMPTY_DELTAS = {
 
 
 class CountTokens(Dialect):
+    schema = AnthropicCountTokensRequest
+
     def adapt(self, body: Json) -> None:
         if asks_for_thinking(body.get("thinking")):
             set_for_encoder(body, "enable_thinking", True)

@@ -5,6 +5,7 @@ import time
 import uuid
 from http import HTTPStatus
 
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.tool_parsers.utils import flat_namespace_tool_name
 
 from v41.plugin.chat.allowed_tools import allow_only, is_allowed_tools
@@ -18,6 +19,7 @@ _HIGHEST_EFFORTS = ("ultra", "persistent")  # Codex's, above those of the API
 
 class Responses(Dialect):
     generates = True
+    schema = ResponsesRequest
 
     def __init__(self, model: str, context: int) -> None:
         super().__init__(model, context)
