@@ -191,7 +191,9 @@ def test_many_bad_items_make_no_more_errors_than_one(agent_server, paths, fields
 def test_an_agents_conversation_that_is_long_enough_to_be_sampled_is_answered(agent_server, shape):
     path, body = shape(1)  # the shared server would remember how the next step spells its call
     name = "input" if path == RESPONSES else "messages"
-    assert post(agent_server, path, body | {name: body[name] + [GOOD] * 1100}).status_code == 200
+    first_step = len(shape(0)[1][name])
+    turns = body[name][first_step:]  # its thinking, its call and the result, which a sample may part
+    assert turns and post(agent_server, path, body | {name: body[name] + turns * 20 + [GOOD] * 1100}).status_code == 200
 
 
 def places(value):
