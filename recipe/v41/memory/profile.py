@@ -3,8 +3,6 @@
 It is a safetensors file with one tensor. Its metadata names the format and version, and holds a checksum.
 """
 
-import os
-import tempfile
 import zlib
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from v41.errors import InputError
+from v41.settings.whole_file import write_whole
 
 FORMAT, VERSION = "v41-expert-profile", "1"
 _TENSOR = "scores"
@@ -23,19 +22,12 @@ class ProfileError(InputError):
 
 
 def save_profile(path: Path, scores: np.ndarray) -> None:
-    """`scores` is [layers, experts]. One rename publishes the file, so a kill leaves the old one or the new."""
+    """`scores` is [layers, experts]."""
     scores = np.array(scores, dtype="<f4", order="C")  # a copy: the lane may be updating the original
     if scores.ndim != 2 or not _are_scores(scores):
         raise ValueError("a profile's scores must be [layers, experts], finite and not negative")
     content = save({_TENSOR: scores}, {"format": FORMAT, "version": VERSION, "crc32": _checksum(scores)})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        partial = Path(folder) / path.name
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+    write_whole(path, content)
 
 
 def load_profile(path: Path, layers: int, experts: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from v41.errors import FaultError
 from v41.ops.toolchain.launcher import Launcher
 from v41.ops.toolchain.sources import kernels_by_unit
 from v41.settings.paths import cache_dir
+from v41.settings.whole_file import write_whole
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +51,8 @@ def tuned_tiling(launcher: Launcher, card: str) -> Tiling | None:
 
 def store_tiling(launcher: Launcher, card: str, tiling: Tiling) -> Path:
     path = _path(launcher, card)
-    unfinished = path.with_suffix(".unfinished")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.write_text(_Stored(card=card, tiling=tiling).model_dump_json(indent=2), encoding="utf-8")
-        unfinished.replace(path)
+        write_whole(path, _Stored(card=card, tiling=tiling).model_dump_json(indent=2).encode())
     except OSError as error:
         raise FaultError(f"cannot write {path}: {error.strerror}. V41_CACHE_DIR names another folder") from error
     return path
