@@ -137,8 +137,10 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
   const int64_t first_vector = token * heads + first_head;
   const int position = positions[token];
   window += slots[token] * window_slot_stride;
-  const uint8_t* own_latents = static_cast<const uint8_t*>(latents) + (gathered ? token : slots[token]) * latent_slot_bytes;
-  const int oldest = window_ends[token] - (window_size - 1), window_items = ceil_div(window_size, TILE_ROWS) * TILE_ROWS;
+  const uint8_t* own_latents =
+      static_cast<const uint8_t*>(latents) + (gathered ? token : slots[token]) * latent_slot_bytes;
+  const int oldest = window_ends[token] - (window_size - 1);
+  const int window_items = ceil_div(window_size, TILE_ROWS) * TILE_ROWS;
   const int start = blockIdx.z * split_rows, stop = min(start + split_rows, window_items + selection_size);
   WarpSlice& slice = shared.slices[warp_id()];
 
@@ -192,7 +194,8 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
     if (packed && first >= window_items) {
       const auto load = [&](int i, int entry) {
         const int64_t source = __shfl_sync(ALL_LANES, row, i);
-        return source < 0 ? PackedVector{} : load_packed<WIDTH, LATENT_BLOCK>(own_latents + source * PACKED_BYTES, entry);
+        return source < 0 ? PackedVector{}
+                          : load_packed<WIDTH, LATENT_BLOCK>(own_latents + source * PACKED_BYTES, entry);
       };
       stage_slice(slice.rows, load, [](PackedVector vector) { return unpack_latent(vector); });
     } else {
@@ -266,7 +269,8 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
 
   const int splits = gridDim.z;
   const bool whole = splits == 1;
-  const Parts parts{averages + first_vector * splits * WIDTH, reinterpret_cast<float2*>(sizes) + first_vector * splits, splits};
+  const Parts parts{averages + first_vector * splits * WIDTH, reinterpret_cast<float2*>(sizes) + first_vector * splits,
+                    splits};
   if (head_lane == 0) {
     shared.reciprocals[own_head] = total == 0.0f ? 0.0f : 1.0f / total;  // a later split may have no weight
     if (!whole && own_head < tile_heads) parts.sizes[own_head * splits + blockIdx.z] = make_float2(peak, total);
@@ -290,5 +294,6 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
       store_pair(target + head * splits * WIDTH + column, back(make_float2(sum.x * reciprocal, sum.y * reciprocal)));
     }
   }
-  if (!whole && arrives_last(arrivals + token * gridDim.y + blockIdx.y, splits)) parts.join(tile_heads, shared.turns, out);
+  if (!whole && arrives_last(arrivals + token * gridDim.y + blockIdx.y, splits))
+    parts.join(tile_heads, shared.turns, out);
 }

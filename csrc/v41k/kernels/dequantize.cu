@@ -8,7 +8,8 @@ KERNEL(dequantize, THREADS, 1)(const uint8_t* __restrict__ table, int groups, co
                                half* out) {
   const int group = blockIdx.x * THREADS + threadIdx.x;
   if (group >= groups) return;
-  store_halves<FORMAT>(FORMAT::load({table, groups}, group), group, codebook, out + static_cast<int64_t>(group) * GROUP);
+  store_halves<FORMAT>(FORMAT::load({table, groups}, group), group, codebook,
+                       out + static_cast<int64_t>(group) * GROUP);
 }
 
 // A block for each token.
@@ -23,6 +24,7 @@ KERNEL(embed, THREADS, 1)(const uint8_t* __restrict__ table, int rows, int colum
       to_floats<FORMAT>(FORMAT::load({table, rows * groups}, row * groups + group), group, codebook, v);
     }
 #pragma unroll
-    for (int i = 0; i < GROUP; i += 4) out_row[(group * GROUP + i) / 4] = make_float4(v[i], v[i + 1], v[i + 2], v[i + 3]);
+    for (int i = 0; i < GROUP; i += 4)
+      out_row[(group * GROUP + i) / 4] = make_float4(v[i], v[i + 1], v[i + 2], v[i + 3]);
   }
 }

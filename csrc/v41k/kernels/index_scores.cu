@@ -111,7 +111,8 @@ KERNEL(index_scores, THREADS, 2)(const half* __restrict__ queries, const float* 
         }
         wmma::load_matrix_sync(omega, shared.token.weights + head * FRAGMENT, FRAGMENT, wmma::mem_row_major);
 #pragma unroll
-        for (int i = 0; i < total.num_elements; ++i) total.x[i] = fmaf(omega.x[i], fmaxf(matches.x[i], 0.0f), total.x[i]);
+        for (int i = 0; i < total.num_elements; ++i)
+          total.x[i] = fmaf(omega.x[i], fmaxf(matches.x[i], 0.0f), total.x[i]);
       }
       float* head_sums = shared.token.head_sums[warp_id()];
       wmma::store_matrix_sync(head_sums, total, FRAGMENT, wmma::mem_row_major);

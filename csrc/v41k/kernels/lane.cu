@@ -50,7 +50,7 @@ DEVICE int count_misses(const Request& request, int count) {
 DEVICE int64_t await_word(const Store& store, const volatile int64_t* word, int64_t start) {
   volatile Mailbox* mailbox = reinterpret_cast<volatile Mailbox*>(store.mailbox);
   while (true) {
-    // The clock comes first: a long pause after the look, as when the GPU runs another process, is not the lane's fault.
+    // The clock comes first: a pause after the look, as when the GPU runs another process, is not the lane's fault.
     const int64_t waited = nanoseconds() - start, value = *word;
     if (value != UNWRITTEN) return value;
     if (waited > USUAL_REPLY_NANOSECONDS && mailbox->failure != HEALTHY) return UNWRITTEN;
@@ -139,9 +139,9 @@ DEVICE void fetch(const Store& store, const Request& request, int count) {
 
 // `route` for up to DECODE_ROWS tokens, after which their experts are resident.
 KERNEL(route_and_fetch, THREADS, 1)(const float* __restrict__ logits, const float* __restrict__ bias, int tokens,
-                                    int expert_count, int k, float routed_scale, int* experts, float* weights, int layer,
-                                    int64_t mailbox, int64_t patience_nanoseconds, uint8_t* arena, int64_t host_arena,
-                                    int64_t* table, int* block_counts) {
+                                    int expert_count, int k, float routed_scale, int* experts, float* weights,
+                                    int layer, int64_t mailbox, int64_t patience_nanoseconds, uint8_t* arena,
+                                    int64_t host_arena, int64_t* table, int* block_counts) {
   __shared__ Ranking rankings[DECODE_ROWS];
   __shared__ Request request;
   const Store store{layer, expert_count, mailbox, patience_nanoseconds, arena, host_arena, table, block_counts};
@@ -161,9 +161,9 @@ KERNEL(route_and_fetch, THREADS, 1)(const float* __restrict__ logits, const floa
 }
 
 // The same for `count` picks that another backend made.
-KERNEL(fetch_experts, THREADS, 1)(const int* __restrict__ picks, int count, int expert_count, int layer, int64_t mailbox,
-                                  int64_t patience_nanoseconds, uint8_t* arena, int64_t host_arena, int64_t* table,
-                                  int* block_counts) {
+KERNEL(fetch_experts, THREADS, 1)(const int* __restrict__ picks, int count, int expert_count, int layer,
+                                  int64_t mailbox, int64_t patience_nanoseconds, uint8_t* arena, int64_t host_arena,
+                                  int64_t* table, int* block_counts) {
   __shared__ Request request;
   const Store store{layer, expert_count, mailbox, patience_nanoseconds, arena, host_arena, table, block_counts};
   if (threadIdx.x < count) request.picks[threadIdx.x] = picks[threadIdx.x];

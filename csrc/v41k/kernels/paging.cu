@@ -85,7 +85,8 @@ struct Pick {
     const int token = blockIdx.y, page_rows = PAGE_TOKENS / ratio;
     if (pick < k) row = indices[token * k + pick];
     if (row < 0 || row >= (positions[token] + 1) / ratio - hot_rows) return;
-    const int page = page_at(pages + slots[token] * sequence_pages, row / page_rows, sequence_pages, pool_pages, strayed);
+    const int page =
+        page_at(pages + slots[token] * sequence_pages, row / page_rows, sequence_pages, pool_pages, strayed);
     place = page * page_rows + row % page_rows;
     if (page < 0) row = place = -1;
   }

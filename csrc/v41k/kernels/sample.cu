@@ -185,7 +185,8 @@ DEVICE Boundary find_boundary(const uint64_t* histogram, uint64_t wanted, const 
     for (int i = 0; i < BATCH; ++i) {
       const int token = first + 4 * i * CUT_THREADS;
       const float none = -infinity();
-      loaded[i] = token < count ? *reinterpret_cast<const float4*>(scores + token) : make_float4(none, none, none, none);
+      loaded[i] =
+          token < count ? *reinterpret_cast<const float4*>(scores + token) : make_float4(none, none, none, none);
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {

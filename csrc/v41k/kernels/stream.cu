@@ -276,7 +276,8 @@ KERNEL(mix_stream, SEGMENT, 2)(float* copies, float* pending, const float* __res
   }
 
   if (!arrivals || !arrives_last(arrivals + blockIdx.y, gridDim.x)) return;
-  const Finish finish{segment_sums, weighted, static_cast<int>(gridDim.x), width, eps, iterations, eta, x, coefficients};
+  const Finish finish{segment_sums, weighted, static_cast<int>(gridDim.x), width, eps, iterations, eta, x,
+                      coefficients};
   finish(start, stop - start, scales_and_bases[threadIdx.x]);
 }
 

@@ -77,7 +77,7 @@ DEVICE Threshold find_threshold(int count, int k, Key key_of) {
   return threshold;
 }
 
-// Writes `label_of` the k best of `count` items to `out`, padded with -1, and their keys to `out_keys` unless it is null.
+// Writes `label_of` the k best of `count` items to `out`, padded with -1, and their keys to `out_keys`, if given.
 // An item whose key is 0 is never chosen.
 template <class Key, class Label>
 DEVICE void write_best(int count, int k, Key key_of, Label label_of, int* out, uint32_t* out_keys) {
@@ -142,7 +142,8 @@ DEVICE void choose(int count, int k, Key key_of, Label label_of, int* out, int* 
   // The search reads each key five times, so as many as fit come into shared memory.
   keys += survivors, labels += survivors;
 #pragma unroll 4
-  for (int item = threadIdx.x; item < min(segments * k, SEGMENT); item += THREADS) own_keys[item] = load_fresh(keys + item);
+  for (int item = threadIdx.x; item < min(segments * k, SEGMENT); item += THREADS)
+    own_keys[item] = load_fresh(keys + item);
   __syncthreads();
   write_best(segments * k, k, [&](int item) { return item < SEGMENT ? own_keys[item] : load_fresh(keys + item); },
              [&](int item) { return load_fresh(labels + item); }, out + token * k, nullptr);

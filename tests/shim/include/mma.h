@@ -106,7 +106,8 @@ inline void load_matrix_sync(detail::ThinRight& right, const half* tile, unsigne
 inline void store_matrix_sync(float* tile, const detail::ThinAccumulator& sums, unsigned stride, layout_t layout,
                               simt::Site site = {}) {
   if (layout != mem_row_major) simt::fail(site, "the shim stores an 8x32 tile only by rows");
-  for (int side = 0; side < 2; ++side) simt::store_accumulator(sums.sides[side].x, tile + side * 16, stride, false, site, 8);
+  for (int side = 0; side < 2; ++side)
+    simt::store_accumulator(sums.sides[side].x, tile + side * 16, stride, false, site, 8);
 }
 
 inline void mma_sync(detail::ThinAccumulator& d, const detail::ThinLeft& a, const detail::ThinRight& b,

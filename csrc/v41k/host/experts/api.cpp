@@ -100,7 +100,8 @@ int v41k_lane_finish_round(Lane* lane, int64_t patience_nanoseconds) {
 
 // The first `count` picks of each layer in the last round.
 void v41k_mailbox_picks(Mailbox* mailbox, int layers, int count, int* out) {
-  for (int layer = 0; layer < layers; ++layer) std::copy_n(exchange_of(*mailbox, layer).picks, count, out + layer * count);
+  for (int layer = 0; layer < layers; ++layer)
+    std::copy_n(exchange_of(*mailbox, layer).picks, count, out + layer * count);
 }
 
 void v41k_fetch_experts(Mailbox* mailbox, int layer, int experts, const int* picks, int count,

@@ -26,7 +26,9 @@ bool all_written(const Word* words, int count) {
   return std::all_of(words, words + count, [](const Word& word) { return acquire(word) != UNWRITTEN; });
 }
 
-inline int64_t nanoseconds_since(Clock::time_point start) { return std::chrono::nanoseconds(Clock::now() - start).count(); }
+inline int64_t nanoseconds_since(Clock::time_point start) {
+  return std::chrono::nanoseconds(Clock::now() - start).count();
+}
 
 inline Exchange& exchange_of(Mailbox& mailbox, int layer) { return reinterpret_cast<Exchange*>(&mailbox + 1)[layer]; }
 
@@ -37,7 +39,8 @@ bool poll(Clock::duration spin, Clock::duration patience, Done done) {
   for (const Clock::time_point start = Clock::now(); !done();) {
     const Clock::duration waited = Clock::now() - start;
     if (waited > patience) return done();
-    if (waited > spin) std::this_thread::sleep_for(std::clamp<Clock::duration>((waited - spin) / 4, SHORTEST_NAP, LONGEST_NAP));
+    if (waited > spin)
+      std::this_thread::sleep_for(std::clamp<Clock::duration>((waited - spin) / 4, SHORTEST_NAP, LONGEST_NAP));
   }
   return true;
 }

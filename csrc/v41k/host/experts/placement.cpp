@@ -65,8 +65,8 @@ Move Placement::load(int id, const std::vector<int>& pinned) {
     gpu_[id] = move.gpu = take_gpu_slot(pool);
     return move;
   }
-  const int victim = move.evicted =
-      coldest_evictable(pool, [&](int other) { return std::find(pinned.begin(), pinned.end(), other) == pinned.end(); });
+  const int victim = move.evicted = coldest_evictable(
+      pool, [&](int other) { return std::find(pinned.begin(), pinned.end(), other) == pinned.end(); });
   if (victim < 0) throw std::logic_error("no expert can be evicted");
   gpu_[id] = move.gpu = gpu_[victim];
   gpu_[victim] = NOWHERE;
@@ -105,7 +105,8 @@ std::vector<Move> Placement::start_loads(int loads) {
   for (size_t turn = 0; turn < pools_.size(); ++turn) {
     Pool& pool = pools_[(next_pool_ + turn) % pools_.size()];
     while (has_room(loads) && !pool.free_gpu.empty() && pool.in_transit < pool.transit_limit) {
-      const int id = hottest(pool, [&](int other) { return gpu_[other] == NOWHERE && transit_[other] == Transit::NONE; });
+      const int id =
+          hottest(pool, [&](int other) { return gpu_[other] == NOWHERE && transit_[other] == Transit::NONE; });
       if (id < 0) break;
       admit(id);
     }
@@ -203,7 +204,8 @@ void Placement::lend(Pool& pool, int64_t offset, int idle_layer, std::vector<Mov
   }
 
   // The hottest go furthest from the next loan.
-  std::sort(in_the_way.begin(), in_the_way.end(), [&](int a, int b) { return idle(a) != idle(b) ? idle(b) : colder(b, a); });
+  std::sort(in_the_way.begin(), in_the_way.end(),
+            [&](int a, int b) { return idle(a) != idle(b) ? idle(b) : colder(b, a); });
   for (int id : in_the_way) {
     if (gpu_[id] == NOWHERE) continue;
     pool.lent.push_back(gpu_[id]);
@@ -285,7 +287,8 @@ int64_t Placement::take_host_slot(Pool& pool, Eligible may_lose_its_copy) {
     pool.free_host.pop_back();
     return slot;
   }
-  const int loser = hottest(pool, [&](int id) { return host_[id] != NOWHERE && gpu_[id] != NOWHERE && may_lose_its_copy(id); });
+  const int loser =
+      hottest(pool, [&](int id) { return host_[id] != NOWHERE && gpu_[id] != NOWHERE && may_lose_its_copy(id); });
   return loser < 0 ? NOWHERE : std::exchange(host_[loser], NOWHERE);
 }
 
