@@ -8,9 +8,9 @@ from v41.ops.operands import DECODE_ROWS, Rounding, Rows, Selection
 DECODE_SPLIT_ROWS = 64
 """Rows of a token's list for one block. It is fixed, since where the list is split decides the bits of the result."""
 
-RESIDENT_BLOCKS = 160
+MULTIPROCESSOR_BLOCKS = 2
 FEWEST_BLOCK_HEADS = 4
-"""A block joins its own heads' splits, so it takes fewer heads while all blocks still fit on a V100 at once."""
+"""A block joins its own heads' splits, so it takes fewer heads while all blocks still fit on the card at once."""
 
 
 class AttentionOps(KernelOps):
@@ -36,7 +36,7 @@ class AttentionOps(KernelOps):
         while (
             splits > 1
             and block_heads > FEWEST_BLOCK_HEADS
-            and 2 * tokens * splits * -(-heads // block_heads) <= RESIDENT_BLOCKS
+            and 2 * tokens * splits * -(-heads // block_heads) <= MULTIPROCESSOR_BLOCKS * self.launcher.multiprocessors
         ):
             block_heads //= 2
         head_tiles = -(-heads // block_heads)
