@@ -1,7 +1,6 @@
 """A pass's inputs, at fixed addresses on the device."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -60,11 +59,18 @@ class StepInputs:
         return [(self._numbers[: _NUMBERS * count], self._posted_numbers.tensor[: _NUMBERS * count])]
 
     def round_step(self, ops: Ops, count: int, horizon: int) -> Step:
-        step = self.step(count, horizon, None, whole_pass(ops.geometry, count), count)
-        return replace(step, fetch_engram=partial(self.round_engram.fetch, ops))
+        tails, fetch = whole_pass(ops.geometry, count), partial(self.round_engram.fetch, ops)
+        return self.step(count, horizon, None, tails, count, fetch_engram=fetch)
 
     def step(
-        self, count: int, horizon: int, span: Span | None, tails: tuple[Tail, ...], outputs: int, replayed: int = 0
+        self,
+        count: int,
+        horizon: int,
+        span: Span | None,
+        tails: tuple[Tail, ...],
+        outputs: int,
+        replayed: int = 0,
+        fetch_engram: Callable[[int, Matrix], None] | None = None,
     ) -> Step:
         """A step that reads whatever was last written or fetched for `count` tokens."""
         tokens, positions, slots = self._tokens_positions_slots(count)
@@ -73,7 +79,7 @@ class StepInputs:
             layer: Matrix(layout, data, range(layout.columns))
             for layer, data in zip(self._engram_layers, self._engram_data(count), strict=True)
         }
-        return Step(tokens, Rows(positions, slots, horizon), span, engram_rows, tails, outputs, replayed)
+        return Step(tokens, Rows(positions, slots, horizon), span, engram_rows, tails, outputs, replayed, fetch_engram)
 
     def close(self) -> None:
         self._posted_numbers.close()
