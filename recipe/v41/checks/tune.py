@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from gguf import GGMLQuantizationType as Type
-from torch import Tensor
 
 from v41.checks.bench import time_case
 from v41.checks.ops.case import Case, Cost
@@ -13,7 +12,7 @@ from v41.checks.ops.guards import GuardedWorkspace
 from v41.checks.ops.rig import Rig
 from v41.checks.ops.table.experts import ExpertsDown, ExpertsUp, Picks, TileDown, TileUp
 from v41.checks.ops.table.matrices import Linear
-from v41.checks.ops.tensors import by_path, same_bits
+from v41.checks.ops.tensors import same_bits
 from v41.ops.cuda.tiling import Tiling
 from v41.ops.operands import DECODE_ROWS
 
@@ -89,7 +88,8 @@ def _choose(rig: Rig, field: str, trials: Trials) -> Choice:
         expected = None
         for candidate, own_times in times.items():
             rig.tiling = Tiling(**{field: candidate})
-            outputs = _outputs(case, rig)
+            ops = rig.ops(case.geometry, GuardedWorkspace(rig.device))
+            outputs = case.outputs(ops, case.operands(case.draw(rig.device)))
             expected = expected or outputs
             if not all(same_bits(outputs[path], expected[path]) for path in expected):
                 other_bits.add(candidate)
@@ -100,11 +100,3 @@ def _choose(rig: Rig, field: str, trials: Trials) -> Choice:
     }
     best = min(relative, key=relative.__getitem__)
     return Choice(field, default, best if relative[best] < 1 - LEAST_GAIN else default, relative, sorted(other_bits))
-
-
-def _outputs(case: Case, rig: Rig) -> dict[str, Tensor]:
-    operands = case.operands(case.draw(rig.device))
-    result = case.run(rig.ops(case.geometry, GuardedWorkspace(rig.device)), operands)
-    return {
-        path: tensor for path, tensor in (by_path(operands) | by_path(result, "result")).items() if path in case.rules
-    }

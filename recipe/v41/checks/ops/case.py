@@ -13,10 +13,12 @@ from v41.checkpoint.geometry import Geometry
 from v41.checkpoint.synth import RELEASE
 from v41.checks.ops.draw import Draw
 from v41.checks.ops.rules import Rule
-from v41.checks.ops.tensors import mapped
+from v41.checks.ops.tensors import by_path, mapped
 from v41.ops.interface import Ops
 
 Operands = dict[str, Any]
+
+RESULT = "result"
 
 FP16_BYTES = torch.float16.itemsize
 FP32_BYTES = torch.float32.itemsize
@@ -87,6 +89,14 @@ class Case(ABC):
 
     def run(self, ops: Ops, operands: Operands) -> Any:
         return getattr(ops, self.op)(**operands)
+
+    def outputs(self, ops: Ops, operands: Operands) -> dict[str, Tensor]:
+        """Runs the op. Its results, and copies of the operands that it has changed."""
+        results = by_path(self.run(ops, operands), RESULT)
+        return results | {path: tensor.clone() for path, tensor in self.mutated(operands).items()}
+
+    def mutated(self, operands: Operands) -> dict[str, Tensor]:
+        return {path: tensor for path, tensor in by_path(operands).items() if path in self.rules}
 
     def share_of(self, token: int, path: str, tensor: Tensor) -> Tensor:
         """One token's part of a result, or of an operand named in `per_token`."""

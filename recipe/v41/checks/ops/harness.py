@@ -4,15 +4,12 @@ from enum import Flag, auto
 
 from torch import Tensor
 
-from v41.checks.ops.case import Case, Operands
+from v41.checks.ops.case import RESULT, Case, Operands
 from v41.checks.ops.guards import GuardedWorkspace
 from v41.checks.ops.rig import Rig
 from v41.checks.ops.tensors import by_path, extent, mapped, same_bits, strided_clone, unexpanded
-from v41.ops.interface import Ops
 from v41.ops.operands import DECODE_ROWS
 from v41.ops.reference.backend import ReferenceOps
-
-_RESULT = "result"
 
 
 class DecodeChecks(Flag):
@@ -48,34 +45,27 @@ class _Trial:
         self._ops = rig.ops(case.geometry, self._workspace)
 
     def run_once(self) -> tuple[dict[str, Tensor], list[str]]:
-        outputs = self._outputs(self._ops, self._placed)
+        outputs = self._case.outputs(self._ops, self._placed)
         return outputs, self._disagreements(outputs) + self._damage()
 
     def run_each_alone(self, together: dict[str, Tensor]) -> list[str]:
         """In order and on the same state, as decoding without a drafter does."""
         case, problems = self._case, []
         for token in range(case.token_count):
-            for path, alone in by_path(case.run(self._ops, self._operands_of(token)), _RESULT).items():
+            for path, alone in by_path(case.run(self._ops, self._operands_of(token)), RESULT).items():
                 if not same_bits(alone, case.share_of(token, path, together[path])):
                     problems.append(f"{path} of token {token} has other bits than in the whole pass")
-        for path, tensor in self._mutated(self._placed).items():
+        for path, tensor in case.mutated(self._placed).items():
             if not same_bits(tensor, together[path]):
                 problems.append(f"{path} ends with other bits than after the whole pass")
         return problems + self._damage()
 
     def replay_on_changed_inputs(self) -> list[str]:
-        replay = self._rig.capture(lambda: self._outputs(self._ops, self._placed))
+        replay = self._rig.capture(lambda: self._case.outputs(self._ops, self._placed))
         self._given = self._case.operands(self._case.draw(self._rig.device, changed=True))
         for _, placed, given in self._pairs():
             extent(placed).copy_(extent(given))
         return self._disagreements(replay()) + self._damage()
-
-    def _outputs(self, ops: Ops, operands: Operands) -> dict[str, Tensor]:
-        results = by_path(self._case.run(ops, operands), _RESULT)
-        return results | {path: tensor.clone() for path, tensor in self._mutated(operands).items()}
-
-    def _mutated(self, operands: Operands) -> dict[str, Tensor]:
-        return {path: tensor for path, tensor in by_path(operands).items() if path in self._case.rules}
 
     def _operands_of(self, token: int) -> Operands:
         def cut(path: str, tensor: Tensor) -> Tensor:
@@ -88,7 +78,7 @@ class _Trial:
     def _disagreements(self, got: dict[str, Tensor]) -> list[str]:
         rules = self._case.rules
         operands = mapped(self._given, lambda path, tensor: strided_clone(tensor) if path in rules else tensor)
-        want = self._outputs(ReferenceOps(self._case.geometry, self._rig.device), operands)
+        want = self._case.outputs(ReferenceOps(self._case.geometry, self._rig.device), operands)
         if not got.keys() == want.keys() == rules.keys():
             return [f"gave {sorted(got)}; the reference gave {sorted(want)}, and the rules name {sorted(rules)}"]
         verdicts = {path: rule.disagreement(got[path], want[path]) for path, rule in rules.items()}
