@@ -85,31 +85,32 @@ def test_the_command_stores_a_clear_winner(time, chosen, monkeypatch, own_cache)
     monkeypatch.setattr(gpu, "visible_rigs", lambda: iter([rig]))
     monkeypatch.setattr(tuning, "RELEASE_TRIALS", two_candidates("deep_blocks"))
     assert CliRunner().invoke(app, ["bench", "tune", "--dry-run"]).exit_code == 0
-    assert tuned_tiling(rig.launcher, rig.card) is None
+    assert tuned_tiling(rig.launcher) is None
 
     report = json.loads(CliRunner().invoke(app, ["bench", "tune", "--json"]).stdout)
     assert report["choices"][0]["relative_times"]["0"] == pytest.approx(time)
-    assert tuned_tiling(rig.launcher, rig.card) == Tiling(deep_blocks=chosen)
+    assert tuned_tiling(rig.launcher) == Tiling(deep_blocks=chosen)
 
 
 def test_a_tiling_is_only_for_its_card_and_its_kernels(own_cache):
-    launcher = DryLauncher()
-    store_tiling(launcher, "V100", Tiling(deep_blocks=4))
+    launcher, other_card = DryLauncher(), DryLauncher()
+    other_card.card = "H200"
+    store_tiling(launcher, Tiling(deep_blocks=4))
     fewer_kernels = DryLauncher({"activate": launcher.kernels["activate"]})
-    assert tuned_tiling(launcher, "V100") == Tiling(deep_blocks=4)
-    assert tuned_tiling(launcher, "H200") is tuned_tiling(fewer_kernels, "V100") is None
+    assert tuned_tiling(launcher) == Tiling(deep_blocks=4)
+    assert tuned_tiling(other_card) is tuned_tiling(fewer_kernels) is None
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[:20], lambda text: text.replace('once": 3', 'once": 4')])
 def test_a_damaged_tiling_is_named_and_ignored(damage, own_cache, caplog):
     launcher = DryLauncher()
-    path = store_tiling(launcher, "V100", Tiling())
+    path = store_tiling(launcher, Tiling())
     path.write_text(damage(path.read_text()))
-    assert tuned_tiling(launcher, "V100") is None
+    assert tuned_tiling(launcher) is None
     assert f"Ignoring {path}" in caplog.text
 
 
 def test_an_unwritable_cache_is_named(own_cache):
     (own_cache / "tiling").touch()
     with pytest.raises(FaultError, match=r"cannot write .*V41_CACHE_DIR"):
-        store_tiling(DryLauncher(), "V100", Tiling())
+        store_tiling(DryLauncher(), Tiling())

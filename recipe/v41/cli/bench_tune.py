@@ -29,7 +29,7 @@ def tune(
         times += [f"{candidate}: OTHER BITS, left out" for candidate in choice.other_bits]
         print(f"{choice.field} = {choice.chosen} (default {choice.default}); {', '.join(times)}", file=text, flush=True)
 
-    path = None if dry_run else str(store_tiling(rig.launcher, rig.card, rig.tiling))
+    path = None if dry_run else str(store_tiling(rig.launcher, rig.tiling))
     if path is not None:
         print(f"Stored in {path}. The next `v41 serve` uses it on cards of this kind.", file=text)
     if json_output:

@@ -28,11 +28,10 @@ def choose_ops(geometry: Geometry, group: Group, switches: Switches, launcher: D
         return ReferenceOps(geometry, device)
 
     launcher = launcher or DriverLauncher(device)
-    card = torch.cuda.get_device_name(device)
-    tiling = tuned_tiling(launcher, card)
+    tiling = tuned_tiling(launcher)
     if group.rank == 0:
         tiles = "default tiles, which `v41 bench tune` may better" if tiling is None else f"tuned tiles: {tiling}"
-        logger.info("Backend: cuda (v41k for %s on %s; %s)", launcher.build.target, card, tiles)
+        logger.info("Backend: cuda (v41k for %s on %s; %s)", launcher.build.target, launcher.card, tiles)
     if switches.peer_comm:
         group.use_peer_memory(launcher, decode_message_bytes(geometry, group.world_size))
     group.connect()

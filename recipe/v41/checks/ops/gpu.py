@@ -27,11 +27,10 @@ class GpuRig(Rig):
         self.launcher = launcher
         self.device = launcher.device
         torch.cuda.set_device(self.device)
-        properties = torch.cuda.get_device_properties(self.device)
-        self.card = properties.name
-        self.tiling = tuned_tiling(launcher, self.card) or Tiling()
+        self.card = launcher.card
+        self.tiling = tuned_tiling(launcher) or Tiling()
         self.code = _CODE[launcher.build.target]
-        self.cache_bytes = properties.L2_cache_size
+        self.cache_bytes = torch.cuda.get_device_properties(self.device).L2_cache_size
         self.launched = launcher.launched
         self._capture_stream = torch.cuda.Stream(self.device)
 

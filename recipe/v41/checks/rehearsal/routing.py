@@ -59,5 +59,4 @@ def scripted_ops(
 
     if launcher is None:
         return ScriptedReferenceOps(geometry, device)
-    tiling = tuned_tiling(launcher, torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-    return ScriptedCudaOps(geometry, launcher, StackWorkspace(), switches, tiling)
+    return ScriptedCudaOps(geometry, launcher, StackWorkspace(), switches, tuned_tiling(launcher))

@@ -36,9 +36,9 @@ class _Stored(BaseModel):
     tiling: Tiling
 
 
-def tuned_tiling(launcher: Launcher, card: str) -> Tiling | None:
+def tuned_tiling(launcher: Launcher) -> Tiling | None:
     """What was stored for this kind of card and these kernels, if anything."""
-    path = _path(launcher, card)
+    path = _path(launcher)
     try:
         return _Stored.model_validate_json(path.read_bytes()).tiling
     except FileNotFoundError:
@@ -49,15 +49,16 @@ def tuned_tiling(launcher: Launcher, card: str) -> Tiling | None:
         return None
 
 
-def store_tiling(launcher: Launcher, card: str, tiling: Tiling) -> Path:
-    path = _path(launcher, card)
+def store_tiling(launcher: Launcher, tiling: Tiling) -> Path:
+    path = _path(launcher)
     try:
-        write_whole(path, _Stored(card=card, tiling=tiling).model_dump_json(indent=2).encode())
+        write_whole(path, _Stored(card=launcher.card, tiling=tiling).model_dump_json(indent=2).encode())
     except OSError as error:
         raise FaultError(f"cannot write {path}: {error.strerror}. V41_CACHE_DIR names another folder") from error
     return path
 
 
-def _path(launcher: Launcher, card: str) -> Path:
-    digests = sorted(unit.digest(card, str(launcher.multiprocessors)) for unit in kernels_by_unit(launcher.kernels))
+def _path(launcher: Launcher) -> Path:
+    units = kernels_by_unit(launcher.kernels)
+    digests = sorted(unit.digest(launcher.card, str(launcher.multiprocessors)) for unit in units)
     return cache_dir() / "tiling" / f"{hashlib.blake2b(''.join(digests).encode(), digest_size=12).hexdigest()}.json"

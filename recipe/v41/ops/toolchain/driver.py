@@ -29,9 +29,10 @@ class DriverLauncher(Launcher):
             raise ValueError(f"the device is {device}; DriverLauncher needs a cuda one")
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index), kernels)
-        target = target_for(torch.cuda.get_device_capability(index), torch.cuda.get_device_name(index))
-        self.build = ensure_built(target, self.kernels)
+        self.card = torch.cuda.get_device_name(index)
         self.multiprocessors = torch.cuda.get_device_properties(index).multi_processor_count
+        target = target_for(torch.cuda.get_device_capability(index), self.card)
+        self.build = ensure_built(target, self.kernels)
         self._context = _retain_primary_context(index)
         self._make_current()
         self._functions: dict[str, Any] = {}

@@ -20,6 +20,7 @@ MAX_GRID_YZ = 65535
 class Launcher(ABC):
     """Runs `kernels` (by default all of v41k) on `device`. It reuses argument storage, so one thread at a time."""
 
+    card = "no card"
     multiprocessors = 80  # a V100's, where there is no card to ask
 
     def __init__(self, device: torch.device, kernels: Mapping[str, Kernel] | None = None) -> None:
