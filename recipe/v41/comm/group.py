@@ -279,7 +279,7 @@ def join(init_method: str, rank: int, world_size: int, device_type: str) -> Grou
         device = torch.device("cuda", rank % cards)
         torch.cuda.set_device(device)
         nccl = world_size <= cards
-        transport = "NCCL" if nccl else f"gloo, which is slow: NCCL needs a card for each rank, and there are {cards}"
+        transport = "NCCL" if nccl else f"gloo, which is slow: NCCL needs a card for each rank, and they share {cards}"
     if world_size == 1:
         return LoopbackGroup(device)
     if rank == 0:
