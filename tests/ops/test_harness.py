@@ -7,6 +7,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from tests.ops.rigs import TorchRig
+from v41.checks.ops.draw import Draw
 from v41.checks.ops.guards import GuardedWorkspace
 from v41.checks.ops.harness import DecodeChecks, problems_of
 from v41.checks.ops.rules import INT8, ROUNDED
@@ -214,3 +215,8 @@ def test_a_guarded_copy_keeps_its_strides():
     placed = GuardedWorkspace(ring.device).place("ring", ring)
     assert placed.stride() == ring.stride()
     torch.testing.assert_close(placed, ring, equal_nan=True)
+
+
+def test_powers_of_two_are_exact():
+    one, other = (Draw(torch.device("cpu"), torch.Generator().manual_seed(0), changed=False) for _ in range(2))
+    assert one.powers_of_two(-90, 100, 500).tolist() == [2.0**n for n in other.integers(-90, 100, 500).tolist()]

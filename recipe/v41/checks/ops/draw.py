@@ -22,6 +22,8 @@ _WEIGHT_POOL_VALUES = 1 << 18  # reaches every entry of the largest codebook
 _SHORTEST_PIECE = 32
 _CACHE_POOL_ROWS = 1024
 
+_EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
+
 # Ordinary; past FP16's range, with squares far past it; so small that ε counts; nothing at all.
 _EXTREME_MAGNITUDES = (1.0, 3e5, 1e-10, 0.0)
 
@@ -44,6 +46,10 @@ class Draw:
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
         return torch.randint(low, high, shape, generator=self._generator, device=self._source).to(self.device)
+
+    def powers_of_two(self, low: int, high: int, *shape: int) -> Tensor:
+        """From their bits: on a GPU, torch would compile `exp2` at every start that finds no cache."""
+        return ((self.integers(low, high, *shape).int() + _EXPONENT_BIAS) << _MANTISSA_BITS).view(torch.float32)
 
     def permutation(self, count: int) -> Tensor:
         return self.uniform(count).argsort(stable=True)

@@ -53,7 +53,7 @@ class Scores(Enum):
             case Scores.ADJACENT:
                 return 1 + draw.integers(0, 300, tokens, columns) * torch.finfo(torch.float32).eps
             case Scores.SPREAD:
-                return normal * torch.exp2(draw.integers(-90, 100, tokens, columns).float())
+                return normal * draw.powers_of_two(-90, 100, tokens, columns)
             case Scores.RISING | Scores.FALLING:
                 return normal.sort(descending=self is Scores.FALLING).values
 

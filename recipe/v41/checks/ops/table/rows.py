@@ -112,7 +112,7 @@ class RoundTies(Rotate):
         codes[1::4] = draw.normal(blocks, block)[1::4]
         codes[::17] = 0
         # From below every floor on the scale to above E4M3's largest, with each of E4M3's mantissas.
-        scales = (1 + draw.integers(0, 8, blocks, 1) / 8) * torch.exp2(draw.integers(-22, 12, blocks, 1).float())
+        scales = (1 + draw.integers(0, 8, blocks, 1) / 8) * draw.powers_of_two(-22, 12, blocks, 1)
         origin = torch.zeros(1, dtype=torch.int32, device=draw.device)
         x = (codes * scales).view(1, self.heads, -1)
         return super().operands(draw) | {"x": x, "rows": Rows(origin, origin.clone(), horizon=1)}
