@@ -205,7 +205,12 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 self._chat(mock, json.loads(raw))
         except Refusal as refusal:
-            self._send(refusal.args[0], {"error": {"message": refusal.args[1]}})
+            status, words = refusal.args
+            if "refuses in the stream" in mock.faults and b'"stream": true' in raw:
+                self._send(200, "", "text/event-stream")
+                self._event({"error": {"message": words, "code": status}})
+            else:
+                self._send(status, {"error": {"message": words, "code": "a word, as OpenAI's is"}})
 
     do_POST = do_GET
 

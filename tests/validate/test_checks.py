@@ -32,6 +32,14 @@ def test_a_server_without_vllms_extras_passes_and_the_gaps_are_named(validate, m
     assert result.report["checks"]["decode"]["summary"]["fresh"]["all"]["misses_a_round"] is None
 
 
+def test_a_refusal_within_a_stream_counts_as_one(validate, mock):
+    """vLLM checks sampling parameters only once a stream has begun with a 200."""
+    mock.faults, mock.lacks = {"refuses in the stream"}, {"logprobs", "frequency_penalty"}
+    result = validate("soak", *SMALL)
+    assert result.returncode == 0, result.stderr
+    assert "The server refuses logprobs" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("check", "fault", "words"),
     [

@@ -84,7 +84,9 @@ class Client:
             async for data in _events(response, streamed=body["stream"]):
                 event = self._parse(Completion, data)
                 if event.error:
-                    raise RequestError(f"the reply broke off with an error: {self.quote(_words(event.error))}")
+                    # vLLM checks sampling parameters only once its stream has begun, and refuses them here.
+                    status = None if reply.arrivals else _status(event.error)
+                    raise RequestError(f"the reply broke off with an error: {self.quote(_words(event.error))}", status)
                 if part := reply.add(event):
                     reply.arrivals.append(perf_counter() - start)
                     put_off()
@@ -162,3 +164,7 @@ async def _events(response: aiohttp.ClientResponse, streamed: bool) -> AsyncIter
 
 def _words(error: ErrorDetails | str) -> str:
     return error if isinstance(error, str) else error.message
+
+
+def _status(error: ErrorDetails | str) -> int | None:
+    return error.code if isinstance(error, ErrorDetails) and isinstance(error.code, int) else None

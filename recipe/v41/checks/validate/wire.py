@@ -3,7 +3,7 @@
 from math import inf
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
 
 # Servers that do not count tokens may give 0 or -1.
 _Count = Annotated[int | None, AfterValidator(lambda count: count if count and count > 0 else None)]
@@ -64,6 +64,7 @@ class Usage(BaseModel):
 
 class ErrorDetails(BaseModel):
     message: str
+    code: JsonValue = None  # an HTTP status in vLLM, and a word in OpenAI's own API
 
 
 class Completion(BaseModel):
