@@ -142,6 +142,17 @@ def test_a_display_card_beside_the_v100s(box, monkeypatch):
     assert faults() == []
 
 
+def test_a_newer_display_card_that_would_take_a_rank(box, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as the command sets it
+    vars(box.cards[0]).update(name="NVIDIA T400", capability=(7, 5), total=4 * GIB, free=4 * GIB)
+    (finding,) = faults()
+    others = "GPU-fake1,GPU-fake2,GPU-fake3"
+    assert (finding.check, finding.status) == ("cards", "warning")
+    assert finding.remedy.endswith(f"CUDA_VISIBLE_DEVICES={others}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", others)
+    assert faults() == []
+
+
 def test_nvlinks_that_are_down(box):
     def cut(*links):
         for card, link in links:

@@ -20,13 +20,21 @@ _WIDEN_LINK = (
 
 
 def check_cards(driver: Driver, cards: Sequence[Card]) -> Iterator[Finding]:
-    kinds = Counter(f"{card.name or 'unnamed'}{_size(card)}" for card in cards)
+    kinds = Counter(map(_kind, cards))
     detail = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     if old := [card for card in cards if card.capability and card.capability < VOLTA]:
         yield failed(
             "cards",
             f"{detail}: {_listed(old)} older than Volta",
             "List only the other cards in CUDA_VISIBLE_DEVICES, by their UUIDs from `nvidia-smi -L`",
+        )
+    elif len(kinds) > 1:
+        commonest = max(kinds, key=kinds.__getitem__)
+        yield warning(
+            "cards",
+            f"{detail}: the ranks take the cards in turn, and each is planned for the smallest",
+            "To leave out a display card, set CUDA_VISIBLE_DEVICES="
+            + ",".join(card.uuid for card in cards if _kind(card) == commonest),
         )
     elif len(set(driver.card_names)) > 1 and not _has_fixed_order():
         yield warning(
@@ -165,8 +173,9 @@ def _has_fixed_order() -> bool:
     return variable("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or selection.startswith(("GPU-", "MIG-"))
 
 
-def _size(card: Card) -> str:
-    return "" if card.total_bytes is None else f" ({card.total_bytes / GIB:.0f} GiB)"
+def _kind(card: Card) -> str:
+    size = "" if card.total_bytes is None else f" ({card.total_bytes / GIB:.0f} GiB)"
+    return f"{card.name or 'unnamed'}{size}"
 
 
 def _listed(cards: Sequence[Card]) -> str:
