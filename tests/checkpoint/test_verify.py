@@ -185,8 +185,25 @@ def test_the_official_drafter_is_checked(v41, tiny_dir, tmp_path):
     assert v41("verify", tiny_dir, "--draft", "none").returncode == 0
 
 
+def test_a_download_that_stopped_before_the_drafter_is_pointed_out(v41, copy_of, as_published):
+    folder = copy_of("B")
+    commands = (["verify", folder, "--quick"], ["serve", "--dry-run", "--model", folder])
+    assert not any("no drafter" in v41(*command).stderr for command in commands)
+    (folder / DRAFTER).unlink()
+    for command in commands:
+        result = v41(*command)
+        assert result.returncode == 0 and "no drafter" in result.stderr and "`v41 fetch" in result.stderr
+        assert "no drafter" not in v41(*command, "--draft", "none").stderr
+
+
 def test_a_path_without_a_checkpoint_is_wrong_input(v41, tmp_path):
     assert [v41("verify", path).returncode for path in (tmp_path, tmp_path / "absent", "", "~nobody-41")] == [2] * 4
+
+
+def test_a_mistyped_drafter_is_no_fault_of_the_files(v41, copy_of, as_published, tmp_path):
+    result = v41("verify", copy_of("B"), "--draft", tmp_path / "absent")
+    assert result.returncode == 2 and "absent does not exist" in result.stderr
+    assert "Hashing" not in result.stderr and "v41 fetch" not in result.stderr
 
 
 def test_the_table_agrees_with_the_release_rebuilt_from_its_tensors(releases):

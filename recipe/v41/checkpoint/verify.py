@@ -1,5 +1,6 @@
 """Checks each of a checkpoint's files and then the whole, and says what is wrong with which."""
 
+import logging
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,8 @@ from v41.checkpoint.header import read_header
 from v41.checkpoint.published import EARLIER_DRAFTER_SHARD, UNCENSORED_SHARD, PublishedFile, Release, release_of
 from v41.checkpoint.tokenizer import build_tokenizer
 from v41.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 Hashing = Literal["remembered", "new", "all"]
 """Which files are read in full: none, those without a remembered hash, or all."""
@@ -100,6 +103,12 @@ def remedy(first_shard: Path) -> str | None:
     folder = shlex.quote(str(first_shard.parent))
     command = f"v41 fetch {folder} --build {release.build} --layout {release.layout.lower()}"
     return f"`{command}` downloads what is missing or damaged, and keeps the rest"
+
+
+def warn_of_missing_drafter(first_shard: Path) -> None:
+    """A download gets the drafter last, so one that was stopped can look complete."""
+    advice = remedy(first_shard) or "--draft names one elsewhere"
+    logger.warning("there is no drafter beside the model, so decoding is slower. %s", advice)
 
 
 def _likely_files(shards: list[Path], release: Release | None) -> list[Path]:

@@ -7,6 +7,7 @@ from v41.checkpoint.drafter.files import DrafterFiles, open_drafter
 from v41.checkpoint.drafter.release import release_drafter
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.slices import check_world_size
+from v41.checkpoint.verify import warn_of_missing_drafter
 from v41.engine.plan import Plan, make_plan
 from v41.settings.choices import Choice, Choices, to_switches
 from v41.settings.fit import fit_to_model
@@ -18,6 +19,8 @@ def fit_to_checkpoint(choices: Choices, checkpoint: Checkpoint) -> Choices:
     geometry, model = checkpoint.geometry, choices["model"].value
     if choices["draft"].value == "auto" and model is not None:
         found = find_drafter(model)
+        if found is None:
+            warn_of_missing_drafter(checkpoint.files[0])
         choices = choices | {
             "draft": Choice(found, "model", "beside the model" if found else "none is beside the model")
         }

@@ -1,6 +1,7 @@
 """`v41 verify`."""
 
 import json
+import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,13 +27,15 @@ def verify(
 ) -> None:
     """Check a checkpoint's structure and sizes, and a published build's hashes. Exits 1 if a file is faulty."""
     from v41.checkpoint.drafter.discovery import find_drafter
-    from v41.checkpoint.verify import remedy, verify_checkpoint
+    from v41.checkpoint.verify import remedy, verify_checkpoint, warn_of_missing_drafter
 
     if quick and rehash:
         raise InputError("--quick hashes nothing and --rehash everything; pass one of them")
     model = user_path(path, "PATH")
     chosen: Any = parse_field(ServeOptions, "draft", draft or "auto", "--draft")
     drafter = find_drafter(model) if chosen == "auto" else chosen and chosen.absolute()
+    if drafter and not os.path.lexists(drafter):
+        raise InputError(f"the drafter {drafter} does not exist")
     verdict = verify_checkpoint(model, drafter, "remembered" if quick else "all" if rehash else "new")
     advice = remedy(verdict.files[0].path) if verdict.problems else None
     if json_output:
@@ -43,6 +46,8 @@ def verify(
         _print(verdict)
     if verdict.problems:
         raise FaultError("\n  ".join(["the checkpoint is faulty:", *verdict.problems, *filter(None, [advice])]))
+    if chosen == "auto" and drafter is None:
+        warn_of_missing_drafter(verdict.files[0].path)
 
 
 def _print(verdict: "Verdict") -> None:
