@@ -57,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
         if last >= hub.broken_from.get(name, len(data)):
             return None
         if isinstance(fault, int):
-            return self._head(fault, {"Retry-After": 0})
+            return self._head(fault, {"Retry-After": 0, "X-Error-Message": "The token is expired"})
         if fault == "whole":
             return self._head(200, {"Content-Length": len(data)})
         body = bytearray(data[first : last + 1])

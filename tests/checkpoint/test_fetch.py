@@ -125,7 +125,11 @@ def test_a_file_that_is_always_wrong_never_gets_its_name(v41, hub, folder):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [(401, "401 Unauthorized. If the repository is gated"), ("whole", "not serve byte ranges")]
+    ("fault", "message"),
+    [
+        (401, "401 Unauthorized ('The token is expired'). If the repository is gated"),
+        ("whole", "not serve byte ranges"),
+    ],
 )
 def test_a_refusal_is_explained(v41, hub, folder, fault, message):
     hub.faults[B2] = [fault] * 100

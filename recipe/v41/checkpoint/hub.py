@@ -27,9 +27,10 @@ _CONNECTIONS = 4
 _PIECE_BYTES = 64 << 20  # each costs a request, of which the hub allows some thousands in five minutes
 _PATIENCE_SECONDS = 60
 _RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60)  # before each new try at a piece, while no try brings a byte
+_QUOTE_CHARACTERS = 200
 _SHA256 = re.compile("[0-9a-f]{64}")
 _ADVICE_BY_STATUS = {
-    401: "If the repository is gated, accept its terms and set HF_TOKEN; otherwise check HF_ENDPOINT",
+    401: "If the repository is gated, accept its terms and set HF_TOKEN; otherwise check the token and HF_ENDPOINT",
     403: "If the repository is gated, accept its terms and set HF_TOKEN",
     404: "The file or its revision is not there; check HF_ENDPOINT, or try the other --layout",
     429: "That is a rate limit: wait some minutes, or set HF_TOKEN for a higher one",
@@ -118,7 +119,8 @@ class RemoteFile:
         except HfHubHTTPError as error:
             status = error.response.status_code
             advice = _ADVICE_BY_STATUS.get(status, "Try again later")
-            raise FaultError(f"{self._url} answered {status} {error.response.reason_phrase}. {advice}") from None
+            words = f" ({error.server_message[:_QUOTE_CHARACTERS]!r})" if error.server_message else ""
+            raise FaultError(f"{self._url} answered {status} {error.response.reason_phrase}{words}. {advice}") from None
         except OfflineModeIsEnabled:
             raise FaultError(f"HF_HUB_OFFLINE is set, and {self._file.name} must be downloaded; unset it") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
