@@ -28,6 +28,13 @@ def test_the_units_command_is_one_that_v41_takes(v41, box, unit, synth_dir):
     assert (service["Restart"], int(service["RestartPreventExitStatus"])) == ("on-failure", EXIT_WRONG_INPUT)
 
 
+def test_the_unit_waits_for_the_machines_address(unit):
+    """A --host that the machine does not have yet is wrong input, after which the unit stays down."""
+    parser = configparser.ConfigParser()
+    parser.read_string(unit)
+    assert all("network-online.target" in parser["Unit"].get(key, "").split() for key in ("Wants", "After"))
+
+
 @pytest.mark.skipif(shutil.which("systemd-analyze") is None, reason="systemd-analyze is not installed")
 def test_systemd_accepts_the_unit(unit, tmp_path):
     program = shutil.which("true")
