@@ -8,14 +8,16 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.checkpoint import small_release
 from tests.checkpoint.small_release import ENGRAM, small_releases
 from tests.checkpoint.stand_in_hub import Hub, serving
 from v41.checkpoint.drafter.discovery import find_drafter
 from v41.checkpoint.drafter.official_tensors import SHARD_NAMES
-from v41.checkpoint.fetch import check_folder, check_space, choose_release, sole_writer, survey
+from v41.checkpoint.fetch import check_folder, choose_release, sole_writer
 from v41.checkpoint.files import open_checkpoint
+from v41.cli.main import app
 from v41.errors import FaultError, InputError
 
 MIB = 1 << 20
@@ -166,10 +168,13 @@ def test_a_proxy_or_a_token_that_cannot_be_used_is_named(v41, hub, folder):
 
 
 def test_the_release_needs_257_gb(folder, monkeypatch):
-    items = survey(folder, choose_release(folder, None, None), drafter=True)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=200 * 10**9))
-    with pytest.raises(FaultError, match=r"has 200.0 GB free, and the missing files need 256.8 GB. Free 56.8 GB"):
-        check_space(folder, items)
+    monkeypatch.setattr("v41.checkpoint.fetch.download", lambda items: pytest.fail("it began to download"))
+    real, dry = (CliRunner().invoke(app, ["fetch", str(folder), *flags]) for flags in ([], ["--dry-run", "--json"]))
+    for result in (real, dry):
+        assert isinstance(result.exception, FaultError)
+        assert "has 200.0 GB free, and the missing files need 256.8 GB. Free 56.8 GB" in str(result.exception)
+    assert round(json.loads(dry.stdout)["download_bytes"] / 1e9, 1) == 256.8
 
 
 def test_a_second_fetch_into_a_folder_is_refused(folder):

@@ -47,8 +47,8 @@ def fetch(
             print(f"{decimal(missing)} to download for {release}.", flush=True)
         if refusal and not all(item.sound for item in items):
             raise refusal
-        check_space(folder, items)
         if not dry_run:
+            check_space(folder, items)
             download(items)
 
     first_shard = str(items[0].path)
@@ -57,6 +57,8 @@ def fetch(
         print(json.dumps(summary | {"download_bytes": missing, "files": files}, indent=2))
     elif not dry_run:
         print(f"Every file is there, and its hash is checked. Next: v41 serve --model {shlex.quote(first_shard)}")
+    if dry_run:
+        check_space(folder, items)
 
 
 def _action(item: "Item") -> str:
