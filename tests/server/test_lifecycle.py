@@ -100,7 +100,8 @@ def test_a_port_is_taken_from_the_start_and_ctrl_c_works_then_too(two_ranks):
 
 
 def test_a_busy_port_is_refused_before_loading(two_ranks):
-    with socket.create_server(("127.0.0.1", 0)) as holder, launched(*two_ranks, port=holder.getsockname()[1]) as server:
+    flags = *two_ranks, "--draft", "none"
+    with socket.create_server(("127.0.0.1", 0)) as holder, launched(*flags, port=holder.getsockname()[1]) as server:
         assert server.wait_for_exit() == 2
         assert server.log.splitlines() == [
             f"v41: error: Port {server.port} is in use. Stop what holds it, or give another --port."
