@@ -1,5 +1,6 @@
 import io
 import sys
+import unittest.mock
 
 import pytest
 
@@ -69,6 +70,18 @@ def test_a_failed_turn_ends_a_script_but_not_a_person(chat, mock):
     typed = chat(typed="bad\ngood\n", terminal=True)
     assert (typed.returncode, said(mock.chats[-1])) == (0, ["good"])
     assert "too long" in typed.stderr
+
+
+def test_ctrl_c_at_the_prompt_drops_the_line_and_keeps_the_conversation(chat, mock, monkeypatch):
+    def keys(*presses):
+        monkeypatch.setattr("builtins.input", unittest.mock.Mock(side_effect=presses))
+
+    mock.says = "Yes."
+    keys("one", "half a\\", KeyboardInterrupt, "two", EOFError)
+    assert chat(terminal=True).returncode == 0
+    assert said(mock.chats[-1]) == ["one", "Yes.", "two"]
+    keys(KeyboardInterrupt, EOFError)
+    assert chat().returncode == 130
 
 
 def test_input_that_is_not_text(v41, mock, monkeypatch):

@@ -99,6 +99,13 @@ def _lines(interactive: bool) -> Iterator[str]:
             line = input(("... " if pending else "\n> ") if interactive else "")
         except EOFError:
             return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            # One press too many, when stopping a reply, must not cost the conversation.
+            print("\n/exit or Ctrl-D ends the chat.", file=sys.stderr)
+            pending = ""
+            continue
         except UnicodeDecodeError:
             raise InputError(f"the input is not {sys.stdin.encoding} text") from None
         if line.endswith("\\"):
