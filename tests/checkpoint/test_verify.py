@@ -120,6 +120,14 @@ def test_verify_and_serve_name_the_faulty_file(v41, copy_of, small_source, layou
         assert any(str(path) in line and cause in line for line in result.stderr.splitlines()), result.stderr
 
 
+def test_files_that_are_each_sound_are_not_passed_off_as_a_checkpoint(v41, copy_of, small_source):
+    folder = copy_of("A")
+    assert "do not make a checkpoint" not in v41("verify", folder).stdout
+    renamed_from_the_other_layout(folder, small_source / "B")
+    table = v41("verify", folder).stdout
+    assert "FAULTY" not in table and "do not make a checkpoint" in table
+
+
 @pytest.mark.parametrize("layout", "AB")
 def test_any_sound_checkpoint_passes_without_hashes(v41, copy_of, layout):
     folder = copy_of(layout)

@@ -55,6 +55,8 @@ def _print(verdict: "Verdict") -> None:
         size = "" if file.nbytes is None else decimal(file.nbytes)
         note = f" ({file.note})" if file.note else ""
         print(f"{'FAULTY' if file.problem else 'ok':6}  {size:>9}  {file.path}{note}")
+    if verdict.joint_problems:
+        print("A file marked ok is sound by itself, but together they do not make a checkpoint.")
     if verdict.problems:
         return
     if verdict.release is None:
