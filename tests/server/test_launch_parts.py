@@ -1,9 +1,14 @@
 """The launcher's pieces that need no server."""
 
+import multiprocessing
+import os
+import pkgutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from v41.errors import FaultError, InputError
 from v41.plugin.environment import server_environment
@@ -11,6 +16,7 @@ from v41.plugin.listener import is_listening, reserve_port
 from v41.plugin.run_folder import RunFolder
 from v41.plugin.shared_memory import check_shared_memory
 from v41.plugin.state_folder import claim_state_folder
+from v41.plugin.torch_shim import apply_torch_shim
 from v41.plugin.vllm_flags import check_user_flags
 from v41.settings.serve import ServeSettings
 
@@ -107,3 +113,33 @@ def test_a_state_folder_that_cannot_be_made_gets_a_warning(tmp_path, caplog):
     with claim_state_folder(tmp_path / "file") as usable:
         assert not usable
     assert "No snapshots will be kept" in caplog.text
+
+
+def exit_code_of_fork(work):
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    process.join(60)
+    process.kill()
+    return process.exitcode
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("name", ["worker.Worker", "scheduler.Scheduler"])
+def test_a_forked_process_can_sum_on_many_threads(monkeypatch, name):
+    apply_torch_shim()
+    ours = pkgutil.resolve_name(f"v41.plugin.{name}")
+
+    def sum_and_exit(*arguments, **options):
+        assert torch.get_num_threads() == 16
+        assert torch.ones((4, 1 << 18)).sum(0).eq(4).all()
+        os._exit(0)
+
+    def fork_as_vllm_does():
+        torch.set_num_threads(16)
+        torch.get_num_threads()  # torch's set-up of this thread, which in the fork would renew the pool in time
+        config = SimpleNamespace(scheduler_config=SimpleNamespace())
+        assert [exit_code_of_fork(lambda: ours(vllm_config=config)) for _ in range(3)] == [0] * 3
+
+    monkeypatch.setattr(ours.__base__, "__init__", sum_and_exit)
+    # On a new thread, as OpenMP hangs in the fork of one that has used it, which pytest's may have.
+    assert exit_code_of_fork(lambda: ThreadPoolExecutor().submit(fork_as_vllm_does).result()) == 0

@@ -14,6 +14,15 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _BUSY_THREADS = 3  # of a rank: its own and its lane, which both spin, and its Engram reader
 
 
+def renew_thread_pool() -> None:
+    """Call in each process that vLLM forks, before any work on CPU tensors.
+
+    After a fork, torch replaces its thread pool at the pool's next use, without a lock. Every new thread uses the pool
+    in its first op, so OpenMP's threads would race to replace it, and the losers raise "Invalid thread pool!".
+    """
+    torch.set_num_threads(torch.get_num_threads())
+
+
 def share_cpus(device: torch.device, world_size: int) -> None:
     """Divide the threads among the ranks, and keep a GPU's rank, and so its host memory, on that GPU's socket."""
     if "OMP_NUM_THREADS" not in os.environ:  # the user's, or vLLM's where it starts several ranks

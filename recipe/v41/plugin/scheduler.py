@@ -13,6 +13,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from v41.engine.prefix.cache import Lookup, Prompt
 from v41.engine.prefix.orders import Orders
+from v41.plugin.cpus import renew_thread_pool
 from v41.plugin.roll_call import RollCall
 from v41.plugin.run_folder import RunFolder
 from v41.plugin.status import StatusFile
@@ -27,6 +28,7 @@ class Scheduler(VllmScheduler):
     """One request runs at a time. With no KV to allocate, vLLM admits each one that it looks up, and preempts none."""
 
     def __init__(self, vllm_config: VllmConfig, **arguments: Any) -> None:
+        renew_thread_pool()
         # vLLM has just switched this off, as it does for any model that declares no KV layers.
         vllm_config.scheduler_config.enable_chunked_prefill = True
         super().__init__(vllm_config=vllm_config, **arguments)

@@ -26,7 +26,7 @@ from v41.engine.prefix.orders import SCRATCH_ORDERS
 from v41.engine.runner import Request, Runner
 from v41.errors import FaultError, InputError
 from v41.ops.toolchain.driver import DriverLauncher
-from v41.plugin.cpus import share_cpus
+from v41.plugin.cpus import renew_thread_pool, share_cpus
 from v41.plugin.hot_experts import ProfileSaver, profile_path, read_profile
 from v41.plugin.metrics import Metrics
 from v41.plugin.roll_call import RollCall
@@ -44,6 +44,7 @@ _log = logging.getLogger(__name__)
 
 class Worker(WorkerBase):
     def __init__(self, **arguments: Any) -> None:
+        renew_thread_pool()
         super().__init__(**arguments)
         self._config = WorkerConfig.model_validate(self.vllm_config.additional_config)
         self._folder = RunFolder(self._config.run_folder)
