@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import pytest
 from tokenizers import Tokenizer
+from transformers import TokenizersBackend, tokenization_utils_tokenizers
 
 from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.tokenizer import build_tokenizer, write_tokenizer_files
 from v41.errors import InputError
+from v41.plugin.model_folder import write_model_folder
 
 TEXTS = [
     "",
@@ -66,6 +68,17 @@ def test_every_token_has_its_official_id_and_visibility(rebuilt, official):
     )
     assert ours == theirs
     assert rebuilt.decode([0, 128803, 128821, 128825, 1], skip_special_tokens=True) == "<｜User｜><think>｜DSML｜"
+
+
+def test_transformers_neither_doubts_nor_changes_the_split_rules(releases, official, tmp_path, monkeypatch):
+    """Before 5.23, transformers treated every type of model as later versions treat Mistral's. So we pose as that."""
+    write_model_folder(releases["A"], folder := tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "mistral"}))
+    monkeypatch.setattr(tokenization_utils_tokenizers.logger, "warning", pytest.fail)
+    loaded = TokenizersBackend.from_pretrained(folder, local_files_only=True)
+    for text in TEXTS:
+        assert loaded.encode(text) == official.encode(text).ids
 
 
 def test_tiny_matches_its_own_files(tiny_dir, tmp_path):

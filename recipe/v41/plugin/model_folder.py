@@ -1,6 +1,7 @@
 """The Hugging Face style folder that vLLM is pointed at, made from the GGUF header. It holds no weights."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 from v41.checkpoint.files import Checkpoint
@@ -14,6 +15,8 @@ def write_model_folder(checkpoint: Checkpoint, folder: Path) -> None:
     config = {
         "model_type": MODEL_TYPE,
         "architectures": [ARCHITECTURE],
+        # Without this key, transformers before 5.23 takes any large vocabulary for an old Mistral's with a wrong regex.
+        "transformers_version": version("transformers"),
         "dtype": "float16",
         "vocab_size": geometry.vocab_size,
         "hidden_size": geometry.hidden_size,
