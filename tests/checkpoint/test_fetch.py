@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,9 +14,10 @@ from typer.testing import CliRunner
 from tests.checkpoint import small_release
 from tests.checkpoint.small_release import ENGRAM, small_releases
 from tests.checkpoint.stand_in_hub import Hub, serving
+from v41.checkpoint import published
 from v41.checkpoint.drafter.discovery import find_drafter
 from v41.checkpoint.drafter.official_tensors import SHARD_NAMES
-from v41.checkpoint.fetch import check_folder, choose_release, sole_writer
+from v41.checkpoint.fetch import check_folder, choose_release, sole_writer, survey
 from v41.checkpoint.files import open_checkpoint
 from v41.cli.main import app
 from v41.errors import FaultError, InputError
@@ -29,7 +31,8 @@ def hub(small_source):
     files = {}
     for release in small_releases(small_source):
         folders = dict.fromkeys((*release.shards, release.engram), release.layout)
-        for file, folder in (folders | dict.fromkeys(release.official_drafter, "drafter")).items():
+        folders |= dict.fromkeys((*release.official_drafter, release.converted_drafter), "drafter")
+        for file, folder in folders.items():
             files[file.repository, file.revision, file.name] = (small_source / folder / file.name).read_bytes()
     with serving(Hub(files)) as hub:
         yield hub
@@ -106,17 +109,116 @@ def test_it_mends_the_other_layout_and_loses_nothing(v41, hub, folder, small_sou
     (folder / "draft").mkdir()
     shutil.copy(drafter, folder / "draft")
 
-    plan = json.loads(v41("fetch", folder, "--dry-run", "--json").stdout)
+    plan = json.loads(v41("fetch", folder, "--replace", "--dry-run", "--json").stdout)
     assert [file["action"] for file in plan["files"]] == ["keep", "resume", "replace", "download", "keep", "keep"]
     assert (plan["layout"], hub.sent, cut.stat().st_size) == ("A", {}, MIB + 1)
 
-    assert v41("fetch", folder).returncode == 0
+    assert v41("fetch", folder, "--replace").returncode == 0
     sizes = {path.name: path.stat().st_size for path in (cut, damaged, missing)}
     assert hub.sent == sizes | {cut.name: sizes[cut.name] - MIB - 1}
     assert sum(hub.sent.values()) == plan["download_bytes"]
     assert (folder / f"{damaged.name}.replaced-1").read_bytes() == own_bytes
     verdict = v41("verify", sound)
     assert verdict.returncode == 0 and "the hashes are sound" in verdict.stdout
+
+
+def test_a_complete_file_of_unknown_hash_is_left_alone_and_the_rest_is_fetched(v41, hub, folder, small_source):
+    shutil.copytree(small_source / "B", folder)
+    own_bytes = (folder / B2).read_bytes()[:-1] + b"?"
+    (folder / B2).write_bytes(own_bytes)
+    (folder / B3).unlink()
+    (drafter,) = (small_source / "drafter").glob("*.gguf")
+    (folder / drafter.name).write_bytes(drafter.read_bytes()[:MIB])
+
+    result = v41("fetch", folder)
+    assert result.returncode == 1 and str(folder / B2) in result.stderr and "--replace" in result.stderr
+    assert "conflict" in result.stdout and "Every file is there" not in result.stdout
+    assert contents(folder) == contents(small_source / "B") | {B2: own_bytes, drafter.name: drafter.read_bytes()}
+    assert set(hub.sent) == {B3, drafter.name}
+
+
+def with_another_byte(path, data):
+    path.write_bytes(data[:-1] + b"?")
+
+
+def with_a_lost_header(path, data):
+    path.write_bytes(bytes(100) + data[100:])
+
+
+def as_a_smaller_build(path, data):
+    shutil.copy(path.with_name("Synth-00001-of-00006.gguf"), path)
+
+
+def as_a_smaller_build_of_a_later_gguf_version(path, data):
+    path.write_bytes(b"GGUF\4" + data[5:-64])
+
+
+def as_a_link_to_another_build(path, data):
+    with_another_byte(target := path.parent.with_name("blob"), data)
+    path.symlink_to(target)
+
+
+def beside_an_unfinished_replacement(path, data):
+    with_another_byte(path, data)
+    path.with_name(f".{path.name}.partial").write_bytes(data[:MIB])
+
+
+def as_an_error_page(path, data):
+    path.write_text("<html>Too many requests</html>")
+
+
+def as_a_broken_link(path, data):
+    path.symlink_to("absent")
+
+
+def as_a_link_to_an_unfinished_download(path, data):
+    (target := path.parent.with_name("blob")).write_bytes(data[:MIB])
+    path.symlink_to(target)
+
+
+@pytest.fixture
+def surveyed(folder, small_source, tmp_path, monkeypatch):
+    """What fetch would do about a file in a copy of layout B."""
+    monkeypatch.setenv("V41_CACHE_DIR", str(tmp_path / "cache"))
+    shutil.copytree(small_source / "B", folder)
+    (release,) = (each for each in small_releases(small_source) if each.layout == "B")
+    return lambda name, replace: next(
+        each for each in survey(folder, release, False, replace) if each.file.name == name
+    )
+
+
+@pytest.mark.parametrize(
+    ("write", "complete"),
+    [
+        (with_another_byte, True),
+        (with_a_lost_header, True),
+        (as_a_smaller_build, True),
+        (as_a_smaller_build_of_a_later_gguf_version, True),
+        (as_a_link_to_another_build, True),
+        (beside_an_unfinished_replacement, True),
+        (as_an_error_page, False),
+        (as_a_broken_link, False),
+        (as_a_link_to_an_unfinished_download, False),
+    ],
+)
+def test_only_what_a_failed_download_left_is_replaced_unasked(surveyed, folder, write, complete):
+    data = (path := folder / B2).read_bytes()
+    path.unlink()
+    write(path, data)
+    unasked, asked = surveyed(B2, replace=False), surveyed(B2, replace=True)
+    assert (unasked.conflict, unasked.needs_download) == ((path, False) if complete else (None, True))
+    assert asked.needs_download and asked.in_the_way == (path,) and asked.beginning != path
+
+
+def test_an_engram_file_is_not_replaced_unasked_for_a_failed_download_under_its_other_name(surveyed, folder):
+    (folder / "Synth-00006-of-00006.gguf").write_text("<html>Too many requests</html>")
+    assert surveyed(ENGRAM, replace=False).conflict == folder / ENGRAM
+
+
+def test_every_file_is_pinned_to_a_commit():
+    for release in published.RELEASES:
+        for file in (*release.shards, release.engram, *release.official_drafter, release.converted_drafter):
+            assert re.fullmatch("[0-9a-f]{40}", file.revision), file.name
 
 
 def test_a_file_that_is_always_wrong_never_gets_its_name(v41, hub, folder):

@@ -1,5 +1,6 @@
 """`v41 verify`, and what `v41 serve` says of the same faults."""
 
+import hashlib
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from tests.checkpoint.small_release import ENGRAM, small_releases
 from tests.cli.conftest import v41  # noqa: F401
 from v41.checkpoint import published
 from v41.checkpoint.drafter.official_tensors import SHARD_NAMES
+from v41.checkpoint.fetch import survey
 from v41.checkpoint.verify import verify_checkpoint
 
 # ruff: noqa: F811
@@ -225,11 +227,68 @@ def test_the_table_agrees_with_the_release_rebuilt_from_its_tensors(releases):
 
 def test_the_table_holds_the_specified_sizes_and_hashes(test_data):
     specification = (test_data / "spec/checkpoint.md").read_text()
+    _, *rows = (test_data / "data/sibling-build-hashes.tsv").read_text().splitlines()
+    assert set(rows) == {
+        f"{release.build}\t{release.layout}\t{number}\t{sha256}"
+        for release in published.RELEASES
+        for number, shard in enumerate(release.shards, start=1)
+        for sha256 in shard.versions
+        if release.build != published.DEFAULT_BUILD
+    }
     for release in published.RELEASES:
         for file in (*release.shards, release.engram, *release.official_drafter, release.converted_drafter):
-            assert file.revision is None or file.revision in specification
+            assert file.revision in specification
             for sha256, size in file.versions.items():
-                assert re.search(rf"{size}[ |`B,\n]+{sha256}\b", specification), file.name
+                assert re.search(rf"{size}[ |`B,\n]+({sha256}|{sha256[:8]})\b", specification), file.name
+
+
+@pytest.fixture
+def hashed_as(tmp_path, monkeypatch):
+    """A published build in layout A, as sparse files with a version 1 record of each one's hash."""
+    monkeypatch.setattr("v41.checkpoint.verify._check_gguf", lambda path: None)  # they have no headers
+
+    def write(build, prefixes):
+        (release,) = (each for each in published.RELEASES if (each.build, each.layout) == (build, "A"))
+        (records := tmp_path / "cache/hashes").mkdir(parents=True)
+        for number, file in enumerate((*release.shards, release.engram), start=1):
+            sha256, nbytes = next(iter(file.versions.items()))
+            (path := tmp_path / file.name).touch()
+            os.truncate(path, nbytes)
+            record = {"version": 1, "nbytes": nbytes, "modified_ns": path.stat().st_mtime_ns}
+            record["sha256"] = prefixes.get(number, sha256).ljust(64, "0")
+            name = hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
+            (records / f"{name}.json").write_text(json.dumps(record))
+        monkeypatch.setattr("v41.checkpoint.hashes.digest_of", lambda *_: pytest.fail("a record was not read"))
+        return release, verify_checkpoint(tmp_path / release.shards[0].name, None, "new").files
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("build", "prefixes"),
+    [("IQ2_XXS", {4: "92e1b7aa"}), ("IQ1_M", {3: "fb1dd52e", 4: "25eb979d"}), ("IQ2_XS", {4: "18305a5a"})],
+)
+def test_atomicchats_shards_are_sound_and_are_kept(hashed_as, tmp_path, caplog, build, prefixes):
+    release, files = hashed_as(build, prefixes)
+    assert [file.problem for file in files] == [None] * 5
+    assert {number for number, file in enumerate(files, start=1) if "AtomicChat" in file.note} == set(prefixes)
+    assert all(item.sound for item in survey(tmp_path, release, drafter=False, replace=True))
+    assert "neither" not in caplog.text
+
+
+def test_a_mixture_of_two_publishers_shards_is_pointed_out(hashed_as, tmp_path, caplog):
+    release, files = hashed_as("IQ1_M", {3: "fb1dd52e"})
+    assert not any(file.problem for file in files) and "neither one's model" in caplog.text
+    caplog.clear()
+    files[3].path.unlink()
+    survey(tmp_path, release, drafter=False, replace=False)
+    assert "neither one's model" in caplog.text
+
+
+@pytest.mark.parametrize("prefix", ["34d68c99", "25eb979d"], ids=["its own first digits", "another shard's"])
+def test_a_hash_must_be_the_files_own_in_full(hashed_as, prefix):
+    _, files = hashed_as("IQ1_M", {2: prefix})
+    assert "or is another build" in files[1].problem
 
 
 def test_serve_refuses_what_verify_found_damaged_and_names_the_remedy(v41, copy_of, as_published):
@@ -239,4 +298,5 @@ def test_serve_refuses_what_verify_found_damaged_and_names_the_remedy(v41, copy_
     refused = v41("serve", "--dry-run", "--model", folder)
     assert refused.returncode == 2
     assert f"{shard(folder, 3)} is damaged" in refused.stderr and "`v41 fetch" in refused.stderr
+    assert "--replace" in refused.stderr
     assert v41("serve", "--dry-run", "--model", folder, "--skip-checks").returncode == 0

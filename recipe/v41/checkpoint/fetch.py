@@ -14,18 +14,20 @@ from rich.filesize import decimal
 
 from v41.checkpoint.discovery import shard_names
 from v41.checkpoint.drafter.discovery import drafter_in
+from v41.checkpoint.drafter.shard_header import read_shard_header
 from v41.checkpoint.hashes import digest_of, hash_files, remember_hash
 from v41.checkpoint.header import TruncatedError, read_header
 from v41.checkpoint.hub import RemoteFile
 from v41.checkpoint.metadata import Layout
 from v41.checkpoint.progress import loading_bar
-from v41.checkpoint.published import DEFAULT_BUILD, DEFAULT_LAYOUT, RELEASES, UNCENSORED_SHARD, PublishedFile, Release
+from v41.checkpoint.published import DEFAULT_BUILD, DEFAULT_LAYOUT, RELEASES, PublishedFile, Release, mixed_builds
 from v41.errors import FaultError, InputError
 
 logger = logging.getLogger(__name__)
 
 _LOCK_NAME = ".v41-fetch.lock"
 _GO_ON = "Run the same command again to go on from there"
+_LARGEST_ERROR_PAGE_BYTES = 1 << 20  # the smallest published file has 5.8 MB
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,16 @@ class Item:
     path: Path  # where it is if it is sound, or else where it will be
     sound: bool = False
     beginning: Path | None = None  # an unfinished download to go on from
-    in_the_way: Path | None = None  # another file that would be taken for this one
+    in_the_way: tuple[Path, ...] = ()  # other files that would be taken for this one
+    conflict: Path | None = None  # a complete file in the way, which the user has not let us replace
+
+    @property
+    def needs_download(self) -> bool:
+        return not self.sound and self.conflict is None
 
     @property
     def missing_bytes(self) -> int:
-        if self.sound:
+        if not self.needs_download:
             return 0
         return self.file.nbytes - (self.beginning.stat().st_size if self.beginning else 0)
 
@@ -70,7 +77,7 @@ def choose_release(folder: Path, build: str | None, layout: Layout | None) -> Re
     return max(fitting, key=preference)
 
 
-def survey(folder: Path, release: Release, drafter: bool) -> list[Item]:
+def survey(folder: Path, release: Release, drafter: bool, replace: bool) -> list[Item]:
     """What is there and what is not. It hashes the files of the right size, and changes nothing."""
     places = {shard: [folder / shard.name] for shard in release.shards}
     # In the order in which a checkpoint's reader looks: the last shard's name, beside the shards, one folder up.
@@ -81,10 +88,28 @@ def survey(folder: Path, release: Release, drafter: bool) -> list[Item]:
         home, files = _drafter_in(folder, release)
         places |= {file: [home / file.name] for file in files}
         homes |= dict.fromkeys(files, home)
-    found = {file: next((path for path in paths if os.path.lexists(path)), None) for file, paths in places.items()}
-    whole = [path for file, path in found.items() if path and _has_size_of(file, path)]
-    hashes = hash_files(whole)
-    return [_item(file, homes[file], path, hashes.get(path) if path else None) for file, path in found.items()]
+    found = {file: [path for path in paths if os.path.lexists(path)] for file, paths in places.items()}
+    whole = {file: paths[0] for file, paths in found.items() if paths and _has_size_of(file, paths[0])}
+    by_path = hash_files(whole.values())
+    hashes = {file: by_path[path] for file, path in whole.items()}
+    items = [_item(file, homes[file], paths, hashes.get(file), replace) for file, paths in found.items()]
+    downloads = {item.file: next(iter(item.file.versions)) for item in items if item.needs_download}
+    if mixture := mixed_builds(hashes | downloads):
+        logger.warning("once this folder is complete, %s", mixture)
+    return items
+
+
+def describe_conflicts(items: Sequence[Item]) -> str | None:
+    if not (paths := [str(item.conflict) for item in items if item.conflict]):
+        return None
+    return "\n  ".join(
+        [
+            "fetch leaves alone a complete file that is not the published one. It may be damaged, or another build:",
+            *paths,
+            "With --replace, it downloads the published file, and keeps yours as NAME.replaced-1. "
+            "`v41 serve --skip-checks` serves yours",
+        ]
+    )
 
 
 def check_space(folder: Path, items: Sequence[Item]) -> None:
@@ -119,7 +144,7 @@ def sole_writer(folder: Path) -> Iterator[InputError | None]:
 
 def download(items: Sequence[Item]) -> None:
     """Asks the hub about every file before it takes the first, so that a wrong mirror shows in seconds."""
-    remotes = [(item, RemoteFile(item.file)) for item in items if not item.sound]
+    remotes = [(item, RemoteFile(item.file)) for item in items if item.needs_download]
     for number, (item, remote) in enumerate(remotes, start=1):
         try:
             _download(item, remote, f"{item.file.name} ({number} of {len(remotes)})")
@@ -142,31 +167,49 @@ def _has_size_of(file: PublishedFile, path: Path) -> bool:
     return os.path.isfile(path) and file.has_size(path.stat().st_size)
 
 
-def _item(file: PublishedFile, home: Path, found: Path | None, sha256: str | None) -> Item:
-    if found and sha256 and sha256.startswith(UNCENSORED_SHARD):
-        logger.warning("%s is AtomicChat's Uncensored shard, not ISTA's; keeping it", found)
-        return Item(file, found, sound=True)
-    if found and sha256 and file.has_hash(sha256):
-        return Item(file, found, sound=True)
+def _item(file: PublishedFile, home: Path, found: list[Path], sha256: str | None, replace: bool) -> Item:
+    """`sha256` is of the first file found, which is the one that a server would read."""
+    if file.is_uncensored(sha256):
+        logger.warning("%s is AtomicChat's Uncensored shard, not ISTA's; keeping it", found[0])
+        return Item(file, found[0], sound=True)
+    if sha256 and file.has_hash(sha256):
+        return Item(file, found[0], sound=True)
     path = home / file.name
-    if found is not None and found.parent != home:  # ours will take precedence
-        found = None
+    in_the_way = tuple(other for other in found if other.parent == home)  # ours takes precedence over any other
+    if not replace and (complete := [other for other in in_the_way if _may_be_complete(other, file)]):
+        return Item(file, path, conflict=complete[0])
     if os.path.isfile(_partial(path)):
-        return Item(file, path, beginning=_partial(path), in_the_way=found)
-    if found is not None and _is_cut_short(found, file):
-        return Item(file, path, beginning=found)
-    return Item(file, path, in_the_way=found)
+        return Item(file, path, beginning=_partial(path), in_the_way=in_the_way)
+    # A link's target is not ours to append to.
+    if in_the_way and not in_the_way[0].is_symlink() and _is_cut_short(in_the_way[0], file):
+        return Item(file, path, beginning=in_the_way[0], in_the_way=in_the_way[1:])
+    return Item(file, path, in_the_way=in_the_way)
+
+
+def _may_be_complete(path: Path, file: PublishedFile) -> bool:
+    """False only for what a failed download leaves. A header that we refuse may be that of a build we do not know."""
+    if not os.path.exists(path) or _is_cut_short(path, file):  # a broken link, or an unfinished download
+        return False
+    is_small = path.is_file() and path.stat().st_size <= _LARGEST_ERROR_PAGE_BYTES and not _has_size_of(file, path)
+    return not (is_small and _structure_error(path))
 
 
 def _is_cut_short(path: Path, file: PublishedFile) -> bool:
-    """Whether this is another tool's unfinished download. A link's target is not ours to append to."""
-    if path.is_symlink() or not path.is_file() or path.stat().st_size >= file.nbytes:
+    """Whether this is another tool's unfinished download."""
+    if not path.is_file() or _has_size_of(file, path) or path.stat().st_size >= file.nbytes:
         return False
+    return isinstance(_structure_error(path), TruncatedError)
+
+
+def _structure_error(path: Path) -> InputError | None:
     try:
-        read_header(path).check_extents()
+        if path.suffix == ".safetensors":
+            read_shard_header(path)
+        else:
+            read_header(path).check_extents()
     except InputError as error:
-        return isinstance(error, TruncatedError)
-    return False
+        return error
+    return None
 
 
 def _download(item: Item, remote: RemoteFile, description: str) -> None:
@@ -184,8 +227,8 @@ def _download(item: Item, remote: RemoteFile, description: str) -> None:
             f"{item.file.name} arrived damaged twice: its SHA-256 is {sha256}, not {' or '.join(item.file.versions)}. "
             "Try another mirror in HF_ENDPOINT; if that fails too, test this machine's RAM"
         )
-    for path in (item.in_the_way, item.path):
-        if path is not None and os.path.lexists(path):
+    for path in (*item.in_the_way, item.path):
+        if os.path.lexists(path):
             _set_aside(path)
     partial.rename(item.path)
     remember_hash(item.path, sha256, item.path.stat())
@@ -211,10 +254,10 @@ def _complete(partial: Path, remote: RemoteFile, description: str) -> str:
 
 
 def _set_aside(path: Path) -> None:
-    """It is not the published file, but it may be someone's own build."""
+    """It may be someone's own build, so only they may delete it."""
     names = (path.with_name(f"{path.name}.replaced-{number}") for number in count(1))
     aside = path.rename(next(name for name in names if not os.path.lexists(name)))
-    logger.warning("the old %s was not the published file. It is now %s, which you may delete", path.name, aside)
+    logger.warning("the old %s is now %s, which you may delete", path.name, aside)
 
 
 def _partial(path: Path) -> Path:

@@ -1,9 +1,9 @@
 """The published files: where they are, their sizes and their hashes.
 
-The figures come from other projects' manifests, as we have never held these files. Of the IQ1_M and IQ2_XS builds those
-give only the first eight digits of each hash, which is enough to tell damage.
+The figures come from other projects' manifests, as we have never held these files.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from v41.checkpoint.discovery import shard_name
@@ -45,32 +45,38 @@ _SHARDS: dict[str, dict[Layout, tuple[Versions, ...]]] = {
     },
     "IQ1_M": {
         "A": (
-            {"6e3f0d5f": 39_358_830_464, "a7be0d5a": 39_358_841_536},
-            {"34d68c99": 39_176_113_248},
-            {"a08468c8": 39_997_334_720},
-            {"b05f26a9": 2_188_841_824},
+            {
+                "6e3f0d5ff53d00428ec32c079db9e8255cb410ccaa435e5342aaa8a47fe1339d": 39_358_830_464,
+                "a7be0d5a48e4d1c13c5535f9123d9131ab8964e5acf8a0c01d14970e4b7f4df9": 39_358_841_536,
+            },
+            {"34d68c99fdae9948f9f0af0dafe308e805ce0a78d2c48641b24cc57242fdc0af": 39_176_113_248},
+            {"a08468c83955e0c4d3a9eb3f7b86c45b7bbac55d99c4640039a296a8a4b327ea": 39_997_334_720},
+            {"b05f26a92325aa6845cebcb3ec1f93d2e65ebf89bdc3f805695960d2f0681832": 2_188_841_824},
         ),
         "B": (
-            {"3e8ddd11": 5_780_704},
-            {"be4ceb1c": 39_340_012_896},
-            {"758c66ba": 38_698_805_888},
-            {"04a5bea2": 39_707_055_008},
-            {"7c8dbee9": 2_969_539_840},
+            {"3e8ddd11441edd4bc19bacaef5dbe38818af2cbdf0820fb70f1d2d851fcc192a": 5_780_704},
+            {"be4ceb1caf1bed28e886860cf6a52adc8f5ca9eb0d2098ade39bb4179d48b323": 39_340_012_896},
+            {"758c66ba65236e8ce0820c21a7b6f9b2947681df8cc509f672a77722e8191b9a": 38_698_805_888},
+            {"04a5bea2b38eb576f49efc19c0a677768d6e2a8ea5772d72fb6cb79e1733a212": 39_707_055_008},
+            {"7c8dbee99890f05dbc420eba6f44393f5228d06248fe61e1ae8ed002449c7549": 2_969_539_840},
         ),
     },
     "IQ2_XS": {
         "A": (
-            {"4c653079": 39_535_776_992, "d9b949d5": 39_535_788_064},
-            {"933461a9": 39_494_617_536},
-            {"bbf91fa3": 39_423_838_496},
-            {"e5b2f878": 36_771_591_232},
+            {
+                "4c65307992ab586c527ca1f6f64062aa96a33b23c02b7fed103f45f75e854798": 39_535_776_992,
+                "d9b949d55e27242b8afc7c2928749b888372d4c39682f9a131670d1c2555155e": 39_535_788_064,
+            },
+            {"933461a974fcccee741bf2f9798201e72ab4aa3f8a952be56f849896ca6ea30e": 39_494_617_536},
+            {"bbf91fa346a85ebaf32dd4fd5c456b534d780d381e54f46ac90783a481373240": 39_423_838_496},
+            {"e5b2f8781fab688cd4bc3bc7a69651b5dbb90ed94965657c6bead8bb4774f3cf": 36_771_591_232},
         ),
         "B": (
-            {"0182a2a1": 5_780_704},
-            {"5c88039f": 39_581_533_600},
-            {"0fddebfd": 39_417_972_640},
-            {"c577a43c": 39_079_187_648},
-            {"851d8605": 37_141_423_776},
+            {"0182a2a1f42d319a0dbc6e34aa82a063880c069fe3aafbbea86018f386e64e5f": 5_780_704},
+            {"5c88039fa640460a9fc3465a6dfcd162a4083dd738d55e5b52e025be14555a08": 39_581_533_600},
+            {"0fddebfd05f0a36cfd107ba5dfd2547e64df61adbab39560a5a5f5521ca099a5": 39_417_972_640},
+            {"c577a43c6e6e615838a1655a0b162541edeac6f36542f08c4a9593a70dcaf500": 39_079_187_648},
+            {"851d8605bf504962054d17ea8a0d9e2e0a228d085d396bd865a4de9f16d90fbd": 37_141_423_776},
         ),
     },
 }
@@ -87,17 +93,24 @@ _OFFICIAL_DRAFTER: dict[int, Versions] = {
     46: {"1dccc19a3741972c661de734572dc7d4b899e6e99bfbdf3ae4e057c707e5b339": 2_706_402_896},
 }
 
-# Others' files that have a published one's name and size, by the start of their hash.
-UNCENSORED_SHARD = "92e1b7aa"  # AtomicChat's, which loads as ISTA's does
+# Other files that have a published one's name and size. We know only the first eight digits of their hashes.
 EARLIER_DRAFTER_SHARD = "9a6b39fb"  # of the release before 1017
+# AtomicChat's Uncensored builds load as ISTA's do, and differ from them in these shards alone.
+_UNCENSORED_SHARDS: dict[tuple[str, Layout, int], str] = {
+    ("IQ2_XXS", "A", 4): "92e1b7aa",
+    ("IQ1_M", "A", 3): "fb1dd52e",
+    ("IQ1_M", "A", 4): "25eb979d",
+    ("IQ2_XS", "A", 4): "18305a5a",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class PublishedFile:
     repository: str
-    revision: str | None  # None where we know of no commit to pin; the hash still holds
+    revision: str
     name: str
     versions: Versions
+    uncensored_prefix: str | None = None  # the start of the hash of AtomicChat's file of this name, if that differs
 
     @property
     def nbytes(self) -> int:
@@ -108,7 +121,10 @@ class PublishedFile:
         return nbytes in self.versions.values()
 
     def has_hash(self, sha256: str) -> bool:
-        return sha256.startswith(tuple(self.versions))
+        return sha256 in self.versions
+
+    def is_uncensored(self, sha256: str | None) -> bool:
+        return bool(sha256 and self.uncensored_prefix and sha256.startswith(self.uncensored_prefix))
 
 
 @dataclass(frozen=True)
@@ -119,7 +135,7 @@ class Release:
     layout: Layout
     shards: tuple[PublishedFile, ...]
     engram: PublishedFile
-    official_drafter: tuple[PublishedFile, ...]  # the form to fetch, as only it has a revision to pin
+    official_drafter: tuple[PublishedFile, ...]  # the form that fetch gets for a folder without a drafter
     converted_drafter: PublishedFile
 
     def __str__(self) -> str:
@@ -129,7 +145,13 @@ class Release:
 def _release(build: str, layout: Layout) -> Release:
     revision = _REVISIONS[layout]
     shards = tuple(
-        PublishedFile(_REPOSITORY, revision, shard_name(_PREFIX + build, index, _SHARD_COUNTS[layout]), versions)
+        PublishedFile(
+            _REPOSITORY,
+            revision,
+            shard_name(_PREFIX + build, index, _SHARD_COUNTS[layout]),
+            versions,
+            _UNCENSORED_SHARDS.get((build, layout, index + 1)),
+        )
         for index, versions in enumerate(_SHARDS[build][layout])
     )
     official = tuple(
@@ -138,7 +160,7 @@ def _release(build: str, layout: Layout) -> Release:
     )
     converted = PublishedFile(
         "unsloth/DeepSeek-V4.1-Flash-1017-GGUF",
-        None,
+        "85f81fb970add013033f25e94006713ca2c0aaf2",
         "dspark-DeepSeek-V4.1-Flash-1017-Q8_0.gguf",
         {"6ba6ac1b331c540691a209e7fc97dec2a24e295acb1e755c84c7d24a4373927a": 7_976_914_240},
     )
@@ -147,6 +169,18 @@ def _release(build: str, layout: Layout) -> Release:
 
 
 RELEASES = [_release(build, layout) for build, layouts in _SHARDS.items() for layout in layouts]
+
+
+def mixed_builds(hashes: Mapping[PublishedFile, str | None]) -> str | None:
+    """A warning, if these files are partly AtomicChat's and partly ISTA's. Such a mixture loads without an error."""
+    theirs = [file.name for file, sha256 in hashes.items() if file.is_uncensored(sha256)]
+    istas = [file.name for file, sha256 in hashes.items() if file.uncensored_prefix and sha256 in file.versions]
+    if not (theirs and istas):
+        return None
+    return (
+        f"{' and '.join(theirs)} is AtomicChat's and {' and '.join(istas)} is ISTA's, so together they are neither "
+        "one's model. Get both from the same publisher"
+    )
 
 
 def release_of(first_shard_name: str) -> Release | None:

@@ -19,11 +19,13 @@ from v41.checkpoint.drafter.shard_header import read_shard_header
 from v41.checkpoint.files import Checkpoint, open_checkpoint
 from v41.checkpoint.hashes import hash_files, remembered_hash
 from v41.checkpoint.header import read_header
-from v41.checkpoint.published import EARLIER_DRAFTER_SHARD, UNCENSORED_SHARD, PublishedFile, Release, release_of
+from v41.checkpoint.published import EARLIER_DRAFTER_SHARD, PublishedFile, Release, mixed_builds, release_of
 from v41.checkpoint.tokenizer import build_tokenizer
 from v41.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+UNCENSORED = "AtomicChat's Uncensored shard, not ISTA's"
 
 Hashing = Literal["remembered", "new", "all"]
 """Which files are read in full: none, those without a remembered hash, or all."""
@@ -102,7 +104,10 @@ def remedy(first_shard: Path) -> str | None:
         return None
     folder = shlex.quote(str(first_shard.parent))
     command = f"v41 fetch {folder} --build {release.build} --layout {release.layout.lower()}"
-    return f"`{command}` downloads what is missing or damaged, and keeps the rest"
+    return (
+        f"`{command}` downloads what is missing or cut short, and keeps the rest; "
+        "with --replace, it also replaces a complete file that is not the published one"
+    )
 
 
 def warn_of_missing_drafter(first_shard: Path) -> None:
@@ -176,11 +181,13 @@ def _check_hashes(files: list[FileVerdict], published: Mapping[Path, PublishedFi
         file.sha256 = hashes.get(file.path) or remembered_hash(file.path)
         if file.sha256 is None:
             file.note = "not hashed"
-        elif file.sha256.startswith(UNCENSORED_SHARD):
-            file.note = "AtomicChat's Uncensored shard, not ISTA's"
+        elif published[file.path].is_uncensored(file.sha256):
+            file.note = UNCENSORED
         else:
             file.problem = _hash_problem(file.path, file.sha256, published[file.path])
             file.note = "" if file.problem else "the published hash"
+    if mixture := mixed_builds({published[file.path]: file.sha256 for file in files}):
+        logger.warning("%s", mixture)
 
 
 def _hash_problem(path: Path, sha256: str, published: PublishedFile) -> str | None:
@@ -188,4 +195,7 @@ def _hash_problem(path: Path, sha256: str, published: PublishedFile) -> str | No
         return None
     if sha256.startswith(EARLIER_DRAFTER_SHARD):
         return f"{path} is of the release before 1017, whose drafter has the same names and sizes but other weights"
-    return f"{path} is damaged: its SHA-256 is {sha256}, and the published one {' or '.join(published.versions)}"
+    return (
+        f"{path} is damaged, or is another build under the published name: "
+        f"its SHA-256 is {sha256}, and the published one {' or '.join(published.versions)}"
+    )

@@ -51,6 +51,8 @@ def verify(
 
 
 def _print(verdict: "Verdict") -> None:
+    from v41.checkpoint.verify import UNCENSORED
+
     for file in verdict.files:
         size = "" if file.nbytes is None else decimal(file.nbytes)
         note = f" ({file.note})" if file.note else ""
@@ -63,5 +65,7 @@ def _print(verdict: "Verdict") -> None:
         print("The structure is sound. This is no published build, so there are no hashes to check the weights with.")
     elif any(file.sha256 is None for file in verdict.files):
         print(f"The structure is sound, and is that of {verdict.release}. Not every file was hashed.")
+    elif any(file.note == UNCENSORED for file in verdict.files):
+        print(f"The structure and the hashes are sound: {verdict.release}, but for AtomicChat's shards.")
     else:
         print(f"The structure and the hashes are sound: {verdict.release}.")

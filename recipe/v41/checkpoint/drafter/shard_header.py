@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
+from v41.checkpoint.header import TruncatedError
 from v41.errors import InputError
 
 _LENGTH_BYTES = 8
@@ -69,6 +70,6 @@ def _parse(path: Path, text: bytes) -> dict[str, _Entry]:
 
 def _check_length(path: Path, file_bytes: int, needed: int) -> None:
     if needed > file_bytes:
-        raise InputError(
+        raise TruncatedError(
             f"{path} is truncated: it has {file_bytes:,} bytes and needs {needed:,}. Finish or repeat its download"
         )
