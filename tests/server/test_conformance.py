@@ -1,10 +1,18 @@
 """The tiny checkpoint through the real server: its golden outputs, and the same bits wherever the experts live."""
 
+import json
+import subprocess
+import sys
+
 import numpy as np
 import pytest
+import torch
+from tokenizers import Tokenizer
+from torch.nn.functional import cross_entropy
 
 from tests.conformance_rule import FP16, FP32, PROMPTS, assert_conforms, load_goldens
 from tests.server import textless
+from tests.server.disturbed import disturbing
 from tests.server.faults import STALLED_LANE_PROMPT, fault_environment
 from tests.server.harness import plugin_environment, serving
 from tests.server.logprobs import golden_rows, likeliest, rows_along, uncached
@@ -81,6 +89,34 @@ def test_decoding_along_a_path_that_is_not_greedy(tiny_server, goldens, rule):
     decoded = rows_along(tiny_server, tokens[:1], [*tokens[1:], int(golden["greedy"][0])], likeliest(golden["logits"]))
     as_continuation = {**golden, "greedy_logits": golden["logits"]}
     assert_conforms(as_continuation, decoded, decoded, rule)
+
+
+def test_validate_quality_gives_the_goldens_loss_and_fails_disturbed_logits(
+    tiny_server, goldens, rule, tiny_dir, tmp_path
+):
+    golden = goldens["chat"]  # the one prompt that is the encoding of a text
+    tokens = golden["tokens"].tolist()
+    text = tmp_path / "chat.txt"
+    tokenizer = Tokenizer.from_file(str(tiny_dir / "tokenizer.json"))
+    text.write_text(tokenizer.decode(tokens[1:], skip_special_tokens=False), encoding="utf-8")
+    expected = cross_entropy(torch.tensor(golden["logits"][:-1]), torch.tensor(tokens[1:])).item()
+
+    def quality(url):
+        arguments = ["validate", "quality", "--url", url, "--text", text, "--expect-loss", expected, "--json"]
+        result = subprocess.run([sys.executable, "-m", "v41", *map(str, arguments)], capture_output=True, text=True)
+        assert result.stdout, result.stderr
+        return result.returncode, json.loads(result.stdout)["checks"]["quality"]
+
+    status, check = quality(tiny_server.url)
+    print(expected, check["summary"])
+    assert (status, check["summary"]["tokens"]) == (0, len(tokens) - 1)
+    assert check["summary"]["mean_loss"] == pytest.approx(expected, abs=1e-3 if rule is FP32 else 0.03)
+
+    with disturbing(tiny_server) as url:
+        status, check = quality(url)
+    print(check["summary"])
+    assert status == 1
+    assert "above the expected" in check["failures"][0]
 
 
 def test_the_skip_shows_in_the_metrics(tiny_server, goldens, geometry):

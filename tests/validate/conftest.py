@@ -24,7 +24,7 @@ def validate(v41, mock):  # noqa: F811
     """Runs `v41 validate` on the mock. The result also has `report`, the JSON, and `check`, the first check in it."""
 
     def run(*arguments):
-        result = v41("validate", "--url", mock.url, "--json", *arguments)
+        result = v41("validate", "--url", mock.url, "--texts-url", f"{mock.url}/no-texts", "--json", *arguments)
         if result.stdout:
             result.report = json.loads(result.stdout)
             result.check = next(iter(result.report["checks"].values()))

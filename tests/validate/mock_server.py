@@ -4,6 +4,7 @@ import json
 import re
 import threading
 import time
+import zlib
 from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from os.path import commonprefix
 
 MODEL = "mock-model"
+BOS = "<｜begin▁of▁sentence｜>"
 EXTRAS = {"chat_template_kwargs", "ignore_eos", "return_token_ids", "return_tokens_as_token_ids"}
 CALLS = {
     "Lisbon": [("get_weather", {"city": "Lisbon, Portugal"})],
@@ -56,6 +58,16 @@ def tokenize(messages):
     return re.findall(r"\w{1,5}|[^\w\s]", text)
 
 
+def encode(text, specials=False):
+    """A token for each character, but one for BOS."""
+    return [0] * specials + list(map(ord, text.replace(BOS, "\0")))
+
+
+def loss_of(before, token):
+    """From 0 to 2, so that a piece that is cut elsewhere has another mean."""
+    return zlib.crc32(f"{before} {token}".encode()) / 2**31
+
+
 @dataclass
 class Mock:
     context: int | None = 4096
@@ -74,10 +86,12 @@ class Mock:
     """Both for fresh text, then repeated."""
     round_tokens: int = 3
     rounds_an_event: int = 1
+    logprob: object = lambda position, before, token: -loss_of(before, token)
 
     def __post_init__(self):
         self.url = None
         self.chats = []
+        self.scored = []
         self.counters = Counter()
         self._read = []
         self._lock = threading.Lock()
@@ -87,6 +101,23 @@ class Mock:
         if "drafter" not in self.lacks:
             names += ["vllm:spec_decode_num_drafts", "vllm:spec_decode_num_accepted_tokens"]
         return "".join(f'# TYPE {name}_total counter\n{name}_total{{e="0"}} {self.counters[name]}\n' for name in names)
+
+    def score(self, body):
+        prompt = body["prompt"]
+        self.scored.append(prompt)
+        if self.context and len(prompt) + body["max_tokens"] > self.context:
+            raise Refusal(400, "too long")
+        if "prompt_logprobs" in self.lacks:
+            return {"text": ""}
+        rows = [
+            {
+                prompt[at] + ("scores other tokens" in self.faults): {
+                    "logprob": self.logprob(at, *prompt[at - 1 : at + 1])
+                }
+            }
+            for at in range(1, len(prompt))
+        ]
+        return {"prompt_logprobs": [None, *(rows[-200:] if "truncates" in self.faults else rows)]}
 
     def chat(self, body):
         """The rounds of a reply, each with its delay, and its finish reason and usage."""
@@ -169,7 +200,7 @@ class Mock:
     def _words(self, body, last, prompt, repeated):
         text = last["content"]
         if self.says is not None:
-            return [self.says]
+            return [self.says] * (300 if body.get("ignore_eos") else 1)
         if last["role"] == "tool":
             return ["It is lost." if "drops results" in self.faults else f"Here: {text}"]
         if asked := re.search(r"What is the secret number of the (\w+)", text):
@@ -194,12 +225,19 @@ class _Handler(BaseHTTPRequestHandler):
                 raise Refusal(401, f"bad key: {self.headers['Authorization']}")
             if "loading" in mock.faults:
                 raise Refusal(503, "still loading")
-            if self.path in mock.lacks:
+            if self.path in mock.lacks or self.path.startswith("/no-texts"):
                 raise Refusal(404, "no such route")
             if self.path == "/v1/models":
                 self._send(200, {"data": [{"id": MODEL, "max_model_len": mock.context}]})
+            elif self.path == "/tokenize" and "prompt" in (body := json.loads(raw)):
+                text = body["prompt"].replace(BOS, "<s>") if "BOS" in mock.lacks else body["prompt"]
+                if len(text.encode()) > 2**17:
+                    raise Refusal(400, "too long")
+                self._send(200, {"tokens": encode(text, body.get("add_special_tokens", True))})
             elif self.path == "/tokenize":
                 self._send(200, {"count": len(tokenize(json.loads(raw)["messages"]))})
+            elif self.path == "/v1/completions":
+                self._send(200, {"choices": [mock.score(json.loads(raw))]})
             elif self.path == "/metrics":
                 self._send(200, mock.metrics())
             else:

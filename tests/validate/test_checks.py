@@ -22,6 +22,15 @@ def test_all_passes_on_a_right_server(validate):
     assert result.report["server"]["notes"] == []
 
 
+@pytest.mark.parametrize("says", ["", "\N{REPLACEMENT CHARACTER}</think>"], ids=["nothing", "nonsense"])
+def test_the_checks_of_speed_need_no_sense_from_the_model(validate, mock, says):
+    mock.says = says
+    result = validate("ttft", "decode", "turns", *SMALL)
+    assert result.returncode == 0, result.stderr
+    counts = {name: len(check["rows"]) for name, check in result.report["checks"].items()}
+    assert counts == {"ttft": 2, "decode": 6, "turns": 8}
+
+
 def test_a_server_without_vllms_extras_passes_and_the_gaps_are_named(validate, mock):
     mock.context = None
     mock.lacks = {"/tokenize", "/metrics", "cached_tokens", "logprobs", "response_format", *EXTRAS}

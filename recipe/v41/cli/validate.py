@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import BaseModel, BeforeValidator
 
-from v41.checks.validate.options import CHECKS, Options
+from v41.checks.validate.options import CHECKS, QUALITY, TEXTS_URL, Options
 from v41.cli.connection import (
     DEFAULT_TIMEOUT_SECONDS,
     DEFAULT_URL,
@@ -26,6 +26,7 @@ from v41.cli.connection import (
 )
 from v41.cli.options import JsonOption
 from v41.errors import FaultError, InputError
+from v41.settings.paths import user_path
 from v41.settings.values import UserPath, nearest, parse_field, whole_number
 
 _DEFAULT = Options()
@@ -59,10 +60,13 @@ def _panel(checks: str) -> Callable[..., Any]:
 
 
 _sizes, _needle, _decode, _turns, _tools, _soak = map(_panel, ("Sizes", "needle", "decode", "turns", "tools", "soak"))
+_quality = _panel(QUALITY)
 
 
 def validate(
-    checks: Annotated[list[str], typer.Argument(metavar="CHECK...", help=f"{', '.join(CHECKS)}, or all.")],
+    checks: Annotated[
+        list[str], typer.Argument(metavar="CHECK...", help=f"{', '.join(CHECKS)}, or all of those; and {QUALITY}.")
+    ],
     url: UrlOption = DEFAULT_URL,
     key: ApiKeyOption = None,
     model: ModelNameOption = None,
@@ -90,6 +94,15 @@ def validate(
         float, _soak("NATS", "How far a log-probability may be from the idle server's.", min=0, max=100)
     ] = _DEFAULT.tolerance,
     pid: Annotated[int | None, _soak("N", "Watch this process and its children for leaks.", min=1, max=2**22)] = None,
+    text: Annotated[
+        list[str] | None, _quality("FILE", "A UTF-8 text to score; repeatable. Default: two that are downloaded.")
+    ] = None,
+    expect_loss: Annotated[
+        float | None, _quality("NATS", "The loss to hold the server to. Default: the published one.", min=0, max=100)
+    ] = None,
+    texts_url: Annotated[
+        str, _quality("URL", "The folder from which the two texts are downloaded.", show_default=False)
+    ] = TEXTS_URL,
 ) -> None:
     """Check and time a running OpenAI-compatible server."""
     # Imported here so that `v41 --help` does not wait for aiohttp.
@@ -100,7 +113,7 @@ def validate(
 
     if isnan(tolerance):
         raise InputError("--tolerance must be a number")
-    names, root, secret = _check_names(checks), server_root(url), api_key(key)
+    names, root, secret = _check_names(checks, has_texts=bool(text)), server_root(url), api_key(key)
     report = _writable(_parse("path", html, "--html")) if html is not None else None
     context = _parse("length", max_model_len, "--max-model-len") if max_model_len is not None else None
     options = Options(
@@ -119,6 +132,8 @@ def validate(
         cancel=_parse("share", cancel, "--cancel"),
         tolerance=tolerance,
         pid=pid,
+        expect_loss=expect_loss,
+        texts=_text_files(text, texts_url) if QUALITY in names else (),  # last, as it may download
     )
     console = output.open_console(stderr=json_output)
 
@@ -152,11 +167,23 @@ def validate(
         raise FaultError(f"the server failed {', '.join(failed)}")
 
 
-def _check_names(asked: list[str]) -> list[str]:
+def _check_names(asked: list[str], has_texts: bool) -> list[str]:
+    known = (*CHECKS, QUALITY, "all")
     for name in asked:
-        if name not in (*CHECKS, "all"):
-            raise InputError(f"there is no check {name!r}; the nearest is {nearest(name, (*CHECKS, 'all'))}")
-    return list(CHECKS if "all" in asked else dict.fromkeys(asked))
+        if name not in known:
+            raise InputError(f"there is no check {name!r}; the nearest is {nearest(name, known)}")
+    if "all" in asked:
+        return [*CHECKS, QUALITY] if has_texts or QUALITY in asked else list(CHECKS)
+    return list(dict.fromkeys(asked))
+
+
+def _text_files(given: list[str] | None, texts_url: str) -> tuple[str, ...]:
+    from v41.checks.validate.client import http_address
+    from v41.checks.validate.texts import fetch_published
+
+    if given:
+        return tuple(dict.fromkeys(str(user_path(path, "--text")) for path in given))
+    return tuple(map(str, fetch_published(http_address(texts_url, "--texts-url"))))
 
 
 def _writable(path: Path) -> Path:

@@ -41,11 +41,12 @@ def print_heading(console: Console, run: Run) -> None:
 
 def print_check(console: Console, check: Check[Any]) -> None:
     console.print(f"\n{check.title}", style="bold")
-    if check.rows:
-        data = check.table()
+    for number, data in enumerate([check.table(), *check.further_tables()] if check.rows else []):
+        if number:
+            console.print()
         columns = (
-            Column(heading, justify="left" if number in data.text_columns else "right", overflow="fold")
-            for number, heading in enumerate(data.headings)
+            Column(heading, justify="left" if column in data.text_columns else "right", overflow="fold")
+            for column, heading in enumerate(data.headings)
         )
         table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for row in data.rows:

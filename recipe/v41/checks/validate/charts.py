@@ -12,6 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from v41.checks.validate import published
 from v41.checks.validate.check import Check
 from v41.checks.validate.decode import ALL_KINDS, Decode
+from v41.checks.validate.quality import Quality
 from v41.checks.validate.sizing import label
 from v41.checks.validate.ttft import Ttft
 from v41.checks.validate.turns import Turns
@@ -33,7 +34,7 @@ _STYLE: dict[Any, Any] = {
 
 def chart(check: Check[Any]) -> str | None:
     """None for a check that has no chart, or no rows."""
-    if not (check.rows and isinstance(check, Ttft | Decode | Turns)):
+    if not (check.depths if isinstance(check, Quality) else check.rows and isinstance(check, Ttft | Decode | Turns)):
         return None
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(4.8, 3.4), layout="constrained")
@@ -45,6 +46,8 @@ def chart(check: Check[Any]) -> str | None:
                 _draw_decode(axes, check)
             case Turns():
                 _draw_turns(axes, check)
+            case Quality():
+                _draw_depths(axes, check)
         axes.grid(axis="y")
         figure.legend(loc="outside upper center", ncols=3, frameon=False, columnspacing=1.2, handlelength=1.5)
         file = io.StringIO()
@@ -84,6 +87,15 @@ def _draw_decode(axes: Axes, check: Decode) -> None:
     axes.set_xticks(range(len(kinds) + 1), [*kinds, _THEIR_LABEL.replace(" ", "\n", 1)])
     axes.set_ylabel("ms a round")
     axes.margins(y=0.1)
+
+
+def _draw_depths(axes: Axes, check: Quality) -> None:
+    places = range(len(check.depths))
+    axes.plot(places, [row.loss for row in check.depths], "o-", color=_FIRST, label="loss")
+    axes.bar(places, [row.change for row in check.depths], 0.5, color=_SECOND, label="change from short pieces")
+    axes.axhline(0, color=_INK, lw=0.8)
+    axes.set_xticks(places, [label(row.stop) for row in check.depths], fontsize=9)
+    axes.set(xlabel="depth, up to", ylabel="nats a token")
 
 
 def _seconds_by_tokens(axes: Axes) -> None:

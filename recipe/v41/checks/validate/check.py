@@ -1,4 +1,4 @@
-"""What the six checks have in common."""
+"""What the checks have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -59,6 +59,9 @@ class Check(ABC, Generic[Row]):
 
     @abstractmethod
     def table(self) -> Table: ...
+
+    def further_tables(self) -> list[Table]:
+        return []
 
     def summary(self) -> Json:
         """Figures over all rows, for JSON."""

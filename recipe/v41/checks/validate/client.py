@@ -38,17 +38,21 @@ class RequestError(FaultError):
 
 
 def server_root(url: str) -> str:
-    """`url` with a scheme and without `/v1`. No message repeats it, as it may hold a secret."""
+    return http_address(url, "--url", "; give a key with --api-key or VLLM_API_KEY").removesuffix("/v1")
+
+
+def http_address(url: str, flag: str, key_advice: str = "") -> str:
+    """`url` with a scheme and without a final slash. No message repeats it, as it may hold a secret."""
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and len(url.split()) == 1
     except ValueError:
         usable = False
     if not usable:
-        raise InputError("--url must be an HTTP address, such as http://127.0.0.1:8000")
+        raise InputError(f"{flag} must be an HTTP address, such as http://127.0.0.1:8000")
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise InputError("--url must have no user, password or query; give a key with --api-key or VLLM_API_KEY")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+        raise InputError(f"{flag} must have no user, password or query{key_advice}")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
 
 
 def printable(text: str) -> str:

@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 
 CHECKS = ("needle", "ttft", "decode", "turns", "tools", "soak")
+"""What `all` runs. They need no file and no network."""
+QUALITY = "quality"
+TEXTS_URL = (
+    "https://raw.githubusercontent.com/05yuki/deepseek-v4.1-flash-1017-ktransformers/"
+    "00fd12a0b3e59cbf7dcc62b7341415fcdd3fc9a6/tools/nll-text"
+)
 
 
 @dataclass(frozen=True)
@@ -22,3 +28,5 @@ class Options:
     cancel: float = 0.2
     tolerance: float = 0.5
     pid: int | None = None
+    texts: tuple[str, ...] = ()
+    expect_loss: float | None = None

@@ -1,4 +1,4 @@
-"""1Cat-vLLM #1277's figures. They are its authors' own, and we have reproduced none."""
+"""Other projects' figures: 1Cat-vLLM #1277's speed, and our quant's loss. We have reproduced none."""
 
 from v41.checks.validate.sizing import K
 
@@ -12,6 +12,13 @@ FRESH_MS_A_ROUND = 53.5
 FRESH_TOKENS_A_SECOND = 54.5
 FRESH_MISSES_A_ROUND = 27
 REPEATED_MS_A_ROUND = 25.0
+
+LOSS = 1.047
+UNQUANTISED_LOSS = 0.7185
+LOSS_SOURCE = (
+    f"The published loss of {LOSS} is 05yuki's own, for the IQ2_XXS quant on their KTransformers port; they give "
+    f"{UNQUANTISED_LOSS} for DeepSeek's reference code and weights. This run did not measure those."
+)
 
 
 def as_json() -> dict[str, object]:

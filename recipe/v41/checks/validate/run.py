@@ -12,6 +12,7 @@ from v41.checks.validate.client import RequestError
 from v41.checks.validate.decode import Decode
 from v41.checks.validate.needle import Needle
 from v41.checks.validate.options import Options
+from v41.checks.validate.quality import Quality
 from v41.checks.validate.reply import Json
 from v41.checks.validate.server import GREETING, Server
 from v41.checks.validate.sizing import ASSUMED_CONTEXT, Sizer
@@ -21,7 +22,9 @@ from v41.checks.validate.ttft import Ttft
 from v41.checks.validate.turns import Turns
 
 FORMAT_VERSION = 1
-_BY_NAME: dict[str, type[Check[Any]]] = {check.name: check for check in (Needle, Ttft, Decode, Turns, Tools, Soak)}
+_BY_NAME: dict[str, type[Check[Any]]] = {
+    check.name: check for check in (Needle, Ttft, Decode, Turns, Tools, Soak, Quality)
+}
 
 
 class Run:

@@ -9,10 +9,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from v41.checks.validate.client import Client, OnOutput, RequestError
 from v41.checks.validate.reply import Json, Messages, Reply, user
-from v41.checks.validate.wire import ModelList
+from v41.checks.validate.wire import ModelList, ScoredPrompt, TokenIds
 from v41.errors import FaultError, InputError
 
 GREETING = [user("Hello")]
+_ENCODE_BYTES = 120_000  # /tokenize may refuse over 128K tokens, and a token has at least one byte
+_MINUS_INFINITY = -9999.0  # as vLLM writes it in JSON
+_ROUNDING = 1e-3
 
 
 def thinking_field(on: bool) -> Json:
@@ -56,6 +59,36 @@ class Server:
                 self._accepted[name] = False
                 self.notes.append(f"The server refuses {' and '.join(fields)}, so the checks did without.")
         return fields if self._accepted[name] else {}
+
+    async def encode(self, text: str) -> list[int]:
+        """Without special tokens. A long text goes in parts, which may split a word each."""
+        ids = []
+        while text:
+            part = text[:_ENCODE_BYTES].encode()[:_ENCODE_BYTES].decode(errors="ignore")
+            body = {"model": self.model, "prompt": part, "add_special_tokens": False}
+            ids += (await self.client.fetch(TokenIds, "/tokenize", body)).tokens
+            text = text[len(part) :]
+        return ids
+
+    async def losses(self, prompt: list[int]) -> list[float]:
+        """−ln p of each token but the first, given those before it."""
+        body = {"model": self.model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        rows = (await self.client.fetch(ScoredPrompt, "/v1/completions", body)).choices[0].prompt_logprobs
+        if rows is None:
+            raise RequestError("the server gives no prompt_logprobs")
+        if len(rows) != len(prompt):
+            raise RequestError(f"the server scored {len(rows):,} positions of a prompt of {len(prompt):,}")
+        losses = []
+        for position, (token, row) in enumerate(zip(prompt[1:], rows[1:], strict=True), start=1):
+            if not row or token not in row:
+                raise RequestError(f"the server did not score the token at position {position:,}")
+            logprob = row[token].logprob
+            if logprob is None or not isfinite(logprob) or logprob <= _MINUS_INFINITY:
+                raise RequestError(f"the log-probability at position {position:,} is NaN or infinite")
+            if logprob > _ROUNDING:
+                raise RequestError(f"the log-probability at position {position:,} is {logprob:g}, which is above 0")
+            losses.append(-logprob)
+        return losses
 
     async def counters(self) -> dict[str, float]:
         """Each sample of /metrics, summed over its labels. Empty if there is no such page."""

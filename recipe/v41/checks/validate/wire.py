@@ -86,3 +86,19 @@ class ModelList(BaseModel):
 
 class TokenCount(BaseModel):
     count: int = Field(gt=0)
+
+
+class TokenIds(BaseModel):
+    tokens: list[int] = Field(min_length=1)
+
+
+class PromptToken(BaseModel):
+    logprob: float | None  # JSON has no NaN or infinity
+
+
+class ScoredChoice(BaseModel):
+    prompt_logprobs: list[dict[int, PromptToken] | None] | None = None
+
+
+class ScoredPrompt(BaseModel):
+    choices: list[ScoredChoice] = Field(min_length=1)
