@@ -82,8 +82,7 @@ def release_token_map(test_data):
 def write_release(test_data, folder, layout):
     files = {}
     for row in release_rows(test_data, layout):
-        shape = tuple(map(int, row["shape"].split(",")))[::-1]
-        files.setdefault(row["shard"], {})[row["name"]] = Tensor(GGMLQuantizationType[row["type"]], shape)
+        files.setdefault(row["shard"], {})[row["name"]] = _tensor(row)
     constants = json.loads((test_data / "data" / "engram-hash.json").read_text())
     primes, multipliers, offsets = (
         np.array(constants[name], np.int64) for name in ("primes", "multipliers", "offsets_within_layer")
@@ -109,6 +108,21 @@ def write_release(test_data, folder, layout):
 
     metadata = {"general.architecture": "deepseek41"} | {f"deepseek41.{key}": value for key, value in keys.items()}
     return write_shards(folder, BUILD, metadata | tokenizer_keys(test_data), shards, count, tensor_count)
+
+
+def write_release_drafter(test_data, folder):
+    with (test_data / "data" / "drafter-gguf-tensors.tsv").open() as file:
+        rows = list(csv.DictReader(file, delimiter="\t"))
+    tensors = {row["name"]: _tensor(row) for row in rows}
+    keys = COMMON | {"block_count": 3, "expert_count": 128, "expert_used_count": 3, "block_size": 5}
+    keys |= {"target_layers": [37, 38, 39], "hyper_connection.single_pass": True}
+    metadata = {"general.architecture": "dflash", "tokenizer.ggml.mask_token_id": 128799}
+    metadata |= {f"dflash.{key}": value for key, value in keys.items()}
+    write_gguf(folder / "dspark-DeepSeek-V4.1-Flash-1017-Q8_0.gguf", metadata, tensors)
+
+
+def _tensor(row):
+    return Tensor(GGMLQuantizationType[row["type"]], tuple(map(int, row["shape"].split(",")))[::-1])
 
 
 @cache

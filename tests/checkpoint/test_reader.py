@@ -39,13 +39,11 @@ def tiny_floats(tiny_layout_b):
 
 @pytest.mark.parametrize(("layout", "rank", "world_size"), [("A", 0, 1), ("A", 1, 4), ("B", 1, 2), ("B", 3, 4)])
 def test_slices_equal_those_of_the_whole_tensors(tiny_dir, tiny_layout_b, tiny_floats, layout, rank, world_size):
-    counts = []
     checkpoint = open_checkpoint(tiny_dir if layout == "A" else tiny_layout_b)
-    with RankReader(checkpoint, rank, world_size, counts.append) as reader:
+    with RankReader(checkpoint, rank, world_size) as reader:
         for name, part in reader.slices.items():
             expected = expected_slice(tiny_floats[name], part)
             np.testing.assert_array_equal(reader.floats(name), expected, err_msg=name, strict=True)
-    assert sum(counts) == reader.total_bytes
 
 
 @pytest.mark.parametrize("type", SUPPORTED_TYPES, ids=lambda type: type.name)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.pocket import POCKET_FOLDER
 from v41.checkpoint.synth import TINY, write_checkpoint
 from v41.settings.choices import SETTING_NAMES, flag_name
@@ -44,7 +45,7 @@ def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
         "cache_disk": 10**9,
         "state_dir": model.parent / "state",
         "record_trace": model.parent / "trace",
-        "demo": False,
+        "dummy": False,
         "thinking": True,
         "vllm_args": ("--root-path=/a",),
         "switches": settings.switches.model_dump() | {"decoder_skip": False},
@@ -56,8 +57,27 @@ def test_the_demo_says_that_it_is_a_test_model_and_overrides_a_configured_model(
     result = v41("serve", "--demo", "--config", tmp_path / "config.yaml")
     offline, settings, _ = calls
     assert "test model" in result.stderr
-    assert (offline, settings.demo, settings.device, settings.tp) == (False, True, "cpu", 1)
+    assert (offline, settings.dummy, settings.device, settings.tp) == (False, False, "cpu", 1)
     assert (settings.model, settings.draft) == (POCKET_FOLDER, POCKET_FOLDER / "dspark-Pocket.gguf")
+
+
+def test_the_dummy_needs_no_file_of_a_config_and_keeps_nothing_on_disk(v41, calls, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("v41.checkpoint.release.release_checkpoint", lambda: open_checkpoint(model))
+    (tmp_path / "config.yaml").write_text("model: /absent\ndraft: /absent/dspark.gguf\ncache_disk: 1GiB")
+    result = v41("serve", "--dummy", "--config", tmp_path / "config.yaml")
+    _, settings, plan = calls
+    assert "nonsense" in result.stderr
+    assert (settings.dummy, settings.model, settings.draft, settings.cache_disk) == (True, None, "auto", 0)
+    assert plan.host_bytes["drafter"] > 0
+    v41("serve", "--dummy", "--draft", "none")
+    assert calls[-1].host_bytes["drafter"] == 0
+
+
+@pytest.mark.parametrize(("flags", "cause"), [(["--demo"], "only one of them"), (["--draft", "/a"], "auto or none")])
+def test_the_dummy_refuses_other_weights(v41, calls, flags, cause):
+    result = v41("serve", "--dummy", *flags)
+    assert (result.returncode, calls) == (2, [])
+    assert cause in result.stderr
 
 
 def test_a_plan_that_does_not_fit_is_refused_with_its_numbers(v41, calls, monkeypatch):

@@ -27,6 +27,15 @@ class FakeCopies(HostCopies):
         self.now, self.copies = 0.0, 0
         time.monotonic = lambda: self.now
 
+    def pin_pool(self, path, nbytes):
+        """Counts itself in the pool's first byte. Two that pinned at once would both write the same count."""
+        with path.open("r+b", buffering=0) as pool:
+            (earlier,) = os.pread(pool.fileno(), 1, 0)
+            if self.fault == f"pool after {earlier}":
+                raise FaultError("cuMemHostRegister failed with CUDA_ERROR_INVALID_VALUE")
+            time.sleep(0.05)
+            os.pwrite(pool.fileno(), bytes([earlier + 1]), 0)
+
     def use_kernel(self, kernels):
         if self.fault == "kernel":
             raise FaultError("cuCtxSynchronize failed with CUDA_ERROR_ILLEGAL_ADDRESS")

@@ -8,11 +8,12 @@ import torch
 
 from tests.conformance_rule import position_errors
 from v41.checkpoint.drafter.geometry import BORROWED
+from v41.checkpoint.drafter.reader import DrafterReader
 from v41.checkpoint.reader import RankReader
 from v41.comm.group import LoopbackGroup
 from v41.memory.workspace import StackWorkspace
 from v41.model.drafter import Drafts
-from v41.model.drafter_loading import load_drafter
+from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.loading import WeightLoader
 from v41.model.weights import ModelWeights
 from v41.ops.cuda.backend import CudaOps
@@ -38,11 +39,16 @@ class Driver:
             ops = CudaOps(geometry, launcher, StackWorkspace())
             ops.workspace.begin_pass(torch.full((WORKSPACE_BYTES,), 0xFF, dtype=torch.uint8, device=self.device))
         with RankReader(checkpoint, group.rank, group.world_size) as reader:
-            embed, head = map(WeightLoader(reader, None, geometry, self.device).matrix, BORROWED)
+            loader = WeightLoader(reader, None, geometry, self.device)
+            embed, head = map(loader.matrix, BORROWED)
+            list(loader.reading())
             weights = ModelWeights(reader.slices["output.weight"].rows, embed, (), None, head)
         target = SimpleNamespace(weights=weights, ops=ops, group=group)
         self.workspace = ops.workspace
-        self.drafter = load_drafter(files, target, Switches(**switches), self.device)
+        switches = Switches(**switches)
+        with DrafterReader(files, group.rank, group.world_size, switches.down_rows) as reader:
+            self.drafter, loader = place_drafter(DrafterSource(files.geometry, reader), target, switches, self.device)
+            list(loader.reading())
         self.forget()
 
     def forget(self):

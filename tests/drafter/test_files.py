@@ -64,14 +64,13 @@ def values_of(reader, name):
 def test_a_rank_gets_exactly_the_values_that_gguf_reads(
     tiny, tiny_drafters, gguf_contents, form, rank, world_size, down_rows
 ):
-    drafter, counts = open_drafter(tiny_drafters[form], tiny.geometry), []
+    drafter = open_drafter(tiny_drafters[form], tiny.geometry)
     assert drafter.tensors.keys() == gguf_contents[1].keys()
-    with DrafterReader(drafter, rank, world_size, counts.append, down_rows) as reader:
+    with DrafterReader(drafter, rank, world_size, down_rows) as reader:
         for name, part in reader.slices.items():
             whole = np.atleast_2d(gguf_contents[1][name].floats())
             expected = whole[..., part.rows.start : part.rows.stop, part.columns.start : part.columns.stop]
             np.testing.assert_array_equal(values_of(reader, name), expected.reshape(-1, len(part.columns)), name)
-    assert sum(counts) == reader.total_bytes
 
 
 @pytest.mark.parametrize("name", ["blk.0.ffn_gate_shexp.weight", "blk.1.ffn_down_exps.weight"])

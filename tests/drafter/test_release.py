@@ -1,14 +1,12 @@
 """Both forms at the release's size, as sparse files made from the published lists of tensors."""
 
-import csv
 from types import SimpleNamespace
 
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from tests.checkpoint.gguf_files import Tensor, write_gguf
-from tests.checkpoint.release import COMMON
+from tests.checkpoint.release import write_release_drafter
 from tests.drafter.forms import FORMS
 from tests.drafter.shards import Entry, write_shard
 from v41.checkpoint.drafter.discovery import find_drafter
@@ -20,7 +18,7 @@ from v41.checkpoint.synth import RELEASE
 from v41.comm.group import LoopbackGroup
 from v41.engine.allowances import decode_message_bytes
 from v41.memory.workspace import StackWorkspace
-from v41.model.drafter_loading import load_drafter
+from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.weights import ModelWeights
 from v41.ops.cuda.backend import CudaOps, check_geometry
 from v41.ops.matrix import Layout, Matrix
@@ -64,23 +62,12 @@ def official_stage(stage):
 
 
 @pytest.fixture(scope="module")
-def published_gguf_tensors(test_data):
-    with (test_data / "data" / "drafter-gguf-tensors.tsv").open() as file:
-        rows = list(csv.DictReader(file, delimiter="\t"))
-    return {row["name"]: Tensor(Type[row["type"]], tuple(map(int, row["shape"].split(",")))[::-1]) for row in rows}
-
-
-@pytest.fixture(scope="module")
-def drafters(published_gguf_tensors, tmp_path_factory):
+def drafters(test_data, tmp_path_factory):
     """The official shards have no config.json, as `v41 fetch` leaves them."""
     folders = {form: tmp_path_factory.mktemp(form) for form in FORMS}
     for stage, number in enumerate(SHARD_BYTES):
         write_shard(folders["official"] / f"model-{number:05d}-of-00048.safetensors", official_stage(stage))
-    keys = COMMON | {"block_count": 3, "expert_count": 128, "expert_used_count": 3, "block_size": 5}
-    keys |= {"target_layers": [37, 38, 39], "hyper_connection.single_pass": True}
-    metadata = {"general.architecture": "dflash", "tokenizer.ggml.mask_token_id": 128799}
-    metadata |= {f"dflash.{key}": value for key, value in keys.items()}
-    write_gguf(folders["gguf"] / "dspark-DeepSeek-V4.1-Flash-1017-Q8_0.gguf", metadata, published_gguf_tensors)
+    write_release_drafter(test_data, folders["gguf"])
     return {form: open_drafter(find_drafter(folder), RELEASE) for form, folder in folders.items()}
 
 
@@ -135,7 +122,8 @@ def test_a_round_fits_the_kernels_and_the_peer_messages(drafters, form, world_si
         ops=CudaOps(RELEASE, DryLauncher(), workspace),
         group=group,
     )
-    drafter = load_drafter(drafters[form], target, Switches(down_rows=down_rows), META)
+    source = DrafterSource(drafters[form].geometry, DrafterReader(drafters[form], group.rank, world_size, down_rows))
+    drafter, _ = place_drafter(source, target, Switches(down_rows=down_rows), META)
     stored = sum(tensor.nbytes for tensor in drafters[form].tensors.values())
     assert stored / world_size < drafter.nbytes < stored / world_size + 55e6  # what every rank holds whole
 

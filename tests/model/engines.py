@@ -1,17 +1,18 @@
 """Engines in the test's own process, on any backend."""
 
-from functools import partial
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 
 from tests.shim.launcher import ShimLauncher
+from v41.checkpoint.drafter.reader import DrafterReader
 from v41.checkpoint.reader import RankReader
 from v41.comm.group import LoopbackGroup
 from v41.engine.engine import Engine
 from v41.engine.plan import make_plan
 from v41.memory.workspace import StackWorkspace
-from v41.model.drafter_loading import load_drafter
+from v41.model.drafter_loading import DrafterSource
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.reference.backend import ReferenceOps
 from v41.settings.machine import Machine
@@ -39,9 +40,17 @@ def plan_for(checkpoint, group, kernels, chunk, length, offload, switches, draft
 
 def engine_on(ops, checkpoint, group, chunk, length, offload, switches, drafter=None, pool=None):
     plan = plan_for(checkpoint, group, isinstance(ops, CudaOps), chunk, length, offload, switches, drafter)
-    make_drafter = drafter and partial(load_drafter, drafter, switches=switches, device=group.device)
-    with RankReader(checkpoint, group.rank, group.world_size, down_rows=switches.down_rows) as reader:
-        return Engine(checkpoint, reader, group, ops, plan, switches, pool=pool, make_drafter=make_drafter)
+    return engine_for(plan, ops, checkpoint, group, switches, drafter, pool)
+
+
+def engine_for(plan, ops, checkpoint, group, switches, drafter=None, pool=None, progress=None):
+    part = group.rank, group.world_size, switches.down_rows
+    with (
+        RankReader(checkpoint, *part) as reader,
+        DrafterReader(drafter, *part) if drafter else nullcontext() as weights,
+    ):
+        draft = drafter and DrafterSource(drafter.geometry, weights)
+        return Engine(checkpoint, reader, group, ops, plan, switches, pool=pool, drafter=draft, progress=progress)
 
 
 def reference_engine(

@@ -4,14 +4,13 @@ import re
 from dataclasses import replace
 
 import pytest
-import torch
 
 from v41.checkpoint.drafter.release import release_drafter
 from v41.checkpoint.release import release_checkpoint
 from v41.checkpoint.synth import TINY
-from v41.engine.plan import Plan, make_plan
-from v41.engine.room import check_room
-from v41.errors import FaultError, InputError
+from v41.engine.allowances import CONTEXT_BYTES
+from v41.engine.plan import Plan, make_plan, replan
+from v41.errors import InputError
 from v41.ops.cuda.backend import check_geometry
 from v41.settings.machine import GIB, MIB, Machine
 from v41.settings.switches import Switches
@@ -39,20 +38,9 @@ def plan():
     return plan_of()
 
 
-def test_a_context_too_large_for_the_margin_is_refused_with_an_offload_that_fits(plan, monkeypatch):
-    def check(plan, context_mib):
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (BOX.gpu_bytes - context_mib * MIB, 0))
-        check_room(plan, 3, torch.device("cuda", 3))
-
-    check(plan, 1000)
-    with pytest.raises(FaultError, match=r"cuda:3 has \d+ MiB too little free") as refusal:
-        check(plan, 1500)
-    check(plan_of(offload=float(str(refusal.value).rpartition("--offload ")[2])), 1700)
-
-
-def test_the_reference_box_keeps_82_percent_resident(plan):
+def test_the_reference_box_keeps_85_percent_resident(plan):
     assert plan.fits
-    assert plan.resident_expert_fraction >= 0.82
+    assert plan.resident_expert_fraction >= 0.85
     assert plan.gpu_bytes["resident experts"] == pytest.approx(plan.resident_expert_fraction * ROUTED_EXPERT_BYTES / 4)
     assert plan.gpu_bytes["drafter"] >= DRAFTER_FILE_BYTES / 4
     assert plan.gpu_bytes["KV"] < 170 * 524_288 + 64 * MIB
@@ -63,10 +51,49 @@ def test_the_reference_box_keeps_82_percent_resident(plan):
     assert len(plan.ranks[0].store.pools) == 8
 
 
-def test_a_million_tokens_fit_and_the_prefix_cache_takes_only_what_is_left():
-    longest = plan_of(machine=Machine(BOX.gpu_bytes, 42 * GIB), length=1_048_576, chunk=128)
+def test_a_million_tokens_fit_and_the_prefix_cache_leaves_the_system_2_gib():
+    longest = plan_of(machine=Machine(BOX.gpu_bytes, 44 * GIB), length=1_048_576, chunk=128)
     assert longest.fits
     assert 0 <= 42 * GIB - sum(longest.host_bytes.values()) < longest.pool.page_bytes
+
+
+def test_the_prefix_cache_is_sized_from_the_ram_that_is_free(synth):
+    def host_bytes(free):
+        return plan_of(synth, Machine(None, 64 * GIB, free), world_size=1, length=4096).host_bytes
+
+    roomy = host_bytes(64 * GIB)
+    needed = sum(roomy.values()) - roomy["prefix cache"]
+    assert 0 < host_bytes(needed + 2 * GIB + roomy["prefix cache"] // 2)["prefix cache"] <= roomy["prefix cache"] // 2
+    assert host_bytes(needed + GIB)["prefix cache"] == 0
+
+
+def test_page_tables_are_planned_for_all_that_a_rank_pins(plan):
+    pinned = plan.ranks[0].store.host_bytes + plan.ranks[0].footprint.embedding_bytes + plan.pool.nbytes
+    assert pinned / 512 <= plan.gpu_bytes["page tables"] < 2 * pinned / 512
+
+
+def free_after_connecting(plan):
+    return BOX.gpu_bytes - CONTEXT_BYTES - plan.gpu_bytes["peer buffers"]
+
+
+@pytest.mark.parametrize("taken_mib", [-400, 0, 600, 1500])
+def test_auto_follows_what_the_cards_really_have_free(plan, taken_mib):
+    fitted = replan(plan, release_checkpoint(), free_after_connecting(plan) - taken_mib * MIB)
+    assert fitted.fits
+    lost = plan.gpu_bytes["resident experts"] - fitted.gpu_bytes["resident experts"]
+    assert lost == pytest.approx(taken_mib * MIB, abs=50 * MIB)
+    assert sum(fitted.gpu_bytes.values()) <= BOX.gpu_bytes - taken_mib * MIB
+    assert sum(fitted.host_bytes.values()) <= BOX.host_bytes - 2 * GIB
+    assert fitted.pool.pages <= plan.pool.pages
+
+
+def test_a_given_offload_is_kept_or_refused_with_one_that_fits(plan):
+    given, free = plan_of(offload=plan.offload), free_after_connecting(plan)
+    assert replan(given, release_checkpoint(), free - 200 * MIB).ranks == given.ranks
+    refused = replan(given, release_checkpoint(), free - 600 * MIB)
+    advised = float(re.search(r"--offload ([\d.]+) or auto would fit", refused.problem)[1])
+    higher = given.model_copy(update={"inputs": replace(given.inputs, offload=advised)})
+    assert replan(higher, release_checkpoint(), free - 600 * MIB).fits
 
 
 def test_a_short_prompt_borrows_little(plan):

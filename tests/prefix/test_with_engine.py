@@ -4,27 +4,23 @@ import random
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from tests.conformance_rule import position_errors
-from tests.model.engines import ALONE, CPU, decode_logits, plan_for, poison_kv, reference_engine
+from tests.model.engines import ALONE, CPU, decode_logits, engine_for, plan_for, poison_kv, reference_engine
 from tests.prefix.driver import IDENTITY, serve
 from v41.checkpoint.drafter.discovery import find_drafter
 from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.files import open_checkpoint
-from v41.checkpoint.reader import RankReader
 from v41.checkpoint.synth import TINY, write_checkpoint
-from v41.engine.engine import Engine
 from v41.engine.prefix.cache import PrefixCache
 from v41.engine.prefix.disk import DiskOptions
 from v41.engine.runner import Request, Runner
 from v41.engine.sampling.options import SamplingOptions
 from v41.memory.pages import map_pool, shared_pool
-from v41.model.drafter_loading import load_drafter
 from v41.ops.reference.backend import ReferenceOps
 from v41.settings.switches import Switches
 
@@ -70,10 +66,9 @@ def caching_engine(checkpoint, drafter):
     plan = plan_for(checkpoint, ALONE, False, CHUNK, LENGTH, 0, SWITCHES, drafter)
     least = plan.pool.sequence_pages + 4 * plan.pool.snapshot_pages + 2
     plan = plan.model_copy(update={"pool": replace(plan.pool, pages=least)})
-    with shared_pool(plan.pool.nbytes) as path, RankReader(checkpoint, 0, 1) as reader:
+    with shared_pool(plan.pool.nbytes) as path:
         ops = ReferenceOps(checkpoint.geometry, CPU, WIDE)
-        make_drafter = partial(load_drafter, drafter, switches=SWITCHES, device=CPU)
-        engine = Engine(checkpoint, reader, ALONE, ops, plan, SWITCHES, pool=path, make_drafter=make_drafter)
+        engine = engine_for(plan, ops, checkpoint, ALONE, SWITCHES, drafter, path)
         yield engine, map_pool(path, plan.pool).numpy()
         engine.close()
 

@@ -15,13 +15,13 @@ from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.reader import RankReader
 from v41.checkpoint.synth import TINY, write_checkpoint
 from v41.checks.cache.routing import RoutingSource
+from v41.checks.dummy.routing import Script, scripted_ops
+from v41.checks.dummy.weights import RepeatedWeights
 from v41.checks.kv_bench import time_kv
 from v41.checks.rehearsal.memory import CardWatch, left_out
-from v41.checks.rehearsal.routing import Script, scripted_ops
 from v41.checks.rehearsal.run import rehearse
 from v41.checks.rehearsal.timeline import Overlap, read_overlap
 from v41.checks.rehearsal.top_k import checking_top_k
-from v41.checks.rehearsal.weights import RepeatedWeights
 from v41.cli import bench_kv
 from v41.cli.bench_rehearsal import as_json, as_text
 from v41.comm.group import LoopbackGroup
@@ -52,7 +52,7 @@ def gpu_plan(checkpoint):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_a_rehearsal_runs_and_reports(checkpoint, device, tmp_path, monkeypatch):
-    monkeypatch.setattr("v41.checks.rehearsal.rank.EARLIER_ROUNDS", 20)
+    monkeypatch.setattr("v41.checks.dummy.routing.EARLIER_ROUNDS", 20)
     device, timeline = torch.device(device), tmp_path / "timeline.json"
     on_gpu = device.type == "cuda"
     monkeypatch.setattr("v41.checks.rehearsal.run.SHALLOW_TOKENS", 4)
@@ -172,7 +172,7 @@ def test_the_card_is_compared_with_the_items_that_are_held(gpu_plan, monkeypatch
     assert (driver.measured_bytes, tensors.measured_bytes, caps) == (13 * GIB, 8 * GIB, [0.25])
     assert driver.planned_bytes | left_out(gpu_plan) == gpu_plan.gpu_bytes
     assert "margin" not in driver.planned_bytes
-    assert driver.planned_bytes.keys() - tensors.planned_bytes.keys() == {"context, NCCL and graphs"}
+    assert driver.planned_bytes.keys() - tensors.planned_bytes.keys() == {"context, NCCL and graphs", "page tables"}
     card["free"] = 1
     with pytest.raises(FaultError, match="are free"):
         CardWatch(gpu_plan, CPU, 20 * GIB)

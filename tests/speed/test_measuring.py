@@ -47,7 +47,7 @@ def load(tmp_path_factory):
         return lone_rank(checkpoint, plan, Switches(), launcher.device if launcher else CPU, launcher, drafter, 1000)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("v41.checks.rehearsal.rank.EARLIER_ROUNDS", 20)
+        patch.setattr("v41.checks.dummy.routing.EARLIER_ROUNDS", 20)
         yield load
 
 

@@ -7,7 +7,6 @@ pages then leave the page cache, where they would push out everything else.
 import errno
 import math
 import os
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -41,15 +40,9 @@ class Blocks:
 
 
 class SliceReader:
-    """`on_bytes` hears of each piece read. Once every slice has been read, its arguments add up to `total_bytes`."""
-
-    def __init__(
-        self, slices: dict[str, TensorSlice], world_size: int, on_bytes: Callable[[int], None] | None = None
-    ) -> None:
+    def __init__(self, slices: dict[str, TensorSlice], world_size: int) -> None:
         self.slices = slices
-        self.total_bytes = sum(part.nbytes for part in self.slices.values())
         self._world_size = world_size
-        self.on_bytes = on_bytes
         self._descriptors: dict[Path, int] = {}
         self._shared_stack: TensorInfo | None = None  # the last expert stack that every rank reads whole
 
@@ -89,12 +82,10 @@ class SliceReader:
         return self._read(part, experts)
 
     def _read(self, part: TensorSlice, matrices: range) -> Blocks:
-        data = self._read_bytes(part, matrices, self.on_bytes)
+        data = self._read_bytes(part, matrices)
         return Blocks(part.tensor.type, data, part.columns.start - part.stored_columns.start, len(part.columns))
 
-    def _read_bytes(
-        self, part: TensorSlice, matrices: range, on_bytes: Callable[[int], None] | None
-    ) -> NDArray[np.uint8]:
+    def _read_bytes(self, part: TensorSlice, matrices: range) -> NDArray[np.uint8]:
         data = np.empty((len(matrices), len(part.rows), part.row_bytes), dtype=np.uint8)
         tensor = part.tensor
         height = (1, *tensor.shape)[-2]
@@ -110,19 +101,15 @@ class SliceReader:
         # Other ranks read the same pages unless the tensor is split by rows; dropping those would repeat the I/O.
         sole_reader = self._world_size == 1 or len(part.rows) < height
         try:
-            for count in self._read_pieces(part, pieces, sole_reader):
-                if on_bytes is not None:
-                    on_bytes(count)
+            self._read_pieces(part, pieces, sole_reader)
             if not sole_reader and tensor.shape[:-2]:
                 self._drop_earlier_stack(tensor)
         except OSError as error:
             raise FaultError(f"cannot read {tensor.name} from {tensor.path}: {error.strerror}") from error
         return data
 
-    def _read_pieces(
-        self, part: TensorSlice, pieces: list[tuple[int, NDArray[np.uint8]]], drop_pages: bool
-    ) -> Iterator[int]:
-        """Fills each piece's array from the whole rows that start at its offset, and yields its size."""
+    def _read_pieces(self, part: TensorSlice, pieces: list[tuple[int, NDArray[np.uint8]]], drop_pages: bool) -> None:
+        """Fills each piece's array from the whole rows that start at its offset."""
         tensor = part.tensor
         descriptor = self._descriptor(tensor.path)
         first_byte = row_bytes(tensor.type, part.stored_columns.start)
@@ -142,7 +129,6 @@ class SliceReader:
                 target[:] = whole_rows[:, first_byte : first_byte + part.row_bytes]
             if drop_pages:
                 advise(index, index + 1, os.POSIX_FADV_DONTNEED)
-            yield target.nbytes
 
     def _drop_earlier_stack(self, stack: TensorInfo) -> None:
         """Shared expert stacks are too large to stay cached. By now the other ranks are past the previous one too."""
@@ -159,15 +145,8 @@ class SliceReader:
 
 
 class RankReader(SliceReader):
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        rank: int,
-        world_size: int,
-        on_bytes: Callable[[int], None] | None = None,
-        down_rows: bool = True,
-    ) -> None:
-        super().__init__(rank_slices(checkpoint, rank, world_size, down_rows), world_size, on_bytes)
+    def __init__(self, checkpoint: Checkpoint, rank: int, world_size: int, down_rows: bool = True) -> None:
+        super().__init__(rank_slices(checkpoint, rank, world_size, down_rows), world_size)
 
 
 def _read_exactly(descriptor: int, offset: int, target: NDArray[np.uint8]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from v41.checkpoint.catalog import unused_shapes
 from v41.checkpoint.engram import EngramTable
-from v41.checkpoint.files import Checkpoint, TensorInfo
+from v41.checkpoint.files import Checkpoint, TensorInfo, open_checkpoint
 from v41.checkpoint.formats import row_bytes
 from v41.checkpoint.synth.geometries import RELEASE
 from v41.checkpoint.synth.hashing import RELEASE_BUCKETS, fold_spellings, make_engram_hash
@@ -13,6 +13,10 @@ from v41.checkpoint.synth.vocabulary import PAD_TOKEN_ID, make_vocabulary
 from v41.checkpoint.synth.weights import RandomWeights
 
 _NO_FILE = Path("DeepSeek-V4.1-Flash-1017-IQ2_XXS")
+
+
+def open_or_release(path: Path | None) -> Checkpoint:
+    return release_checkpoint() if path is None else open_checkpoint(path)
 
 
 @cache

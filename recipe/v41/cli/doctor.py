@@ -5,6 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -111,7 +112,7 @@ def _findings(choices: Choices, scratch: Path | None, measure: bool) -> Iterator
     if measure:
         yield from guarded("disk", lambda: [_check_disk(choices, checkpoint if path else None, scratch)])
     if checkpoint is not None and machine is not None:
-        yield from guarded("plan", lambda: _check_memory(fitted, checkpoint, machine))
+        yield from guarded("plan", lambda: _check_memory(fitted, checkpoint, machine, measure))
 
 
 def _has_cards() -> bool:
@@ -168,7 +169,8 @@ def _check_disk(choices: Choices, checkpoint: "Checkpoint | None", scratch: Path
     return check_scratch_reads(scratch or cache_dir(), readers)
 
 
-def _check_memory(fitted: Choices, checkpoint: "Checkpoint", machine: Machine) -> Iterator[Finding]:
+def _check_memory(fitted: Choices, checkpoint: "Checkpoint", machine: Machine, measure: bool) -> Iterator[Finding]:
+    from v41.checks.doctor.kv_pool import check_kv_pool
     from v41.checks.doctor.memory import check_plan, check_ram
     from v41.cli.fitting import fit_to_checkpoint, plan_memory
     from v41.cli.reference_box import GPUS
@@ -183,6 +185,8 @@ def _check_memory(fitted: Choices, checkpoint: "Checkpoint", machine: Machine) -
         return
     yield check_plan(plan, subject)
     yield from check_ram(plan)
+    if measure and machine.gpu_bytes is not None and _has_cards():
+        yield check_kv_pool(list(islice(cycle(find_gpus().uuids), len(plan.ranks))), plan.pool.nbytes)
 
 
 def _print(finding: Finding) -> None:

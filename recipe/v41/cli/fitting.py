@@ -14,10 +14,10 @@ from v41.settings.fit import fit_to_model
 from v41.settings.machine import Machine
 
 
-def fit_to_checkpoint(choices: Choices, checkpoint: Checkpoint) -> Choices:
-    """Without a `model` among the choices, `checkpoint` stands for the release, and `draft` auto for its drafter."""
+def fit_to_checkpoint(choices: Choices, checkpoint: Checkpoint, dummy: bool = False) -> Choices:
+    """For a `dummy`, or without a `model` among the choices, `draft` stays auto and stands for the release's."""
     geometry, model = checkpoint.geometry, choices["model"].value
-    if choices["draft"].value == "auto" and model is not None:
+    if choices["draft"].value == "auto" and model is not None and not dummy:
         found = find_drafter(model)
         if found is None:
             warn_of_missing_drafter(checkpoint.files[0])
@@ -30,7 +30,7 @@ def fit_to_checkpoint(choices: Choices, checkpoint: Checkpoint) -> Choices:
 def drafter_of(choices: Choices, checkpoint: Checkpoint) -> DrafterFiles | None:
     draft = choices["draft"].value
     if draft == "auto":
-        return release_drafter()
+        return release_drafter(checkpoint.geometry)
     return None if draft is None else open_drafter(draft, checkpoint.geometry, checkpoint.vocabulary)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
@@ -54,12 +54,10 @@ def plan(
     choices = gather(flags | {"offload": offload, "draft": draft, "cache_ram": cache_ram}, config)
     choices = fit_to_machine(choices) if cards is None else fit_to_cards(choices, len(cards))
 
-    from v41.checkpoint.files import open_checkpoint
-    from v41.checkpoint.release import release_checkpoint
+    from v41.checkpoint.release import open_or_release
     from v41.cli.fitting import fit_to_checkpoint, plan_memory
 
-    path = choices["model"].value
-    checkpoint = release_checkpoint() if path is None else open_checkpoint(path)
+    checkpoint = open_or_release(choices["model"].value)
     choices = fit_to_checkpoint(choices, checkpoint)
     machine = _machine(choices["device"].value, choices["tp"].value, cards, host_bytes)
     memory = plan_memory(choices, checkpoint, machine)
@@ -76,7 +74,9 @@ def plan(
 def _machine(device: str, ranks: int, cards: list[int] | None, host_bytes: int | None) -> Machine:
     """This machine, but for what the user described."""
     found = find_machine(device if cards is None else "cpu", ranks)
-    return Machine(found.gpu_bytes if cards is None else rank_share(cards, ranks), host_bytes or found.host_bytes)
+    if cards is not None:
+        found = replace(found, gpu_bytes=rank_share(cards, ranks))
+    return found if host_bytes is None else Machine(found.gpu_bytes, host_bytes)
 
 
 def _report(memory: "Plan", machine: Machine) -> dict[str, object]:
@@ -86,7 +86,7 @@ def _report(memory: "Plan", machine: Machine) -> dict[str, object]:
         "resident_expert_fraction": memory.resident_expert_fraction,
         "gpu_bytes": memory.gpu_bytes,
         "host_bytes": memory.host_bytes,
-        "available": asdict(machine),
+        "available": {"gpu_bytes": machine.gpu_bytes, "host_bytes": machine.host_bytes},
     }
 
 

@@ -43,6 +43,10 @@ def serve(
     model: Annotated[str | None, text_option("PATH", "The checkpoint's folder, or any of its shards.")] = None,
     draft: DraftOption = None,
     demo: Annotated[bool, typer.Option("--demo", help="Serve the pocket model, a tiny built-in test model.")] = False,
+    dummy: Annotated[
+        bool,
+        typer.Option("--dummy", help="Serve random weights at the release's size, to try this machine. No download."),
+    ] = False,
     phase: PhaseOption = None,
     config: ConfigOption = None,
     device: Annotated[str | None, text_option("auto|cpu|cuda", "Where the model runs.", DEFAULT.device)] = None,
@@ -87,6 +91,8 @@ def serve(
     """Serve a checkpoint over the OpenAI API."""
     if demo and model is not None:
         raise InputError("--demo serves its own model; pass either --demo or --model")
+    if demo and dummy:
+        raise InputError("--demo serves a tiny model and --dummy a full-size one; pass only one of them")
     if json_output and not dry_run:
         raise InputError("--json needs --dry-run")
     flags = {
@@ -112,19 +118,21 @@ def serve(
     choices = gather(flags, config)
     withhold(KEY_VARIABLE)  # from the installer and the compiler too
     _check_vllm_args(choices["vllm_args"].value)
-    if not (demo or dry_run or choices["model"].value):
+    if not (demo or dummy or dry_run or choices["model"].value):
         raise InputError("there is no model to serve; pass --model PATH, or --demo for a tiny built-in one")
 
     choices = fit_to_machine(choices)
     if demo:
         choices |= {"model": _demo_model()}
+    if dummy:
+        choices |= _dummy_choices(choices)
     choices = settle_paths(choices)
-    if choices["model"].value:
+    if dummy or choices["model"].value:
         if not (dry_run or skip_checks):
             _check_machine(choices)
-        choices, plan = _fit_and_plan(choices, _open_model(choices["model"].value, skip_checks))
+        choices, plan = _fit_and_plan(choices, _open_model(choices["model"].value, skip_checks or dummy), dummy)
         if not dry_run:
-            raise typer.Exit(_run(choices, plan, demo=demo, offline=offline))
+            raise typer.Exit(_run(choices, plan, dummy=dummy, offline=offline))
         if not plan.fits:  # not refused, as the settings may be meant for another machine
             logger.warning("this machine would refuse to serve: %s", plan.problem)
     _show(choices, json_output)
@@ -143,22 +151,36 @@ def _demo_model() -> Choice:
     return Choice(POCKET_FOLDER, "flag", "--demo")
 
 
+def _dummy_choices(choices: Choices) -> Choices:
+    """A config file may already name the files that have yet to be downloaded. Only --model lends its shapes."""
+    model, draft = choices["model"], choices["draft"]
+    if isinstance(draft.value, Path) and draft.origin == "flag":
+        raise InputError("--dummy makes up its own drafter; --draft must be auto or none")
+    logger.warning("--dummy serves random weights: its text is nonsense, and only its memory and its speed are real")
+    return {
+        "model": model if model.origin == "flag" else Choice(None, "flag", "--dummy"),
+        "draft": draft if draft.value is None else Choice("auto", "flag", "--dummy"),
+        "cache_disk": Choice(0, "flag", "--dummy"),
+    }
+
+
 def _check_machine(choices: Choices) -> None:
     from v41.checks.doctor.start_up import check_machine
 
     check_machine(choices)
 
 
-def _open_model(path: Path, skip_checks: bool) -> "Checkpoint":
+def _open_model(path: Path | None, skip_checks: bool) -> "Checkpoint":
+    from v41.checkpoint.release import release_checkpoint
     from v41.checkpoint.verify import open_with_advice
 
-    return open_with_advice(path, check_hashes=not skip_checks)
+    return release_checkpoint() if path is None else open_with_advice(path, check_hashes=not skip_checks)
 
 
-def _fit_and_plan(choices: Choices, checkpoint: "Checkpoint") -> tuple[Choices, "Plan"]:
+def _fit_and_plan(choices: Choices, checkpoint: "Checkpoint", dummy: bool) -> tuple[Choices, "Plan"]:
     from v41.cli.fitting import fit_to_checkpoint, plan_memory
 
-    choices = fit_to_checkpoint(choices, checkpoint)
+    choices = fit_to_checkpoint(choices, checkpoint, dummy)
     return choices, plan_memory(choices, checkpoint, find_machine(choices["device"].value, choices["tp"].value))
 
 
@@ -170,7 +192,7 @@ def _show(choices: Choices, json_output: bool) -> None:
         print_table("Setting", settings | switches_of(choices))
 
 
-def _run(choices: Choices, plan: "Plan", *, demo: bool, offline: bool) -> int:
+def _run(choices: Choices, plan: "Plan", *, dummy: bool, offline: bool) -> int:
     from v41.checks.doctor.start_up import warn_of_short_ram
     from v41.plugin.install import ensure_vllm
 
@@ -181,4 +203,4 @@ def _run(choices: Choices, plan: "Plan", *, demo: bool, offline: bool) -> int:
 
     from v41.plugin import launch  # Only now may anything import vLLM.
 
-    return launch.serve(to_settings(choices, demo=demo), plan)
+    return launch.serve(to_settings(choices, dummy=dummy), plan)

@@ -80,6 +80,9 @@ class Group(ABC):
     def exchange(self, values: Sequence[int]) -> list[list[int]]:
         """Each rank's few int64 `values`, once all have got this far. So no token leaves a step that failed on any."""
 
+    def barrier(self) -> None:
+        self.exchange([])
+
     def broadcast_int(self, value: int) -> int:
         """Rank 0's `value`, once every rank has got this far."""
         return self.exchange([value])[0][0]

@@ -6,14 +6,23 @@ from v41.settings.machine import MIB
 
 _FP32_BYTES = 4
 
-CONTEXT_BYTES = 800 * MIB
-"""The CUDA context, loaded kernels, NCCL's buffers and the graphs: an estimate."""
+CONTEXT_BYTES = 720 * MIB
+"""The CUDA context, loaded kernels and NCCL's buffers: an estimate, which a rank replaces by what it measures."""
+
+GRAPH_BYTES = 80 * MIB
+"""What comes after a rank has measured: the graphs, torch's own kernels, and the rounding of its allocations."""
 
 SCRATCH_BYTES = 128 * MIB
 """What torch allocates for a moment: a batch of weights on its way in, or the log-probabilities of a prompt."""
 
 MARGIN_BYTES = 256 * MIB
 """Left free on a card."""
+
+PINNED_BYTES_PER_TABLE_BYTE = 512
+"""A card maps pinned host memory with 8 bytes of its own memory for each page of 4 KiB."""
+
+SYSTEM_BYTES = 2048 * MIB
+"""RAM that the prefix cache and spare host slots leave to the system, when their size is the plan's to choose."""
 
 RANK_PROCESS_BYTES = 900 * MIB
 """Python, torch and CUDA's libraries in one rank, as the rehearsal showed them on an H100 host."""

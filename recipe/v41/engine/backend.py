@@ -20,22 +20,30 @@ logger = logging.getLogger(__name__)
 
 
 def choose_ops(geometry: Geometry, group: Group, switches: Switches, launcher: DriverLauncher | None = None) -> Ops:
-    """On a GPU it also connects the group, whose buffers must exist before the weights fill the card."""
-    device = group.device
-    if device.type != "cuda":
+    launcher = start_backend(geometry, group, switches, launcher)
+    if launcher is None:
+        return ReferenceOps(geometry, group.device)
+    return CudaOps(geometry, launcher, StackWorkspace(), switches, tuned_tiling(launcher))
+
+
+def start_backend(
+    geometry: Geometry, group: Group, switches: Switches, launcher: DriverLauncher | None = None
+) -> DriverLauncher | None:
+    """On a GPU, loads the kernels and connects the group, so that both hold their memory before the plan is fitted."""
+    if group.device.type != "cuda":
         if group.rank == 0:
             logger.info("Backend: reference (plain torch on the CPU)")
-        return ReferenceOps(geometry, device)
+        return None
 
-    launcher = launcher or DriverLauncher(device)
-    tiling = tuned_tiling(launcher)
+    launcher = launcher or DriverLauncher(group.device)
     if group.rank == 0:
+        tiling = tuned_tiling(launcher)
         tiles = "default tiles, which `v41 bench tune` may better" if tiling is None else f"tuned tiles: {tiling}"
         logger.info("Backend: cuda (v41k for %s on %s; %s)", launcher.build.target, launcher.card, tiles)
     if switches.peer_comm:
         group.use_peer_memory(launcher, decode_message_bytes(geometry, group.world_size))
     group.connect()
-    return CudaOps(geometry, launcher, StackWorkspace(), switches, tiling)
+    return launcher
 
 
 def lane_launcher(ops: Ops, device: torch.device) -> Launcher | None:

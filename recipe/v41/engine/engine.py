@@ -1,9 +1,8 @@
 """Runs one rank's passes: prefill chunks, and decode steps as CUDA graphs."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +10,17 @@ import torch
 from torch import Tensor
 
 from v41.checkpoint.drafter.files import DrafterFiles
+from v41.checkpoint.drafter.reader import DrafterReader
 from v41.checkpoint.files import Checkpoint
-from v41.checkpoint.progress import loading_bar
 from v41.checkpoint.reader import RankReader
 from v41.checkpoint.slices import share
 from v41.comm.group import Group
-from v41.engine.allowances import MARGIN_BYTES
 from v41.engine.backend import choose_ops, lane_launcher
 from v41.engine.chunks import run_chunk
 from v41.engine.footprint import LOGIT_ROWS
 from v41.engine.inputs import StepInputs
 from v41.engine.plan import Plan, engram_readers
-from v41.engine.room import check_room
+from v41.engine.room import allocating, fit_to_cards, report_margin
 from v41.engine.round_clock import GapPart, RoundClock
 from v41.engine.rounds import Rounds
 from v41.engine.sequence import SequenceState
@@ -31,15 +29,13 @@ from v41.memory.experts import ExpertStore
 from v41.memory.host_buffer import HostBuffer
 from v41.memory.kv import SLOT, KvStore, Span
 from v41.memory.pages import Resume
-from v41.model.drafter import Drafter
-from v41.model.drafter_loading import load_drafter
-from v41.model.loading import WeightLoader, WeightSource, embedding_bytes, expert_layouts
+from v41.model.drafter_loading import DrafterSource, place_drafter
+from v41.model.loading import Progress, WeightLoader, WeightSource, embedding_bytes, expert_layouts, read_weights
 from v41.model.step import skipping_pass, whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.interface import Ops
 from v41.ops.operands import DECODE_ROWS
 from v41.ops.toolchain.driver import DriverLauncher
-from v41.settings.machine import MIB
 from v41.settings.switches import Switches
 
 logger = logging.getLogger(__name__)
@@ -59,9 +55,12 @@ class Engine:
         plan: Plan,
         switches: Switches,
         profile: np.ndarray | None = None,
+        *,
         pool: Path | None = None,
-        make_drafter: Callable[[Transformer], Drafter] | None = None,
+        drafter: DrafterSource | None = None,
+        progress: Progress | None = None,
     ) -> None:
+        """Takes all its memory and opens the Engram table before it reads a weight, so what can fail does so early."""
         geometry = self._geometry = checkpoint.geometry
         self.device = group.device
         self.plan = plan
@@ -71,33 +70,34 @@ class Engine:
         self._clock = RoundClock()
         self._warm_up_counts: dict[str, float] = {}
 
-        check_room(plan, group.rank, self.device)
-        layouts = expert_layouts(source.slices, geometry)
-        self.experts = ExpertStore(
-            plan.ranks[group.rank].store, layouts, self.device, switches, lane_launcher(ops, self.device), profile
-        )
-        kv = KvStore(geometry, plan.max_model_len, switches, self.device, ops.wide)
         columns = share(geometry.engram_columns, group.rank, group.world_size)
-        most_tokens = max(plan.chunk, DECODE_ROWS)
-        self._inputs = StepInputs(checkpoint, columns, most_tokens, self.device)
-        self._embedding = HostBuffer(embedding_bytes(source.slices), self.device)
-        weights = WeightLoader(source, self.experts, geometry, self.device).load(self._embedding.tensor)
-        self.model = Transformer(weights, kv, self.experts, ops, group, switches)
-        self.drafter = None if make_drafter is None else make_drafter(self.model)
-        stores = [kv] if self.drafter is None else [kv, self.drafter.kv]
-        self._sequence = SequenceState(stores, plan.pool, pool, ops, group, self.experts.transfers)
-        self.rounds = Rounds(
-            self.model,
-            self._inputs,
-            self.experts.decode_memory,
-            plan.max_model_len,
-            self.drafter,
-            switches.adaptive_verify,
-        )
-        readers = engram_readers(switches, group.world_size)
+        most_tokens, readers = max(plan.chunk, DECODE_ROWS), engram_readers(switches, group.world_size)
         self._engram = EngramReader(
             checkpoint.engram_hash, checkpoint.engram_table, columns, readers=readers, max_tokens=most_tokens
         )
+        with allocating(plan, group):
+            layouts, launcher = expert_layouts(source.slices, geometry), lane_launcher(ops, self.device)
+            self.experts = ExpertStore(plan.ranks[group.rank].store, layouts, self.device, switches, launcher, profile)
+            kv = KvStore(geometry, plan.max_model_len, switches, self.device, ops.wide)
+            self._inputs = StepInputs(checkpoint, columns, most_tokens, self.device)
+            self._embedding = HostBuffer(embedding_bytes(source.slices), self.device)
+            loaders = [WeightLoader(source, self.experts, geometry, self.device)]
+            self.model = Transformer(loaders[0].model(self._embedding.tensor), kv, self.experts, ops, group, switches)
+            self.drafter, stores = None, [kv]
+            if drafter is not None:
+                self.drafter, drafter_loader = place_drafter(drafter, self.model, switches, self.device)
+                loaders.append(drafter_loader)
+                stores.append(self.drafter.kv)
+            self._sequence = SequenceState(stores, plan.pool, pool, ops, group, self.experts.transfers)
+            self.rounds = Rounds(
+                self.model,
+                self._inputs,
+                self.experts.decode_memory,
+                plan.max_model_len,
+                self.drafter,
+                switches.adaptive_verify,
+            )
+        read_weights(loaders, progress, show_bar=group.rank == 0)
 
     @classmethod
     def load(
@@ -111,29 +111,22 @@ class Engine:
         pool: Path | None = None,
         drafter: DrafterFiles | None = None,
         launcher: DriverLauncher | None = None,
-        progress: Callable[[int, int], None] | None = None,
+        progress: Progress | None = None,
     ) -> "Engine":
         """An engine with the checkpoint's weights, on the backend that suits the group's device.
 
-        A `launcher` spares loading the kernels again. `progress` is told the bytes read so far, and the total.
+        Its `plan` is the given one, fitted to what the cards have free. A `launcher` spares loading the kernels again.
         """
         ops = choose_ops(checkpoint.geometry, group, switches, launcher)
-        reader = RankReader(checkpoint, group.rank, group.world_size, down_rows=switches.down_rows)
-        make_drafter = (
-            None if drafter is None else partial(load_drafter, drafter, switches=switches, device=group.device)
-        )
-        done, total = 0, reader.total_bytes
-        with reader, loading_bar(total, "Loading weights", group.rank == 0) as advance_bar:
-
-            def advance(nbytes: int) -> None:
-                nonlocal done
-                done += nbytes
-                advance_bar(nbytes)
-                if progress is not None:
-                    progress(done, total)
-
-            reader.on_bytes = advance
-            return cls(checkpoint, reader, group, ops, plan, switches, profile, pool, make_drafter)
+        plan = fit_to_cards(plan, checkpoint, group)
+        part = group.rank, group.world_size, switches.down_rows
+        with ExitStack() as files:
+            reader, draft = files.enter_context(RankReader(checkpoint, *part)), None
+            if drafter is not None:
+                draft = DrafterSource(drafter.geometry, files.enter_context(DrafterReader(drafter, *part)))
+            return cls(
+                checkpoint, reader, group, ops, plan, switches, profile, pool=pool, drafter=draft, progress=progress
+            )
 
     def warm_up(self) -> None:
         """Runs a prefill and each size of decode step, and captures the latter. Replaces the sequence."""
@@ -148,12 +141,8 @@ class Engine:
             if capture:
                 self.rounds.capture(count)
         self.experts.restart(profile)
-        torch.cuda.empty_cache()
         self._warm_up_counts = self.counters()
-        if (free := torch.cuda.mem_get_info(self.device)[0]) < MARGIN_BYTES:
-            logger.warning(
-                "Only %d MiB of %s are free, less than planned; a higher --offload frees more", free // MIB, self.device
-            )
+        report_margin(self.model.group)
         if self.model.group.rank == 0:
             if capture:
                 logger.info("A decode step is one CUDA graph")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from v41.checkpoint.drafter.files import DrafterFiles
+from v41.checkpoint.drafter.reader import DrafterReader
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.reader import RankReader
 from v41.checkpoint.slices import share
@@ -20,7 +21,7 @@ from v41.memory.pages import PoolPlan
 from v41.memory.staging import tile_picks
 from v41.memory.transfers import Transfers
 from v41.memory.workspace import StackWorkspace
-from v41.model.drafter_loading import load_drafter
+from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.loading import WeightLoader, embedding_bytes, expert_layouts
 from v41.model.step import Tail, whole_pass
 from v41.model.transformer import Transformer
@@ -53,6 +54,10 @@ class Footprint:
     prefill_bytes: tuple[tuple[int, int], ...]  # up to so many tokens need so much workspace, rising
     borrowed_kv_bytes: int  # and at the greatest depth, this much more
     least_pool: PoolPlan
+
+    @property
+    def largest_workspace_bytes(self) -> int:
+        return max(nbytes for _, nbytes in self.prefill_bytes) + self.borrowed_kv_bytes
 
     def workspace_for(self, tokens: int) -> int:
         return next(nbytes for most, nbytes in self.prefill_bytes if tokens <= most)
@@ -101,8 +106,12 @@ class DryRank:
         self._inputs = StepInputs(checkpoint, columns, max(chunk, DECODE_ROWS), META)
         self._workspace, self._memory = StackWorkspace(), _bytes(_PLENTY)
         ops = CudaOps(geometry, DryLauncher(), self._workspace) if kernels else ReferenceOps(geometry, META)
-        self._model = Transformer(self._loader.load(self._embedding), kv, experts, ops, group, switches)
-        self._drafter = None if drafter_files is None else load_drafter(drafter_files, self._model, switches, META)
+        self._model = Transformer(self._loader.model(self._embedding), kv, experts, ops, group, switches)
+        self._drafter = None
+        if drafter_files is not None:
+            weights = DrafterReader(drafter_files, rank, world_size, switches.down_rows)
+            source = DrafterSource(drafter_files.geometry, weights)
+            self._drafter, _ = place_drafter(source, self._model, switches, META)
         self._rounds = Rounds(self._model, self._inputs, self._memory, max_model_len, self._drafter)
         self._pool = least_pool([kv] if self._drafter is None else [kv, self._drafter.kv], switches.session_prefix)
         if self._pool.pages:

@@ -1,31 +1,76 @@
-"""Holds the plan's one estimate for a card, its context and NCCL, against the card itself before the weights load."""
+"""Holds the memory plan against the cards themselves, so that a start which must fail does so before the long load."""
 
+import logging
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from v41.engine.allowances import MARGIN_BYTES
-from v41.engine.plan import Plan
+from v41.checkpoint.files import Checkpoint
+from v41.comm.group import Group
+from v41.engine.allowances import GRAPH_BYTES, MARGIN_BYTES, SCRATCH_BYTES
+from v41.engine.plan import Plan, replan
 from v41.errors import FaultError
 from v41.settings.machine import MIB
 
-_NOT_TENSORS = ("peer buffers", "context, NCCL and graphs", "margin")
-_OFFLOAD_STEPS = 1000
+logger = logging.getLogger(__name__)
+
+_REMEDY = "Stop what else uses the card, or serve with a higher --offload"
 
 
-def check_room(plan: Plan, rank: int, device: torch.device) -> None:
-    """Once the group has connected. Otherwise the last weights would find the card full, minutes later."""
-    if device.type != "cuda":
+def fit_to_cards(plan: Plan, checkpoint: Checkpoint, group: Group) -> Plan:
+    """The plan for what is really free. Every rank calls this once its group has connected, and gets the same plan."""
+    if group.device.type != "cuda":
+        return plan
+    free = free_bytes(group)
+    fitted = replan(plan, checkpoint, free)
+    if not fitted.fits:
+        raise FaultError(
+            f"With CUDA and NCCL started, a rank has {free // MIB:,} MiB free on its card. {fitted.problem}"
+        )
+    if group.rank == 0:
+        logger.info("With CUDA and NCCL started, a rank has %s MiB free: %s", f"{free // MIB:,}", fitted.summary())
+    return fitted
+
+
+@contextmanager
+def allocating(plan: Plan, group: Group) -> Iterator[None]:
+    """Around all of a rank's large allocations. Afterwards its card must still have room to load and warm up."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        attempt = ". ".join(str(error).split(". ")[:2])  # the rest is advice on torch's allocator
+        raise FaultError(
+            f"{group.device} cannot hold the plan for --offload {plan.offload:g}: {attempt}. {_REMEDY}"
+        ) from None
+    if group.device.type != "cuda":
         return
-    needed = sum(nbytes for item, nbytes in plan.gpu_bytes.items() if item not in _NOT_TENSORS)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    if (short := needed - torch.cuda.mem_get_info(device)[0] - cached) <= 0:
+    if (short := max(SCRATCH_BYTES, GRAPH_BYTES) - free_bytes(group)) > 0:
+        raise FaultError(
+            f"With the plan for --offload {plan.offload:g} allocated, a card has {math.ceil(short / MIB)} MiB "
+            f"too little free to load the weights and capture the graphs. {_REMEDY}"
+        )
+
+
+def report_margin(group: Group) -> None:
+    """After the warm-up, when a rank holds all that it ever will."""
+    free = free_bytes(group)
+    if group.rank != 0:
         return
-    store = plan.ranks[rank].store
-    offload = plan.offload + (short + MARGIN_BYTES) / (store.experts * sum(store.expert_bytes))
-    remedy = "Stop what else uses the card"
-    if offload < 1:
-        remedy += f", or serve with --offload {math.ceil(offload * _OFFLOAD_STEPS) / _OFFLOAD_STEPS:g}"
-    raise FaultError(
-        f"with CUDA and NCCL started, {device} has {math.ceil(short / MIB)} MiB too little free for the plan. {remedy}"
-    )
+    if free < MARGIN_BYTES:
+        logger.warning("Only %d MiB of a card are free, less than planned; a higher --offload frees more", free // MIB)
+    else:
+        logger.info(
+            "A rank has %d MiB free after the warm-up; the planned margin is %d", free // MIB, MARGIN_BYTES // MIB
+        )
+
+
+def free_bytes(group: Group) -> int:
+    """The least that any rank has. Ranks on one card share its free memory, so none allocates while they measure."""
+    torch.cuda.empty_cache()
+    card = group.device.index
+    sharers = {process for process, their_card in group.exchange([os.getpid(), card]) if their_card == card}
+    own = torch.cuda.mem_get_info(group.device)[0] // len(sharers)
+    return min(free for (free,) in group.exchange([own]))

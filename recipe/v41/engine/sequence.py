@@ -33,6 +33,16 @@ def least_pool(stores: Sequence[KvStore], prefix_cache: bool) -> PoolPlan:
     return PoolPlan(page_bytes, pages, rows.sequence_pages, snapshot_pages, signature)
 
 
+def _pinned_pool(nbytes: int, path: Path | None, group: Group) -> HostBuffer:
+    """The ranks take turns, as Linux fails at random to pin the same pages for several processes at once."""
+    for _ in range(group.rank + 1):
+        group.barrier()
+    pool = HostBuffer(nbytes, group.device, path)
+    for _ in range(group.rank, group.world_size):
+        group.barrier()
+    return pool
+
+
 class SequenceState:
     """Ranks that share the pool at `path` leave the writing to rank 0. Without one, each has a pool to itself."""
 
@@ -55,7 +65,7 @@ class SequenceState:
         self._pool: HostBuffer | None = None
         self._snapshots: Snapshots | None = None
         if plan.pages:
-            self._pool = HostBuffer(plan.nbytes, group.device, path)
+            self._pool = _pinned_pool(plan.nbytes, path, group)
             pool = self._pool.tensor.view(plan.pages, plan.page_bytes)
             self._rows.attach(pool, self._strayed.tensor, self._writes, transfers)
             self._snapshots = Snapshots(stores, pool, transfers, group.device)
@@ -69,7 +79,7 @@ class SequenceState:
             raise ValueError(f"a sequence cannot begin at {resume}")
         self.resumed = resume
         if resume.rows:
-            self._group.broadcast_int(0)  # by now the writer has finished all that it was asked for
+            self._group.barrier()  # by now the writer has finished all that it was asked for
         self._rows.load(self._ops, resume.rows)
         for store in self._stores:
             store.windows.rings.zero_()  # or this sequence's snapshots would carry along rows of another
@@ -78,13 +88,13 @@ class SequenceState:
             self._snapshots.restore(resume.start, resume.snapshot)
         if resume.rows:
             self.settle()
-            self._group.broadcast_int(0)  # from now on the snapshot's pages may be reused
+            self._group.barrier()  # from now on the snapshot's pages may be reused
 
     def save_snapshot(self, length: int, pages: Sequence[int]) -> None:
         assert self._snapshots is not None
         if self._writes:
             self._snapshots.save(length, pages)
-        self._group.broadcast_int(0)  # ranks that share the writer's card would hold it, waiting in their next pass
+        self._group.barrier()  # ranks that share the writer's card would hold it, waiting in their next pass
 
     def begin_pass(self, positions: range, decoding: bool) -> None:
         if positions.start == 0 or not decoding:  # the sequence may be a new one, on the same pages

@@ -7,8 +7,7 @@ import torch
 
 from v41.errors import FaultError
 from v41.memory.pages import open_shared
-
-_PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
+from v41.memory.pinning import pin, unpin
 
 _registered: dict[int, torch.Tensor] = {}
 """By address. It keeps a buffer mapped until it is closed, as the driver must never hold pages that were given back."""
@@ -28,18 +27,16 @@ class HostBuffer:
         self.address = whole.data_ptr()
         self.tensor = whole[:nbytes]
         if device.type == "cuda":
-            runtime = torch.cuda.cudart()
-            if int(status := runtime.cudaHostRegister(self.address, len(whole), _PORTABLE_AND_MAPPED)):
-                raise FaultError(
-                    f"the CUDA driver cannot lock {nbytes:,} bytes of host memory: "
-                    f"{runtime.cudaGetErrorString(status)}. `v41 doctor` looks for the cause"
-                )
+            try:
+                pin(torch.cuda.current_device() if device.index is None else device.index, self.address, len(whole))
+            except FaultError as error:
+                raise FaultError(f"{error}. `v41 doctor` looks for the cause") from None
             _registered[self.address] = whole
 
     def close(self) -> None:
         """No GPU work may still be using the buffer."""
         if self.address in _registered:
-            torch.cuda.cudart().cudaHostUnregister(self.address)
+            unpin(self.address)
             del _registered[self.address]
 
 

@@ -1,16 +1,13 @@
 """From a drafter's files to one rank's `Drafter`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from v41.checkpoint.drafter import geometry as names
-from v41.checkpoint.drafter.files import DrafterFiles
-from v41.checkpoint.drafter.reader import DrafterReader
-from v41.checkpoint.progress import loading_bar
 from v41.memory.kv import KvStore
 from v41.model.drafter import Drafter
 from v41.model.loading import WeightLoader, WeightSource, expert_layouts
@@ -44,23 +41,19 @@ class ResidentExperts:
         raise ValueError("a drafter's stages never run a prefill")
 
 
-def load_drafter(files: DrafterFiles, target: Transformer, switches: Switches, device: torch.device) -> Drafter:
-    """It shares the target's backend, workspace and group. On the meta device nothing is read."""
-    group = target.group
-    with (
-        DrafterReader(files, group.rank, group.world_size, down_rows=switches.down_rows) as reader,
-        loading_bar(reader.total_bytes, "Loading the drafter", group.rank == 0 and device.type != "meta") as advance,
-    ):
-        reader.on_bytes = advance
-        return drafter_from(reader, files.geometry, target, switches, device)
+@dataclass(frozen=True)
+class DrafterSource:
+    geometry: names.DrafterGeometry
+    weights: WeightSource
 
 
-def drafter_from(
-    source: WeightSource, geometry: names.DrafterGeometry, target: Transformer, switches: Switches, device: torch.device
-) -> Drafter:
-    stages = geometry.stages
-    experts = ResidentExperts(expert_layouts(source.slices, stages), stages.experts, device)
-    loader = WeightLoader(source, experts, stages, device)
+def place_drafter(
+    source: DrafterSource, target: Transformer, switches: Switches, device: torch.device
+) -> tuple[Drafter, WeightLoader]:
+    """A drafter on the target's backend, workspace and group, and the loader that has yet to read its weights."""
+    geometry, stages = source.geometry, source.geometry.stages
+    experts = ResidentExperts(expert_layouts(source.weights.slices, stages), stages.experts, device)
+    loader = WeightLoader(source.weights, experts, stages, device)
     weights = DrafterWeights(
         stages=replace(target.weights, layers=loader.layers(), norm=loader.floats(names.OUTPUT_NORM)),
         main_proj=loader.matrix(names.PROJECTION),
@@ -73,4 +66,4 @@ def drafter_from(
     ops = target.ops.with_geometry(replace(stages, window=stages.window + geometry.block))
     kv = KvStore.windows_only(stages, device)
     transformer = Transformer(weights.stages, kv, experts, ops, target.group, switches)
-    return Drafter(geometry, weights, transformer, loader.dense_bytes + experts.nbytes)
+    return Drafter(geometry, weights, transformer, loader.dense_bytes + experts.nbytes), loader

@@ -1,16 +1,21 @@
 """From a checkpoint's tensors to one rank's weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from v41.checkpoint.catalog import kind_of
 from v41.checkpoint.geometry import Geometry
+from v41.checkpoint.progress import loading_bar
 from v41.checkpoint.reader import Blocks
 from v41.checkpoint.slices import TensorSlice
 from v41.memory.experts import ExpertSource
+from v41.memory.workspace import StackWorkspace, aligned
 from v41.model.rope import compressed_frequencies, window_frequencies
 from v41.model.weights import (
     AttentionWeights,
@@ -26,6 +31,10 @@ from v41.ops.operands import Experts, Mixer
 
 EXPERT_BATCH_BYTES = 16 << 20
 _EMBEDDING = "token_embd.weight"
+_FLOAT_MATRICES = ("hc_attn_fn", "hc_ffn_fn", "engram_gate", "conf_proj")  # held as FP32, as all vectors are
+
+Progress = Callable[[int, int], None]
+"""Is told the bytes read so far, and the total."""
 
 
 class WeightSource(Protocol):
@@ -42,17 +51,33 @@ class WeightSource(Protocol):
 
 
 class WeightLoader:
-    """On the meta device nothing is read: the weights have their shapes and sizes, and no values."""
+    """Gives each weight its place at once, and its values only in `reading`, so a card that is too full shows early.
+
+    The dense weights share one block, as torch's allocator would round each of them up.
+    """
 
     def __init__(self, reader: WeightSource, store: ExpertSource, geometry: Geometry, device: torch.device) -> None:
         self._reader = reader
         self._geometry = geometry
         self._device = device
-        self._reads = device.type != "meta"
         self._store = store
-        self.dense_bytes = 0
+        self.dense_bytes = sum(aligned(_dense_bytes(name, part)) for name, part in reader.slices.items())
+        self._dense = StackWorkspace()
+        self._dense.begin_pass(torch.empty(self.dense_bytes, dtype=torch.uint8, device=device))
+        self._reads: list[tuple[Callable[[], None], int]] = []  # each with the bytes that it takes from the source
 
-    def load(self, embedding_memory: Tensor) -> ModelWeights:
+    @property
+    def unread_bytes(self) -> int:
+        return sum(nbytes for _, nbytes in self._reads)
+
+    def reading(self) -> Iterator[int]:
+        """Fills the weights that have been given a place, and yields each count of bytes read."""
+        reads, self._reads = self._reads, []
+        for read, nbytes in reads:
+            read()
+            yield nbytes
+
+    def model(self, embedding_memory: Tensor) -> ModelWeights:
         head = self._reader.slices["output.weight"]
         return ModelWeights(
             vocabulary=head.rows,
@@ -113,41 +138,64 @@ class WeightLoader:
         return LayerWeights(engram, mixer("attn"), attention, mixer("ffn"), moe)
 
     def _routed_experts(self, layer: int) -> RoutedExperts:
-        routed = self._store.layers[layer]
-        if self._reads:
-            experts = range(self._geometry.experts)
-            step = max(1, EXPERT_BATCH_BYTES // routed.layout.nbytes)
-            for batch in (experts[start : start + step] for start in experts[::step]):
-                gate, up, down = (
-                    torch.from_numpy(self._reader.experts(name, batch).data).to(self._device)
-                    for name in _expert_names(layer)
-                )
-                slots = torch.empty((len(batch), routed.layout.nbytes), dtype=torch.uint8, device=self._device)
-                routed.layout.gate_up.pack(torch.cat([gate, up], dim=1), slots)
-                routed.layout.down.pack(down, slots[:, routed.layout.down_offset :])
-                for expert, slot in zip(batch, slots, strict=True):
-                    self._store.put(layer, expert, slot)
+        routed, experts = self._store.layers[layer], range(self._geometry.experts)
+        stored_bytes = sum(self._reader.slices[name].nbytes for name in _expert_names(layer)) // len(experts)
+        step = max(1, EXPERT_BATCH_BYTES // routed.layout.nbytes)
+        for batch in (experts[start : start + step] for start in experts[::step]):
+            self._reads.append((partial(self._read_experts, layer, batch), len(batch) * stored_bytes))
         return routed
+
+    def _read_experts(self, layer: int, batch: range) -> None:
+        layout = self._store.layers[layer].layout
+        gate, up, down = (
+            torch.from_numpy(self._reader.experts(name, batch).data).to(self._device) for name in _expert_names(layer)
+        )
+        slots = torch.empty((len(batch), layout.nbytes), dtype=torch.uint8, device=self._device)
+        layout.gate_up.pack(torch.cat([gate, up], dim=1), slots)
+        layout.down.pack(down, slots[:, layout.down_offset :])
+        for expert, slot in zip(batch, slots, strict=True):
+            self._store.put(layer, expert, slot)
 
     def floats(self, name: str) -> Tensor:
         part = self._reader.slices[name]
-        shape = (len(part.rows), len(part.columns))[-len(part.tensor.shape) :]
-        values = torch.empty(shape, dtype=torch.float32, device=self._device)
-        if self._reads:
+        values = self._dense.take((len(part.rows), len(part.columns))[-len(part.tensor.shape) :], torch.float32)
+
+        def read() -> None:
             values.copy_(torch.from_numpy(self._reader.floats(name)))
-        self.dense_bytes += values.nbytes
+
+        self._reads.append((read, part.nbytes))
         return values
 
     def matrix(self, name: str) -> Matrix:
-        data = torch.empty(_layout(self._reader.slices[name]).nbytes, dtype=torch.uint8, device=self._device)
-        self.dense_bytes += data.nbytes
-        return self._matrix_in(data, name)
+        return self._matrix_in(self._dense.take((_layout(self._reader.slices[name]).nbytes,), torch.uint8), name)
 
     def _matrix_in(self, data: Tensor, name: str) -> Matrix:
         part = self._reader.slices[name]
-        if self._reads:
+
+        def read() -> None:
             _layout(part).pack(torch.from_numpy(self._reader.matrix(name).data), data)
+
+        self._reads.append((read, part.nbytes))
         return Matrix(_layout(part), data, _inputs(part))
+
+
+def read_weights(loaders: Sequence[WeightLoader], progress: Progress | None, show_bar: bool) -> None:
+    done, total = 0, sum(loader.unread_bytes for loader in loaders)
+    with loading_bar(total, "Loading weights", show_bar) as advance_bar:
+        for nbytes in chain.from_iterable(loader.reading() for loader in loaders):
+            done += nbytes
+            advance_bar(nbytes)
+            if progress is not None:
+                progress(done, total)
+
+
+def _dense_bytes(name: str, part: TensorSlice) -> int:
+    """What a tensor takes of the dense block. Routed experts and the embedding have memory of their own."""
+    if name == _EMBEDDING or kind_of(name).endswith("_exps"):
+        return 0
+    if len(part.tensor.shape) == 1 or kind_of(name) in _FLOAT_MATRICES:
+        return len(part.rows) * len(part.columns) * torch.float32.itemsize
+    return _layout(part).nbytes
 
 
 def embedding_bytes(slices: Mapping[str, TensorSlice]) -> int:

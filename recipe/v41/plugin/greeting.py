@@ -9,6 +9,7 @@ from v41.settings.serve import ServeSettings
 
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _TRIAL_TOKENS = 64
+_DUMMY_NOTE = "Its weights are random, so its text is nonsense. `v41 validate ttft decode turns` measures its speed.\n"
 
 
 def greeting(settings: ServeSettings, plan: Plan) -> str:
@@ -23,6 +24,7 @@ def greeting(settings: ServeSettings, plan: Plan) -> str:
     return (
         f"v41 is serving {settings.served_model_name} at {_url(settings, settings.host)}\n"
         f"Plan: {plan.summary()}.\n"
+        f"{_DUMMY_NOTE if settings.dummy else ''}"
         f"Try: curl {shlex.quote(f'{url}/chat/completions')}{key} -H 'Content-Type: application/json' "
         f"-d {shlex.quote(json.dumps(body))}"
     )

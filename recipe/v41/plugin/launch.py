@@ -12,12 +12,15 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 
 from setproctitle import setproctitle
 
-from v41.checkpoint.files import Checkpoint, open_checkpoint
+from v41.checkpoint.files import Checkpoint
+from v41.checkpoint.release import open_or_release
+from v41.checks.dummy.engine import engram_buckets
+from v41.checks.dummy.weights import engram_stand_in
 from v41.engine.plan import Plan
 from v41.engine.prefix.disk import DiskOptions
 from v41.engine.prefix.identity import cache_identity
@@ -67,14 +70,20 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
         if settings.api_key is None and not is_loopback(listener):
             _log.warning("Anyone who can reach %s can use this server. Set --api-key to prevent that.", settings.host)
         _log.info("Memory plan: %s.", plan.summary())
-        checkpoint = open_checkpoint(settings.model)
+        checkpoint = open_or_release(settings.model)
         prepare_backend(settings.device)
-        with RunFolder.create() as folder, shared_pool(plan.pool.nbytes) as pool:
+        stand_in = engram_stand_in(checkpoint, settings.state_dir, engram_buckets(checkpoint))
+        with (
+            RunFolder.create() as folder,
+            shared_pool(plan.pool.nbytes) as pool,
+            stand_in if settings.dummy else nullcontext() as dummy_engram,
+        ):
             write_model_folder(checkpoint, folder.model)
             _log.info("Starting the server: phase %d, TP %d on %s.", settings.phase, settings.tp, settings.device)
             worker = WorkerConfig(
                 model=settings.model,
                 draft=settings.draft,
+                dummy_engram=dummy_engram,
                 device=settings.device,
                 plan=plan,
                 pool=pool,
@@ -111,7 +120,7 @@ def _run(settings: ServeSettings, worker: WorkerConfig, folder: RunFolder, liste
             wait(_POLL_SECONDS)
             _check(server, folder, roll_call)
         listener.close()  # the server has its own copy, and the port should close when that does
-        print(greeting(settings, worker.plan), file=sys.stderr, flush=True)
+        print(greeting(settings, Plan.model_validate_json(folder.plan.read_bytes())), file=sys.stderr, flush=True)
         try:
             while True:
                 time.sleep(_POLL_SECONDS)

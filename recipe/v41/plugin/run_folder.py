@@ -37,6 +37,11 @@ class RunFolder:
         return self.path / "status.json"
 
     @property
+    def plan(self) -> Path:
+        """The memory plan that the ranks hold. Rank 0 writes it once it has loaded, before the scheduler starts."""
+        return self.path / "plan.json"
+
+    @property
     def ready(self) -> Path:
         """Exists from just before the API server takes its first connection."""
         return self.path / "ready"

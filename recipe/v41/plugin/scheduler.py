@@ -11,6 +11,7 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from v41.engine.plan import Plan
 from v41.engine.prefix.cache import Lookup, Prompt
 from v41.engine.prefix.orders import Orders
 from v41.plugin.cpus import renew_thread_pool
@@ -36,10 +37,11 @@ class Scheduler(VllmScheduler):
         folder = RunFolder(config.run_folder)
         self._roll_call = RollCall(folder.processes)
         self._roll_call.sign_in("The scheduler")
-        self._cache = config.open_prefix_cache()
+        plan = Plan.model_validate_json(folder.plan.read_bytes())
+        self._cache = config.open_prefix_cache(plan.pool)
         self._board = StatusBoard(
             StatusFile(folder.status),
-            config.plan.resident_expert_fraction,
+            plan.resident_expert_fraction,
             self._cache.usage() if self._cache else None,
             drafting=config.draft is not None,
         )

@@ -4,8 +4,10 @@ import faulthandler
 import logging
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +20,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from v41.checkpoint.drafter.files import open_drafter
-from v41.checkpoint.files import open_checkpoint
+from v41.checkpoint.drafter.release import release_drafter
+from v41.checkpoint.release import open_or_release
+from v41.checks.dummy.engine import DummyEngine
 from v41.checks.selftest import check_kernels
 from v41.comm.group import join
 from v41.engine.engine import Engine
@@ -68,30 +72,17 @@ class Worker(WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with self._failures_end_the_server():
-            self._checkpoint = open_checkpoint(self._config.model)
-            geometry = self._checkpoint.geometry
+            self._checkpoint = open_or_release(self._config.model)
             if self.rank == 0 and self._config.record_trace is not None:  # before loading, as it may be refused
-                recorder = TraceRecorder(self._config.record_trace, geometry)
+                recorder = TraceRecorder(self._config.record_trace, self._checkpoint.geometry)
                 self._recorder = self._resources.enter_context(closing(recorder))
-            launcher = self._checked_launcher() if self._group.device.type == "cuda" else None
-            path = profile_path(self._config.state_dir, geometry)
-            profile = read_profile(path, geometry, quiet=self.rank != 0)
-            switches, draft = Switches.from_envs(envs), self._config.draft
-            self._engine = Engine.load(
-                self._checkpoint,
-                self._group,
-                self._config.plan,
-                switches,
-                profile,
-                pool=self._config.pool,
-                drafter=None if draft is None else open_drafter(draft, geometry, self._checkpoint.vocabulary),
-                launcher=launcher,
-                progress=LoadingReporter(StatusFile(self._folder.status)) if self.rank == 0 else None,
-            )
-            self._resources.callback(self._engine.close)
+            profile = profile_path(self._config.state_dir, self._checkpoint.geometry)
+            self._engine = self._resources.enter_context(closing(self._load_engine(profile)))
             if self.rank == 0:
-                self._saver = ProfileSaver(path, self._engine.experts.scores)
-                self._resources.callback(self._saver.save)
+                self._folder.plan.write_text(self._engine.plan.model_dump_json())
+                if self._config.dummy_engram is None:  # made-up routing would spoil the real model's profile
+                    self._saver = ProfileSaver(profile, self._engine.experts.scores)
+                    self._resources.callback(self._saver.save)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         with self._failures_end_the_server():
@@ -177,6 +168,29 @@ class Worker(WorkerBase):
         if result.failure is not None:
             _log.warning("Request %s failed. %s", request_id, result.failure)
         return step_output(request_id, result, counters)
+
+    def _load_engine(self, profile: Path) -> Engine:
+        config, checkpoint, geometry = self._config, self._checkpoint, self._checkpoint.geometry
+        drafter = None
+        if config.draft == "auto":
+            drafter = release_drafter(geometry)
+        elif config.draft is not None:
+            drafter = open_drafter(config.draft, geometry, checkpoint.vocabulary)
+        load: Callable[..., Engine]
+        if config.dummy_engram is None:
+            load = partial(Engine.load, profile=read_profile(profile, geometry, quiet=self.rank != 0))
+        else:
+            load = partial(DummyEngine, engram=config.dummy_engram)
+        return load(
+            checkpoint,
+            self._group,
+            config.plan,
+            Switches.from_envs(envs),
+            pool=config.pool,
+            drafter=drafter,
+            launcher=self._checked_launcher() if self._group.device.type == "cuda" else None,
+            progress=LoadingReporter(StatusFile(self._folder.status)) if self.rank == 0 else None,
+        )
 
     def _checked_launcher(self) -> DriverLauncher:
         launcher = DriverLauncher(self._group.device)

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from v41.checkpoint.geometry import Geometry
 from v41.engine.plan import Plan
 from v41.engine.prefix.cache import PrefixCache
 from v41.engine.prefix.disk import DiskOptions
-from v41.memory.pages import map_pool
+from v41.memory.pages import PoolPlan, map_pool
 
 
 class CacheConfig(BaseModel):
@@ -18,18 +18,18 @@ class CacheConfig(BaseModel):
 
 
 class WorkerConfig(BaseModel):
-    model: Path
-    draft: Path | None
+    model: Path | None  # as in `ServeSettings`
+    draft: Literal["auto"] | Path | None = Field(union_mode="left_to_right")
+    dummy_engram: Path | None  # the table's stand-in, if the weights are to be made up
     device: Literal["cpu", "cuda"]
-    plan: Plan
+    plan: Plan  # the launcher's; the ranks fit it to their cards, and leave the result in the run folder
     pool: Path
     cache: CacheConfig | None
     state_dir: Path
     record_trace: Path | None
     run_folder: Path
 
-    def open_prefix_cache(self) -> PrefixCache | None:
+    def open_prefix_cache(self, plan: PoolPlan) -> PrefixCache | None:
         if self.cache is None:
             return None
-        pool = map_pool(self.pool, self.plan.pool).numpy()
-        return PrefixCache(self.cache.geometry, self.plan.pool, pool, self.cache.disk)
+        return PrefixCache(self.cache.geometry, plan, map_pool(self.pool, plan).numpy(), self.cache.disk)

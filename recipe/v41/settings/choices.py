@@ -49,10 +49,10 @@ def phase_defaults(phase: int) -> Choices:
     return _defaults() | {name: Choice(choice.value, "phase", f"phase {phase}") for name, choice in in_file.items()}
 
 
-def to_settings(choices: Choices, *, demo: bool) -> ServeSettings:
+def to_settings(choices: Choices, *, dummy: bool = False) -> ServeSettings:
     """Needs choices that have been fitted to the machine and the model."""
     values = {name: choices[name].value for name in SETTING_NAMES}
-    return ServeSettings(**values, demo=demo, switches=to_switches(choices))
+    return ServeSettings(**values, dummy=dummy, switches=to_switches(choices))
 
 
 def to_switches(choices: Choices) -> Switches:

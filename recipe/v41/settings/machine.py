@@ -25,12 +25,14 @@ _PREFIXES = "MGT"
 class Machine:
     gpu_bytes: int | None  # what one rank may use of its card, its CUDA context included; None on a CPU
     host_bytes: int  # for all ranks together
+    host_free_bytes: int | None = None  # how much of that no other program holds; None where that is not known
 
 
 def find_machine(device: str, ranks: int) -> Machine:
     """This machine as it is now. CUDA is not initialised."""
     gpu_bytes = rank_share(free_bytes(find_gpus().uuids[:ranks]), ranks) if device == "cuda" else None
-    return Machine(gpu_bytes, find_host_bytes())
+    host_bytes = find_host_bytes()
+    return Machine(gpu_bytes, host_bytes, min(host_bytes, psutil.virtual_memory().available))
 
 
 def find_host_bytes() -> int:

@@ -66,9 +66,9 @@ class ServeOptions(BaseModel):
 class ServeSettings(ServeOptions):
     """With nothing left to decide. All but `api_key` survives a trip through JSON."""
 
-    model: UserPath
-    draft: UserPath | None = None
-    demo: bool = False
+    model: UserPath | None  # None, for the release's headers, only with `dummy`
+    draft: PathAutoOrNone = None  # "auto", for a made-up one, only with `dummy`
+    dummy: bool = False
     device: Literal["cpu", "cuda"]
     tp: _Count
     max_model_len: _Count

@@ -1,7 +1,6 @@
 """Reads one rank's slices of a drafter. Official codes and scales are joined into blocks, and no value changes."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -18,27 +17,16 @@ _LOW_NIBBLES = np.uint64(0x0F0F_0F0F_0F0F_0F0F)
 
 
 class DrafterReader(SliceReader):
-    def __init__(
-        self,
-        drafter: DrafterFiles,
-        rank: int,
-        world_size: int,
-        on_bytes: Callable[[int], None] | None = None,
-        down_rows: bool = True,
-    ) -> None:
+    def __init__(self, drafter: DrafterFiles, rank: int, world_size: int, down_rows: bool = True) -> None:
         slices = slice_tensors(drafter.tensors, drafter.geometry.stages, rank, world_size, down_rows)
-        super().__init__(slices, world_size, on_bytes)
+        super().__init__(slices, world_size)
 
-    def _read_bytes(
-        self, part: TensorSlice, matrices: range, on_bytes: Callable[[int], None] | None
-    ) -> NDArray[np.uint8]:
+    def _read_bytes(self, part: TensorSlice, matrices: range) -> NDArray[np.uint8]:
         if not isinstance(part.tensor, ScaledTensor):
-            return super()._read_bytes(part, matrices, on_bytes)
+            return super()._read_bytes(part, matrices)
         data = np.empty((len(matrices), len(part.rows), part.row_bytes), dtype=np.uint8)
         for matrix, target in zip(matrices, data, strict=True):
             self._join(part, *part.tensor.parts[matrix], target)
-            if on_bytes is not None:
-                on_bytes(target.nbytes)
         return data
 
     def _join(self, part: TensorSlice, codes: TensorInfo, scales: TensorInfo, target: NDArray[np.uint8]) -> None:
@@ -53,7 +41,7 @@ class DrafterReader(SliceReader):
         blocks[..., 1:] = (_in_ggml_order(values) if type == Type.MXFP4 else values).reshape(*blocks.shape[:2], -1)
 
     def _rectangle(self, tensor: TensorInfo, rows: range, columns: range) -> NDArray[np.uint8]:
-        data: NDArray[np.uint8] = super()._read_bytes(TensorSlice(tensor, rows, columns), range(1), None)[0]
+        data: NDArray[np.uint8] = super()._read_bytes(TensorSlice(tensor, rows, columns), range(1))[0]
         return data
 
 

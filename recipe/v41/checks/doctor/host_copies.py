@@ -4,13 +4,15 @@ import ctypes
 import mmap
 import os
 import time
-from typing import Any
+from pathlib import Path
 
 from cuda.bindings import driver
 
 from v41.comm.probe_child import Transfers
 from v41.comm.sharing import Sharing
 from v41.errors import FaultError
+from v41.memory.pinning import pin
+from v41.ops.toolchain.libcuda import call, use_card
 
 LOCKED_BYTES = 128 << 20
 LARGE_BYTES = (2 << 30) + LOCKED_BYTES
@@ -26,18 +28,22 @@ class HostCopies:
     _kernels: Sharing | None = None
 
     def start_cuda(self) -> None:
-        _call(driver.cuInit, 0)
-        device = _call(driver.cuDeviceGet, 0)
-        _call(driver.cuCtxSetCurrent, _call(driver.cuDevicePrimaryCtxRetain, device))
-        self._on_card = _call(driver.cuMemAlloc, LOCKED_BYTES)
+        use_card(0)
+        self._on_card = call(driver.cuMemAlloc, LOCKED_BYTES)
 
     def lock_memory(self) -> None:
         self._mapping, self._on_host = _locked(LOCKED_BYTES)
 
     def try_large_block(self) -> None:
         mapping, address = _locked(LARGE_BYTES)
-        _call(driver.cuMemHostUnregister, address)
+        call(driver.cuMemHostUnregister, address)
         mapping.close()
+
+    def pin_pool(self, path: Path, nbytes: int) -> None:
+        """As a rank does, and for as long as the child lives."""
+        with path.open("r+b") as file:
+            self._pool = mmap.mmap(file.fileno(), nbytes)
+        pin(0, ctypes.addressof(ctypes.c_char.from_buffer(self._pool)), nbytes)
 
     def use_kernel(self, kernels: Sharing) -> None:
         """From now on a kernel copies, as in a round. It must read and write at the host's own addresses."""
@@ -50,7 +56,7 @@ class HostCopies:
 
     def copy(self) -> None:
         if self._kernels is None:
-            _call(driver.cuMemcpyHtoD, self._on_card, self._on_host, LOCKED_BYTES)  # from locked memory, it waits
+            call(driver.cuMemcpyHtoD, self._on_card, self._on_host, LOCKED_BYTES)  # from locked memory, it waits
         else:
             self._kernels.copy(int(self._on_card), self._on_host, LOCKED_BYTES)
 
@@ -77,6 +83,10 @@ def try_large_block(_: Transfers) -> None:
     _copies.try_large_block()
 
 
+def pin_pool(_: Transfers, path: Path, nbytes: int) -> None:
+    _copies.pin_pool(path, nbytes)
+
+
 def copy_for(_: Transfers, seconds: float) -> tuple[int, float, float]:
     """The bytes copied, and the start and the end on the clock that all processes share."""
     started, copied = time.monotonic(), 0
@@ -91,12 +101,5 @@ def _locked(nbytes: int) -> tuple[mmap.mmap, int]:
     """With its address, and in the way in which the expert store does it."""
     mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
-    _call(driver.cuMemHostRegister, address, nbytes, _PORTABLE_AND_MAPPED)
+    call(driver.cuMemHostRegister, address, nbytes, _PORTABLE_AND_MAPPED)
     return mapping, address
-
-
-def _call(function: Any, *arguments: object) -> Any:
-    status, *values = function(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise FaultError(f"{function.__name__} failed with {status.name}")
-    return values[0] if values else None

@@ -8,7 +8,7 @@ from itertools import repeat
 import numpy as np
 import torch
 
-from v41.checks.rehearsal.routing import Script
+from v41.checks.dummy.routing import Script
 from v41.engine.engine import Engine
 from v41.errors import FaultError
 from v41.ops.operands import DECODE_ROWS

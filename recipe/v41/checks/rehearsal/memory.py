@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from v41.engine.plan import Plan
+from v41.engine.plan import CONTEXT_ITEM, Plan
 from v41.errors import FaultError
 from v41.settings.machine import GIB
 
 _NOT_HELD = ("peer buffers", "margin")
-_CONTEXT = "context, NCCL and graphs"
+_BESIDE_TORCH = (CONTEXT_ITEM, "page tables")
 _PROCESSES, _SERVER = "rank processes", "vLLM and NCCL"
 _SHARED = ("KV pool", "prefix cache", "drafts from the context")  # rank 0 holds all of these
 _KIB = 1024
@@ -63,7 +63,7 @@ class CardWatch:
         self._held = {item: nbytes for item, nbytes in plan.gpu_bytes.items() if item not in _NOT_HELD}
         self._beside_torch = 0
         free, total = torch.cuda.mem_get_info(device)
-        if free < (needed := sum(self._held.values()) - self._held[_CONTEXT]):
+        if free < (needed := sum(self._held.values()) - self._held[CONTEXT_ITEM]):
             raise FaultError(f"the rehearsal needs {needed / GIB:.1f} GiB of the GPU, and {free / GIB:.1f} are free")
         torch.cuda.set_per_process_memory_fraction(min(1.0, card_bytes / total), device)
 
@@ -73,7 +73,7 @@ class CardWatch:
         self._beside_torch = max(self._beside_torch, total - free - torch.cuda.memory_reserved(self._device))
 
     def peaks(self) -> dict[str, Peak]:
-        tensors = {item: nbytes for item, nbytes in self._held.items() if item != _CONTEXT}
+        tensors = {item: nbytes for item, nbytes in self._held.items() if item not in _BESIDE_TORCH}
         return {
             "gpu_driver": Peak(self._beside_torch + torch.cuda.max_memory_reserved(self._device), self._held),
             "gpu_torch": Peak(torch.cuda.max_memory_allocated(self._device), tensors),

@@ -13,18 +13,12 @@ import torch
 
 from v41.checkpoint.drafter.files import DrafterFiles
 from v41.checkpoint.files import Checkpoint
-from v41.checks.cache.replay import Replay
-from v41.checks.cache.routing import RoutingSource
-from v41.checks.cache.workload import SUBJECTS, synthetic_trace
+from v41.checks.dummy.routing import SEED, Script, earlier_profile, scripted_ops, synthetic_picks
+from v41.checks.dummy.weights import engram_stand_in, random_sources, with_engram_stand_in
 from v41.checks.rehearsal.conversation import Conversation
 from v41.checks.rehearsal.group import StandInGroup
-from v41.checks.rehearsal.routing import Script, scripted_ops
-from v41.checks.rehearsal.weights import RepeatedWeights, with_engram_file
 from v41.engine.engine import Engine
 from v41.engine.plan import Plan
-from v41.model.drafter import Drafter
-from v41.model.drafter_loading import drafter_from
-from v41.model.transformer import Transformer
 from v41.ops.operands import DECODE_ROWS
 from v41.ops.toolchain.launcher import Launcher
 from v41.settings.paths import cache_dir
@@ -33,15 +27,8 @@ from v41.settings.switches import Switches
 logger = logging.getLogger(__name__)
 
 RANK = 0
-SEED = 0
 ENGRAM_BUCKETS = 50_000
 """Rows a column: 346 MB at the release's geometry, where the real table has 16 million."""
-
-EARLIER_ROUNDS = 1000
-"""Of other conversations, replayed to get the hot-expert profile that a server would start from."""
-
-ROUTED_TOKENS = 32_768
-"""A longer conversation repeats these tokens' picks."""
 
 
 @dataclass(frozen=True)
@@ -71,29 +58,22 @@ def lone_rank(
 ) -> Iterator[LoneRank]:
     """Only the headers of `checkpoint` and `drafter` are used. Without `launcher` it runs the reference backend."""
     geometry = checkpoint.geometry
-    profile = Replay(geometry, plan, switches).profile(synthetic_trace(geometry, EARLIER_ROUNDS, SEED))
-    source = RoutingSource(geometry.layers, geometry.experts, geometry.experts_per_token, SEED)
-    picks = source.conversation(SUBJECTS, min(plan.max_model_len, ROUTED_TOKENS))  # a subject new to the profile
-
-    cache_dir().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="rehearsal-", dir=cache_dir()) as folder:  # /tmp may be in RAM
-        checkpoint = with_engram_file(checkpoint, Path(folder) / "engram", engram_buckets)
+    profile, picks = earlier_profile(geometry, plan, switches), synthetic_picks(geometry, plan.max_model_len)
+    with (
+        engram_stand_in(checkpoint, cache_dir(), engram_buckets) as engram,  # /tmp may be in RAM
+        tempfile.TemporaryDirectory(prefix="rehearsal-", dir=cache_dir()) as folder,
+    ):
+        checkpoint = with_engram_stand_in(checkpoint, engram, engram_buckets)
         script = Script(geometry, max(plan.chunk, DECODE_ROWS), device)
         ops = scripted_ops(script, geometry, device, launcher, switches)
         group = StandInGroup(device, RANK, len(plan.ranks))
-        share = RANK, group.world_size, switches.down_rows
-
-        def make_drafter(target: Transformer) -> Drafter:
-            assert drafter is not None
-            return drafter_from(RepeatedWeights.of_drafter(drafter, *share), drafter.geometry, target, switches, device)
 
         before_loading()
         began = time.perf_counter()
-        weights = RepeatedWeights.of_model(checkpoint, *share)
-        maker = None if drafter is None else make_drafter
-        engine = Engine(checkpoint, weights, group, ops, plan, switches, profile, make_drafter=maker)
+        weights, draft = random_sources(checkpoint, drafter, RANK, group.world_size, switches.down_rows)
+        engine = Engine(checkpoint, weights, group, ops, plan, switches, profile, drafter=draft)
         with closing(engine):
-            del weights
+            del weights, draft
             engine.warm_up()
             load_seconds = time.perf_counter() - began
             logger.info("Loaded and warmed up in %.1f s", load_seconds)

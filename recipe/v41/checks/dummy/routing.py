@@ -5,6 +5,10 @@ import torch
 from torch import Tensor
 
 from v41.checkpoint.geometry import Geometry
+from v41.checks.cache.replay import Replay
+from v41.checks.cache.routing import RoutingSource
+from v41.checks.cache.workload import SUBJECTS, synthetic_trace
+from v41.engine.plan import Plan
 from v41.memory.workspace import StackWorkspace
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.cuda.tiling import tuned_tiling
@@ -15,7 +19,25 @@ from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.launcher import Launcher
 from v41.settings.switches import Switches
 
+SEED = 0
+
+EARLIER_ROUNDS = 1000
+"""Of other conversations, replayed to get the hot-expert profile that a server would start from."""
+
+ROUTED_TOKENS = 32_768
+"""A longer conversation repeats these tokens' picks."""
+
 _WINNING_LOGIT = 1e12
+
+
+def earlier_profile(geometry: Geometry, plan: Plan, switches: Switches) -> np.ndarray:
+    return Replay(geometry, plan, switches).profile(synthetic_trace(geometry, EARLIER_ROUNDS, SEED))
+
+
+def synthetic_picks(geometry: Geometry, max_model_len: int) -> np.ndarray:
+    """[layers, tokens, k], on a subject that is new to `earlier_profile`."""
+    source = RoutingSource(geometry.layers, geometry.experts, geometry.experts_per_token, SEED)
+    return source.conversation(SUBJECTS, min(max_model_len, ROUTED_TOKENS))
 
 
 class Script:
