@@ -6,15 +6,17 @@ import os
 import signal
 import tempfile
 
-from v41.comm.sharing import Sharing
-from v41.errors import FaultError
+from v41.comm.sharing import Sharing, SharingRefused
 
 MAPPINGS = {}  # this process's, by address
 
 
 class FileSharing(Sharing):
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, device_index=0, out_of_reach=()):
+        self.folder, self.device_index, self.out_of_reach = folder, device_index, out_of_reach
+
+    def can_access(self, device_index):
+        return device_index not in self.out_of_reach
 
     def allocate(self, nbytes):
         with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
@@ -51,12 +53,12 @@ class FileSharing(Sharing):
 
 class NoSharing(FileSharing):
     def allocate(self, nbytes):
-        raise FaultError("not supported")
+        raise SharingRefused("not supported")
 
 
 class Refusing(FileSharing):
     def open(self, handle):
-        raise FaultError("no peer access")
+        raise SharingRefused("too many peers")
 
 
 class LosingWrites(FileSharing):
@@ -72,6 +74,11 @@ class Hanging(FileSharing):
 class Crashing(FileSharing):
     def open(self, handle):
         os._exit(1)
+
+
+class Buggy(FileSharing):
+    def open(self, handle):
+        raise KeyError("a slip")
 
 
 class OnlyInTheRank(FileSharing):

@@ -14,6 +14,7 @@ from v41.comm import cuda_ipc
 from v41.comm.cuda_ipc import CopyKernel, CudaIpc
 from v41.comm.peer import peer_kernels
 from v41.comm.probe_child import Transfers
+from v41.comm.sharing import BrokenLink, SharingRefused
 from v41.errors import FaultError
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -42,7 +43,10 @@ def sharing(monkeypatch):
         launcher._run(kernel, (x, y, z), arguments)
 
     actions = {
+        "cuDeviceGet": lambda index: index,
+        "cuDeviceCanAccessPeer": lambda card, peer: int(card != peer and card // 2 == peer // 2),  # boards of two
         "cuMemAlloc": allocate,
+        "cuMemFree": lambda address: None,
         "cuMemsetD8": ctypes.memset,
         "cuMemcpyHtoD": ctypes.memmove,
         "cuMemcpyDtoH": ctypes.memmove,
@@ -67,7 +71,7 @@ def test_a_transfer_arrives_and_is_told_from_another(sharing):
     sender.start(sharing, 3 * 4096)
     sender.send(receiver.start(sharing, 3 * 4096), seed=1)
     receiver.verify(seed=1)
-    with pytest.raises(FaultError, match="arrived wrong"):
+    with pytest.raises(BrokenLink, match="arrived wrong"):
         receiver.verify(seed=2)
 
 
@@ -76,13 +80,30 @@ def test_a_mailbox_starts_zeroed(sharing):
     assert sharing.read(address, 100) == bytes(100)
 
 
-def test_a_drivers_refusal_is_named(sharing, monkeypatch):
-    def cuIpcOpenMemHandle(handle, flags):
-        return driver.CUresult.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, None
+def test_a_card_reaches_itself_and_the_peers_that_the_driver_names(sharing):
+    assert [sharing.can_access(card) for card in range(4)] == [True, True, False, False]
 
-    monkeypatch.setattr(driver, "cuIpcOpenMemHandle", cuIpcOpenMemHandle)
-    with pytest.raises(FaultError, match="cuIpcOpenMemHandle failed with CUDA_ERROR_PEER_ACCESS_UNSUPPORTED"):
-        sharing.open(sharing.allocate(100)[1])
+
+@pytest.mark.parametrize(
+    ("call", "status", "kind"),
+    [
+        ("cuIpcGetMemHandle", "CUDA_ERROR_NOT_SUPPORTED", SharingRefused),
+        ("cuIpcOpenMemHandle", "CUDA_ERROR_PEER_ACCESS_UNSUPPORTED", SharingRefused),
+        ("cuCtxSynchronize", "CUDA_ERROR_NVLINK_UNCORRECTABLE", BrokenLink),
+        ("cuModuleLoadData", "CUDA_ERROR_INVALID_IMAGE", FaultError),
+        ("cuLaunchKernel", "CUDA_ERROR_INVALID_VALUE", FaultError),
+    ],
+)
+def test_a_drivers_refusal_is_told_from_a_bad_link_and_from_a_bad_call(sharing, monkeypatch, call, status, kind):
+    def fail(*arguments):
+        return driver.CUresult[status], None
+
+    fail.__name__ = call
+    monkeypatch.setattr(driver, call, fail)
+    transfers = Transfers()
+    with pytest.raises(FaultError, match=f"{call} failed with {status}") as caught:
+        transfers.send(transfers.start(sharing, 4096), seed=0)
+    assert caught.type is kind
 
 
 def test_a_probe_does_not_import_torch():

@@ -18,7 +18,7 @@ from tests.shim.compiler import load_unit
 from tests.shim.launcher import ShimLauncher
 from v41.checks.collectives import Message, eager_problems
 from v41.comm import peer_link, probe
-from v41.comm.peer import peer_kernels
+from v41.comm.peer import PeerCollectives, peer_kernels
 from v41.comm.spawn import run_ranks
 from v41.errors import FaultError
 from v41.ops.toolchain.sources import kernels_by_unit
@@ -37,46 +37,73 @@ MESSAGES = (
     Message(True, 3, 345),
 )
 MAX_BYTES = max(message.nbytes for message in MESSAGES)
-FAULTS = {
+# By name: the faulty rank's means of sharing, and the reason that all ranks give.
+REFUSALS = {
     "no IPC": (fakes.NoSharing, "rank 1 could not share its memory: not supported"),
-    "refused": (fakes.Refusing, "rank 1 could not write to rank 0: no peer access"),
-    "wrong data": (fakes.LosingWrites, "rank 0 could not read what rank 1 wrote: the data arrived wrong"),
-    "crash": (fakes.Crashing, "rank 1 could not write to rank 0: its probe died"),
-    "silence": (fakes.Hanging, "its probe had not answered after 2 s"),
+    "no access": (
+        partial(fakes.FileSharing, out_of_reach=[2]),
+        "the driver allows no peer access between the GPUs 1-2",
+    ),
+    "refused": (fakes.Refusing, "rank 1 could not write to rank 0: too many peers"),
     "refused later": (
         partial(fakes.OnlyInTheRank, faulty=fakes.Refusing),
-        "rank 1 could not open its peers' mailboxes: no peer access",
+        "rank 1 could not open its peers' mailboxes: too many peers",
     ),
+}
+BROKEN_LINKS = {
+    "wrong data": (fakes.LosingWrites, "rank 0 could not read what rank 1 wrote: the data arrived wrong"),
+    "wrong data beside no access": (
+        partial(fakes.LosingWrites, out_of_reach=[0]),
+        "rank 2 could not read what rank 1 wrote: the data arrived wrong",
+    ),
+    "silence": (fakes.Hanging, "its probe had not answered after 2 s"),
     "silence later": (
         partial(fakes.OnlyInTheRank, faulty=fakes.LosingWrites),
         "rank 0 could not complete a trial collective: rank 0 waited 0.5 s in a peer collective",
     ),
 }
-SHORT_WAITS = {"silence": (probe, "PROBE_SECONDS", 2), "silence later": (peer_link, "TRIAL_WAIT_SECONDS", 0.5)}
+FAULTS = REFUSALS | BROKEN_LINKS
+OUR_ERRORS = {
+    "crash": (fakes.Crashing, "rank 1 could not write to rank 0: its probe died with status 1"),
+    "in the probe": (fakes.Buggy, "rank 1 could not write to rank 0: KeyError: 'a slip'"),
+    "in the trial": (fakes.FileSharing, "rank 1 could not complete a trial collective: RuntimeError: no pool"),
+}
+SHORT_TRIAL = peer_link, "TRIAL_WAIT_SECONDS", 0.5
+SHORT_WAITS = {"silence": (probe, "TRANSFER_SECONDS", 2), "silence later": SHORT_TRIAL, "in the trial": SHORT_TRIAL}
+
+
+def nccl_setting_at_connect(group, launcher, folder, fault):
+    """Of a group that takes itself to be on NCCL."""
+    sharing = ((FAULTS | OUR_ERRORS)[fault][0] if group.rank == FAULTY_RANK else fakes.FileSharing)(folder)
+    sharing.device_index, group.peer_failure, seen = group.rank, None, []
+    with (
+        patch.object(*SHORT_WAITS[fault]) if fault in SHORT_WAITS else nullcontext(),
+        patch.multiple(group, nccl=True, connect=lambda: seen.append(os.environ.get("NCCL_P2P_DISABLE"))),
+        patch.dict(os.environ),
+    ):
+        os.environ.pop("NCCL_P2P_DISABLE", None)
+        group.use_peer_memory(launcher, MAX_BYTES, sharing)
+    return seen
 
 
 def fall_back(group, launcher, folder, fault):
-    sharing = (FAULTS[fault][0] if group.rank == FAULTY_RANK else fakes.FileSharing)(folder)
-    with patch.object(*SHORT_WAITS[fault]) if fault in SHORT_WAITS else nullcontext():
-        group.use_peer_memory(launcher, MAX_BYTES, sharing)
+    setting = nccl_setting_at_connect(group, launcher, folder, fault)
     before = launcher.launched.total()
     with group.decoding():
         total = group.all_reduce(torch.tensor([group.rank + 1.0])).item()
     group.check()
     left_behind = len(fakes.MAPPINGS), len(psutil.Process().children())
-    return group.peer_failure, (total, launcher.launched.total() - before, group.capturable), left_behind
+    return group.peer_failure, (total, launcher.launched.total() - before, group.capturable), left_behind, setting
 
 
-def nccl_setting_after(group, launcher, folder, fault):
-    seen = []
-
-    def connect():
-        seen.append(os.environ.get("NCCL_P2P_DISABLE"))
-
-    with patch.multiple(group, nccl=True, connect=connect), patch.dict(os.environ):
-        os.environ.pop("NCCL_P2P_DISABLE", None)
-        fall_back(group, launcher, folder, fault)
-    return seen
+def end_of_the_start(group, launcher, folder, error):
+    """In the trial, the faulty rank never joins the gather, so to the others its link seems to hang."""
+    failing = patch.object(PeerCollectives, "gather_columns", side_effect=RuntimeError("no pool\nadvice"))
+    try:
+        with failing if group.rank == FAULTY_RANK else nullcontext():
+            nccl_setting_at_connect(group, launcher, folder, error)
+    except FaultError as failure:
+        return str(failure), group.peer_failure, psutil.Process().children()
 
 
 def skewed_problems(group):
@@ -119,7 +146,7 @@ def findings_of_rank(folder, group):
 
     findings = {"plain": eager_problems(group, MESSAGES[:5], 0, decoding=False)}
     findings |= {fault: fall_back(group, launcher, folder, fault) for fault in FAULTS}
-    findings["p2p_disable"] = [nccl_setting_after(group, launcher, folder, fault) for fault in ("refused", "no IPC")]
+    findings |= {error: end_of_the_start(group, launcher, folder, error) for error in OUR_ERRORS}
 
     group.use_peer_memory(launcher, MAX_BYTES, fakes.FileSharing(folder))
     findings["linked"] = group.capturable, psutil.Process().children(), sorted(group.peer_link.speeds)
@@ -171,13 +198,25 @@ def test_a_peer_that_stops_fails_the_others(ranks):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_on_one_rank_keeps_all_on_gloo(ranks, fault):
-    reason, decode, left_behind = of_all(ranks, fault)
+def test_a_fault_on_one_rank_keeps_all_off_peer_memory(ranks, fault):
+    reason, decode, left_behind, _ = of_all(ranks, fault)
     assert FAULTS[fault][1] in reason
     assert (decode, left_behind) == ((6.0, 0, False), (0, 0))
     assert any(level == "WARNING" and reason in message for level, message in ranks[0]["log"])
-    assert ranks[1]["log"] == []
+    assert ranks[2]["log"] == []
 
 
-def test_nccl_gives_up_its_own_peer_access_only_if_a_link_has_failed(ranks):
-    assert of_all(ranks, "p2p_disable") == [["1"], [None]]
+@pytest.mark.parametrize("fault", FAULTS)
+def test_nccl_gives_up_its_own_peer_access_only_after_a_hang_or_wrong_data(ranks, fault):
+    assert of_all(ranks, fault)[-1] == ["1" if fault in BROKEN_LINKS else None]
+
+
+@pytest.mark.parametrize("error", OUR_ERRORS)
+def test_an_error_of_ours_ends_the_start_on_all_ranks_with_its_cause(ranks, error):
+    message, peer_failure, children = of_all(ranks, error)
+    assert message.startswith(f"{OUR_ERRORS[error][1]}. This does not show that a link is bad")
+    assert (peer_failure, children) == (None, [])
+
+
+def test_the_rank_that_has_an_error_of_ours_logs_it(ranks):
+    assert ranks[FAULTY_RANK]["log"] == [("ERROR", "Rank 1 failed.")]

@@ -32,6 +32,7 @@ int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int*) 
 
 int cuInit(unsigned) { return SUCCESS; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, SUCCESS; }
+int cuDeviceCanAccessPeer(int* can, int device, int peer) { return *can = device != peer, SUCCESS; }
 int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &handles, SUCCESS; }
 int cuCtxSetCurrent(void*) { return SUCCESS; }
 int cuCtxSynchronize() { return SUCCESS; }

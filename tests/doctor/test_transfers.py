@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.comm.fakes import Crashing, FileSharing, Hanging, LosingWrites, Refusing
+from tests.comm.fakes import Buggy, Crashing, FileSharing, Hanging, LosingWrites, Refusing
 from tests.doctor.fake_copies import FakeCopies
 from v41.checks.doctor import peers, uplink
 from v41.checks.doctor.cards import Link, read_card
@@ -126,27 +126,39 @@ def test_every_ordered_pair_is_timed(cards, small_transfers, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("faulty", "cause"),
+    ("faulty", "status", "detail"),
     [
-        (Hanging, "its probe had not answered after 2 s"),
-        (Crashing, "its probe died"),
-        (Refusing, "no peer access"),
-        (LosingWrites, "the data arrived wrong"),
+        (Hanging, "failed", "GPU 0 cannot write to GPU 1: its probe had not answered after 2 s"),
+        (LosingWrites, "failed", "GPU 0 cannot write to GPU 1: the data arrived wrong"),
+        (Refusing, "warning", "the driver does not let GPU 0 write to GPU 1: too many peers"),
+        (Crashing, "failed", "the trial from GPU 0 to GPU 1 broke off: its probe died with status 1"),
+        (Buggy, "failed", "the trial from GPU 0 to GPU 1 broke off: KeyError: 'a slip'"),
     ],
 )
 def test_a_peer_that_fails_is_named_and_the_other_pairs_go_on(
-    cards, small_transfers, monkeypatch, tmp_path, faulty, cause
+    cards, small_transfers, monkeypatch, tmp_path, faulty, status, detail
 ):
     if faulty is Hanging:
         monkeypatch.setattr(peers, "TRANSFER_SECONDS", 2)
     failure, rest = check_peers(cards[:2], lambda card: (FileSharing if card.number else faulty)(tmp_path))
-    assert (failure.status, failure.detail) == ("failed", f"GPU 0 cannot write to GPU 1: {cause}")
-    assert "VLLM_V41_PEER_COMM=0" in failure.remedy
+    assert (failure.status, failure.detail) == (status, detail)
+    assert ("VLLM_V41_PEER_COMM=0" in failure.remedy) == (status == "failed")
+    assert ("NCCL_P2P_DISABLE" in failure.remedy) == (faulty in (Hanging, LosingWrites))
     assert rest.status == "ok" and "1>0" in rest.detail
 
 
+def test_pairs_without_peer_access_are_one_warning_and_the_rest_are_timed(cards, small_transfers, tmp_path):
+    def on_boards_of_two(card):
+        return FileSharing(tmp_path, card.number, out_of_reach=[2, 3] if card.number < 2 else [0, 1])
+
+    apart, rest = check_peers(cards, on_boards_of_two)
+    assert apart.status == "warning" and apart.detail.endswith("no peer access between the GPUs 0-2, 0-3, 1-2, 1-3")
+    assert "NCCL_P2P_DISABLE" not in apart.remedy
+    assert (rest.status, [word for word in rest.detail.split() if ">" in word]) == ("ok", ["0>1", "1>0", "2>3", "3>2"])
+
+
 def test_it_gives_up_after_three_failures(cards, small_transfers, tmp_path):
-    findings = list(check_peers(cards, lambda card: Refusing(tmp_path)))
+    findings = list(check_peers(cards, lambda card: LosingWrites(tmp_path)))
     assert [finding.status for finding in findings] == ["failed"] * 3 + ["skipped"]
     assert "the other 9 pairs" in findings[-1].detail
 

@@ -7,13 +7,15 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from v41.comm.sharing import Sharing
+from v41.comm.sharing import BrokenLink, Sharing, SharingRefused
 from v41.errors import FaultError
 
 _HANDLE_BYTES = 64
 _DYNAMIC_SHARED_BYTES = 0
 _DEFAULT_STREAM = 0
 _NO_EXTRA_OPTIONS = 0
+# A sound driver may turn these down, as in a container or in exclusive mode. Any other call fails only by a fault.
+_REFUSABLE_CALLS = ("cuInit", "cuDevicePrimaryCtxRetain", "cuMemAlloc", "cuIpcGetMemHandle", "cuIpcOpenMemHandle")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,12 @@ class CudaIpc(Sharing):
 
     device_index: int
     copy_kernel: CopyKernel
+
+    def can_access(self, device_index: int) -> bool:
+        if device_index == self.device_index:  # the driver says no of a card and itself, but IPC within a card works
+            return True
+        cards = [self._call(driver.cuDeviceGet, index) for index in (self.device_index, device_index)]
+        return bool(self._call(driver.cuDeviceCanAccessPeer, *cards))
 
     def allocate(self, nbytes: int) -> tuple[int, bytes]:
         address = int(self._call(driver.cuMemAlloc, nbytes))
@@ -97,6 +105,9 @@ def _primary_context(index: int) -> Any:
 
 def _result_of(function: Any, *arguments: object) -> Any:
     status, *values = function(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise FaultError(f"{function.__name__} failed with {status.name}")
-    return values[0] if values else None
+    if status == driver.CUresult.CUDA_SUCCESS:
+        return values[0] if values else None
+    message = f"{function.__name__} failed with {status.name}"
+    if status == driver.CUresult.CUDA_ERROR_NVLINK_UNCORRECTABLE:
+        raise BrokenLink(message)
+    raise SharingRefused(message) if function.__name__ in _REFUSABLE_CALLS else FaultError(message)

@@ -17,8 +17,7 @@ from v41.comm.board import Board
 from v41.comm.nccl import avoid_peer_access, new_nccl_group
 from v41.comm.peer import PeerCollectives
 from v41.comm.peer_link import PeerLink, cuda_ipc_for, trial_values
-from v41.comm.probe import NothingShared
-from v41.comm.sharing import Sharing
+from v41.comm.sharing import LINK_FAILURES, OTHER_ERROR_REMEDY, BrokenLink, Sharing
 from v41.errors import FaultError
 from v41.memory.workspace import Workspace
 from v41.ops.toolchain.launcher import Launcher
@@ -52,7 +51,8 @@ class Group(ABC):
     def use_peer_memory(self, launcher: Launcher, max_bytes: int) -> None:
         """Replaces `connect`, and like it comes before any collective. A decode message has at most `max_bytes`.
 
-        If the GPUs cannot reach each other, all ranks stay on NCCL or gloo, and rank 0 logs why.
+        If the GPUs cannot reach each other, all ranks stay on NCCL or gloo, and rank 0 logs why. Any other error
+        is a FaultError on all ranks.
         """
 
     @contextmanager
@@ -180,8 +180,10 @@ class ProcessGroup(Group):
         sharing = sharing or cuda_ipc_for(launcher)
         try:
             self.peer_link = PeerLink(sharing, launcher, self.rank, self.world_size, max_bytes)
-        except AgreedFailure as failure:
+        except LINK_FAILURES as failure:
             self._do_without_peers(failure)
+        except AgreedFailure as failure:
+            raise FaultError(f"{str(failure).rstrip('.')}. {OTHER_ERROR_REMEDY}") from None
         else:
             self.capturable = True
             if self.rank == 0:
@@ -246,10 +248,10 @@ class ProcessGroup(Group):
     def _active_peers(self) -> PeerCollectives | None:
         return self.peer_link.collectives if self._decoding and self.peer_link is not None else None
 
-    def _do_without_peers(self, failure: AgreedFailure) -> None:
+    def _do_without_peers(self, failure: FaultError) -> None:
         self.peer_failure = str(failure)
         transport = "NCCL" if self.nccl else "gloo"
-        if self.nccl and not isinstance(failure, NothingShared):
+        if self.nccl and isinstance(failure, BrokenLink):
             transport += f", with {avoid_peer_access()}"  # or it would take the path that has just failed, and hang
         if self.rank == 0:
             logger.warning(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from v41.errors import FaultError
+from v41.comm.sharing import BrokenLink
 from v41.memory.host_buffer import HostBuffer
 from v41.ops.toolchain.arguments import Argument
 from v41.ops.toolchain.launcher import Launcher
@@ -65,7 +65,7 @@ class PeerCollectives:
     def check(self) -> None:
         """Raises if a finished launch gave up waiting. Its result and all later ones are then undefined."""
         if fault := int(self._fault[0]):
-            raise FaultError(
+            raise BrokenLink(
                 f"rank {self.rank} waited {self.wait_seconds:g} s in a peer collective, "
                 f"and rank {fault - 1} did not answer"
             )

@@ -6,12 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from v41.comm.agreement import AgreedFailure, on_all_ranks
+from v41.comm.agreement import on_all_ranks
 from v41.comm.cuda_ipc import CopyKernel, CudaIpc
 from v41.comm.peer import WAIT_SECONDS, PeerCollectives, peer_memory_bytes
 from v41.comm.probe import prove_pairs
-from v41.comm.sharing import Sharing
-from v41.errors import FaultError
+from v41.comm.sharing import LINK_FAILURES, BrokenLink, Sharing
 from v41.ops.toolchain.driver import DriverLauncher
 from v41.ops.toolchain.launcher import Launcher
 
@@ -34,7 +33,10 @@ def cuda_ipc_for(launcher: Launcher) -> CudaIpc:
 
 
 class PeerLink:
-    """All ranks construct one together. That ends in working `collectives`, or in AgreedFailure with nothing held."""
+    """All ranks construct one together. That ends in working `collectives`, or in one of LINK_FAILURES, nothing held.
+
+    Any other error becomes an AgreedFailure. Nothing is freed then, as a faulted context would only hide the cause.
+    """
 
     collectives: PeerCollectives
 
@@ -44,10 +46,11 @@ class PeerLink:
         self._opened = ExitStack()
         self.speeds = prove_pairs(sharing, rank, world_size)
         try:
-            handles = on_all_ranks("share its mailbox", partial(self._allocate, world_size, max_bytes))
-            on_all_ranks("open its peers' mailboxes", partial(self._open, launcher, rank, handles, max_bytes))
-            on_all_ranks("complete a trial collective", self._trial)
-        except AgreedFailure:
+            handles = on_all_ranks("share its mailbox", partial(self._allocate, world_size, max_bytes), LINK_FAILURES)
+            open_mailboxes = partial(self._open, launcher, rank, handles, max_bytes)
+            on_all_ranks("open its peers' mailboxes", open_mailboxes, LINK_FAILURES)
+            self._trial()
+        except LINK_FAILURES:
             on_all_ranks("close its peers' mailboxes", self.close)
             if self._own is not None:
                 sharing.free(self._own)
@@ -75,15 +78,24 @@ class PeerLink:
     def _trial(self) -> None:
         """A gather and a sum of the largest size, which between them use both halves of every slot."""
         peers = self.collectives
-        counting = trial_values(peers.max_bytes // torch.float32.itemsize)
-        messages = counting * torch.arange(1, peers.world_size + 1)[:, None]
-        own = messages[peers.rank, None].to(peers.device, copy=True)
-        joined = torch.empty((1, *messages.shape), device=peers.device)
-        peers.wait_seconds = TRIAL_WAIT_SECONDS
-        peers.gather_columns(own, joined)
-        peers.all_reduce(own)
-        self._sharing.synchronize()
-        peers.check()
-        peers.wait_seconds = WAIT_SECONDS
-        if not torch.equal(joined[0].cpu(), messages) or not torch.equal(own[0].cpu(), messages.sum(0)):
-            raise FaultError("the result is wrong")
+        messages = own = joined = torch.empty(0)
+
+        def prepare() -> None:
+            nonlocal messages, own, joined
+            counting = trial_values(peers.max_bytes // torch.float32.itemsize)
+            messages = counting * torch.arange(1, peers.world_size + 1)[:, None]
+            own = messages[peers.rank, None].to(peers.device, copy=True)
+            joined = torch.empty((1, *messages.shape), device=peers.device)
+
+        def exchange() -> None:
+            peers.wait_seconds = TRIAL_WAIT_SECONDS
+            peers.gather_columns(own, joined)
+            peers.all_reduce(own)
+            self._sharing.synchronize()
+            peers.check()
+            peers.wait_seconds = WAIT_SECONDS
+            if not torch.equal(joined[0].cpu(), messages) or not torch.equal(own[0].cpu(), messages.sum(0)):
+                raise BrokenLink("the result is wrong")
+
+        on_all_ranks("prepare a trial collective", prepare)  # apart, or a rank that is slow at it would seem to hang
+        on_all_ranks("complete a trial collective", exchange, LINK_FAILURES)

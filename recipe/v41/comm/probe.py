@@ -1,27 +1,29 @@
-"""Proves that each GPU can write to each other one.
+"""Proves that each GPU can write to each other one that the driver lets it reach.
 
 Broken peer access can hang a kernel or a driver call, and a hung context cannot be recovered. So the transfers run in a
 child of each rank, which can be killed, and the ranks themselves only talk over gloo.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from itertools import permutations
 from multiprocessing import Pipe
 from typing import Any
 
 from v41.comm import probe_child
-from v41.comm.agreement import AgreedFailure, on_all_ranks
+from v41.comm.agreement import on_all_ranks
 from v41.comm.probe_child import Transfers
-from v41.comm.sharing import Sharing
+from v41.comm.sharing import LINK_FAILURES, BrokenLink, Sharing, SharingRefused
 from v41.errors import FaultError
 
-PROBE_SECONDS = 40.0
-"""For the whole proof, including the children's start."""
+START_SECONDS = 120.0
+TRANSFER_SECONDS = 40.0
+"""For each transfer by itself, so that neither a slow start nor many pairs can pass for a hang."""
 TRANSFER_BYTES = 16 << 20
 _REAP_SECONDS = 5
 
@@ -29,39 +31,46 @@ Speeds = dict[tuple[int, int], float]
 """Bytes a second, by sender and receiver."""
 
 
-class NothingShared(AgreedFailure):
-    """The proof ended before it had tried a link, as when a card admits no second process."""
-
-
 def prove_pairs(sharing: Sharing, rank: int, world_size: int) -> Speeds:
-    """One pair at a time, so that a failure has one suspect. Raises AgreedFailure at the first."""
-    on_all_ranks("begin", lambda: None)  # so that all deadlines fall together
-    probe, began = Probe(), time.monotonic()
+    """Raises one of LINK_FAILURES on all ranks, or AgreedFailure after any other error."""
+    cards = on_all_ranks("name its card", lambda: sharing.device_index)
+    access = on_all_ranks("ask for peer access", lambda: [sharing.can_access(card) for card in cards], LINK_FAILURES)
+    pairs = list(permutations(range(world_size), 2))
+    joined = [(sender, receiver) for sender, receiver in pairs if access[sender][receiver]]
+    # Even where the mailboxes cannot be had, NCCL will use the pairs that have access.
+    speeds = _time_transfers(sharing, rank, joined) if joined else {}
+    if apart := [(cards[sender], cards[receiver]) for sender, receiver in pairs if not access[sender][receiver]]:
+        raise SharingRefused(describe_no_access(apart))
+    return speeds
 
-    def ask(method: Callable[..., Any], *arguments: object) -> Any:
-        probe.tell(method, *arguments)
-        return probe.answer(PROBE_SECONDS, began)
+
+def describe_no_access(cards: Iterable[tuple[int, int]]) -> str:
+    """Names each pair of cards once, whichever way round and however often it is given."""
+    pairs = sorted({(min(pair), max(pair)) for pair in cards})
+    return f"the driver allows no peer access between the GPUs {', '.join(f'{low}-{high}' for low, high in pairs)}"
+
+
+def _time_transfers(sharing: Sharing, rank: int, pairs: Sequence[tuple[int, int]]) -> Speeds:
+    """One pair at a time, so that a failure has one suspect. Stops at the first."""
 
     def share_memory() -> Any:
         probe.start()
-        return ask(Transfers.start, sharing, TRANSFER_BYTES)
+        return probe.ask(START_SECONDS, Transfers.start, sharing, TRANSFER_BYTES)
 
-    def on_one_rank(asked: int, action: str, method: Callable[..., Any], *arguments: object) -> Any:
-        return on_all_ranks(action, lambda: ask(method, *arguments) if rank == asked else None)[asked]
+    def on_one_rank(asked: int, action: str, *request: Any) -> Any:
+        def step() -> Any:
+            return probe.ask(TRANSFER_SECONDS, *request, on_timeout=BrokenLink) if rank == asked else None
 
-    try:
-        try:
-            handles = on_all_ranks("share its memory", share_memory)
-        except AgreedFailure as failure:
-            raise NothingShared(*failure.args) from None
+        return on_all_ranks(action, step, LINK_FAILURES)[asked]
+
+    with closing(Probe()) as probe:
+        handles = on_all_ranks("share its memory", share_memory, LINK_FAILURES)
         speeds = {}
-        for seed, (sender, receiver) in enumerate(permutations(range(world_size), 2)):
+        for seed, (sender, receiver) in enumerate(pairs):
             action = f"write to rank {receiver}"
             speeds[sender, receiver] = on_one_rank(sender, action, Transfers.send, handles[receiver], seed)
             on_one_rank(receiver, f"read what rank {sender} wrote", Transfers.verify, seed)
         return speeds
-    finally:
-        probe.close()
 
 
 class Probe:
@@ -94,17 +103,23 @@ class Probe:
     def has_answered(self, seconds: float) -> bool:
         return self._pipe.poll(seconds)
 
-    def answer(self, seconds: float, since: float | None = None) -> Any:
+    def answer(self, seconds: float, since: float | None = None, on_timeout: type[FaultError] = FaultError) -> Any:
         """Waits until `seconds` after the monotonic time `since`, or after now."""
         try:
             if not self.has_answered(seconds if since is None else max(since + seconds - time.monotonic(), 0)):
-                raise FaultError(f"its probe had not answered after {seconds:g} s")
+                raise on_timeout(f"its probe had not answered after {seconds:g} s")
             result, failure = self._pipe.recv()
         except (EOFError, ConnectionError):
-            raise FaultError("its probe died") from None
+            raise FaultError(f"its probe died{self._how_it_died()}") from None
         if failure is not None:
-            raise FaultError(failure)
+            raise failure
         return result
+
+    def ask(
+        self, seconds: float, request: Callable[..., Any], *arguments: object, on_timeout: type[FaultError] = FaultError
+    ) -> Any:
+        self.tell(request, *arguments)
+        return self.answer(seconds, on_timeout=on_timeout)
 
     def close(self) -> None:
         self._pipe.close()
@@ -112,3 +127,11 @@ class Probe:
             self._child.kill()
             with suppress(subprocess.TimeoutExpired):  # a process stuck in the driver may outlast any wait
                 self._child.wait(_REAP_SECONDS)
+
+    def _how_it_died(self) -> str:
+        assert self._child is not None
+        try:
+            status = self._child.wait(_REAP_SECONDS)
+        except subprocess.TimeoutExpired:
+            return ""
+        return f" with status {status}" if status >= 0 else f" of signal {-status} ({signal.strsignal(-status)})"

@@ -1,13 +1,15 @@
 """The process that touches other GPUs on a rank's behalf. Its argument is the descriptor of a pipe to that rank."""
 
+import pickle
 import random
 import signal
 import sys
 import time
+import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from v41.comm.sharing import Sharing
+from v41.comm.sharing import BrokenLink, Sharing
 from v41.errors import FaultError
 
 _PATTERN_PERIOD = 65_521  # a prime, so that a page in the wrong place shows
@@ -23,6 +25,9 @@ class Transfers:
         self._incoming, handle = sharing.allocate(nbytes)
         return handle
 
+    def can_access(self, device_index: int) -> bool:
+        return self._sharing.can_access(device_index)
+
     def send(self, handle: bytes, seed: int) -> float:
         """Returns the bytes a second."""
         sharing = self._sharing
@@ -37,22 +42,26 @@ class Transfers:
 
     def verify(self, seed: int) -> None:
         if self._sharing.read(self._incoming, self._nbytes) != self._pattern(seed):
-            raise FaultError("the data arrived wrong")
+            raise BrokenLink("the data arrived wrong")
 
     def _pattern(self, seed: int) -> bytes:
         return (random.Random(seed).randbytes(_PATTERN_PERIOD) * (self._nbytes // _PATTERN_PERIOD + 1))[: self._nbytes]
 
 
 def answer_requests(pipe: Connection) -> None:
-    """A request is a method of `Transfers` and its arguments; the reply is its result and its error, if any."""
+    """A request is a method of `Transfers` and its arguments; the reply is its result and a FaultError, if any."""
     transfers = Transfers()
     with suppress(EOFError, ConnectionError):  # the rank has gone
         while True:
-            method, arguments = pipe.recv()
+            request, result, failure = pipe.recv_bytes(), None, None
             try:
-                result, failure = method(transfers, *arguments), None
+                method, arguments = pickle.loads(request)  # this imports the request's modules, which may fail
+                result = method(transfers, *arguments)
+            except FaultError as error:
+                failure = error
             except Exception as error:
-                result, failure = None, str(error) or type(error).__name__
+                traceback.print_exc()
+                failure = FaultError(f"{type(error).__name__}: {error}")
             pipe.send((result, failure))
 
 

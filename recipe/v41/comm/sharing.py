@@ -1,10 +1,33 @@
-"""Device memory that other processes can map."""
+"""Device memory that other processes can map, and the two failures that the ranks can serve in spite of."""
 
 from abc import ABC, abstractmethod
+
+from v41.errors import FaultError
+
+
+class SharingRefused(FaultError):
+    """The driver will not share memory. That casts no doubt on a link, and NCCL finds routes of its own."""
+
+
+class BrokenLink(FaultError):
+    """A transfer between two cards hung, or delivered wrong data. NCCL's would do the same."""
+
+
+LINK_FAILURES = (SharingRefused, BrokenLink)
+OTHER_ERROR_REMEDY = (
+    "This does not show that a link is bad. Look for a traceback above and for Xid lines in `sudo dmesg`; "
+    "VLLM_V41_PEER_COMM=0 serves without peer memory, which is slower"
+)
 
 
 class Sharing(ABC):
     """One rank's means of sharing memory. It is pickled, still unused, for the rank's probe."""
+
+    device_index: int
+
+    @abstractmethod
+    def can_access(self, device_index: int) -> bool:
+        """Whether the driver lets this card map that one's memory. It transfers nothing, so it cannot hang."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[int, bytes]:
