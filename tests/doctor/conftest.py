@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pynvml
 import pytest
 
@@ -14,7 +16,16 @@ def root(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def box(v41, root, monkeypatch):  # noqa: F811
+def cpus(monkeypatch):
+    """The host's CPUs and its cgroup's quota, for a test to cut."""
+    host = SimpleNamespace(count=16, quota=None)
+    monkeypatch.setattr("v41.settings.cpus.os", SimpleNamespace(sched_getaffinity=lambda _: range(host.count)))
+    monkeypatch.setattr("v41.settings.cpus.cpu_quota", lambda: host.quota)
+    return host
+
+
+@pytest.fixture
+def box(v41, root, cpus, monkeypatch):  # noqa: F811
     """Four sound V100s, for a test to damage."""
     library = FakeNvml()
     monkeypatch.setattr(pynvml, "nvmlLib", library)

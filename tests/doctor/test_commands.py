@@ -13,6 +13,10 @@ import torch
 
 from tests.doctor.test_cards import plug_in_v100
 from v41.checks import report
+from v41.errors import FaultError
+from v41.plugin.environment import server_environment
+from v41.plugin.launch import serve
+from v41.plugin.run_folder import RunFolder
 from v41.settings.machine import MIB
 
 
@@ -75,6 +79,61 @@ def test_faults_of_the_host_are_all_named_in_one_run(doctor, box, monkeypatch, p
     remedies = {"shared memory": "--shm-size", "port": "--port", "plan": "v41 plan", "cgroup": "MemoryMax"}
     assert failures(findings) == list(remedies)
     assert all(remedy in findings[check]["remedy"] for check, remedy in remedies.items())
+
+
+@pytest.fixture
+def settings_of_serve(v41, box, launches, synth_dir):
+    def run(*arguments):
+        result = v41("serve", "--model", synth_dir, "--phase", 2, "--chunk", 64, *arguments)
+        assert result.returncode == 0, result.stderr
+        return launches[-1], result.stderr
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("count", "quota", "tp", "shortage"),
+    [
+        (10, None, 4, None),
+        (9, None, 4, "9 CPUs, and spinning waits at TP 4 need 10 CPUs"),
+        (4, None, 1, None),
+        (64, 13.5, 4, "64 CPUs under a cgroup quota of 13.5, and spinning waits at TP 4 need a quota of 14"),
+        (64, 14, 4, None),
+        (10, 10, 4, None),  # a quota that these CPUs cannot use up
+    ],
+)
+def test_doctor_and_serve_agree_on_when_waits_yield(doctor, settings_of_serve, cpus, count, quota, tp, shortage):
+    cpus.count, cpus.quota = count, quota
+    finding = doctor("--quick", "--tp", tp)["CPUs"]
+    settings, log = settings_of_serve("--tp", tp)
+    environment = server_environment(settings, RunFolder(settings.state_dir), {})
+    if shortage is None:
+        assert (finding["status"], environment["VLLM_V41_SPIN_WAITS"]) == ("ok", "1")
+        assert "yield" not in log and "OMP_WAIT_POLICY" not in environment
+    else:
+        assert (finding["status"], environment["VLLM_V41_SPIN_WAITS"]) == ("warning", "0")
+        assert all(shortage in text and "yield" in text for text in (finding["detail"], log))
+        assert ("--cpus," in finding["remedy"]) == (quota is not None)
+        assert environment["OMP_WAIT_POLICY"] == "PASSIVE"
+
+
+def test_a_user_may_insist_on_spinning(doctor, settings_of_serve, cpus, monkeypatch):
+    cpus.count = 2
+    monkeypatch.setenv("VLLM_V41_SPIN_WAITS", "1")
+    assert settings_of_serve()[0].switches.spin_waits
+    assert "VLLM_V41_SPIN_WAITS makes them spin" in doctor("--quick")["CPUs"]["detail"]
+
+
+def test_doctor_and_serve_count_nccls_share_of_shared_memory(doctor, settings_of_serve, monkeypatch):
+    settings, _ = settings_of_serve()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=383 * MIB))
+    monkeypatch.setattr("v41.plugin.launch.reserve_port", lambda *_: pytest.fail("the server began to start"))
+    finding = doctor("--quick")["shared memory"]
+    assert finding["status"] == "failed" and "4 ranks need 384 MiB" in finding["detail"]
+    with pytest.raises(FaultError, match=finding["detail"]):
+        serve(settings, plan=None)
+    for arguments in (("--tp", 2), ("--tp", 4, "--device", "cpu")):
+        assert doctor("--quick", *arguments)["shared memory"]["status"] == "ok"
 
 
 def test_cards_that_hide_their_memory_leave_the_plan_unknown(doctor, box):

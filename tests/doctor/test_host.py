@@ -39,7 +39,9 @@ def test_ram_and_the_cgroup_against_the_plan(monkeypatch, total, available, limi
 def disk_that_reads(monkeypatch):
     """Real reads, on a clock that each row advances as on a disk of that many reads a second."""
 
-    def install(rate):
+    def install(rate, mounts=()):
+        table = [SimpleNamespace(mountpoint=str(point), fstype=kind) for point, kind in (("/", "ext4"), *mounts)]
+        monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
         clock, gather = SimpleNamespace(now=0.0), RowFile.gather
 
         def timed_gather(self, offsets):
@@ -55,13 +57,37 @@ def disk_that_reads(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize(("rate", "status", "tokens"), [(480_000, "ok", "10,000"), (144, "warning", "3")])
+@pytest.mark.parametrize(
+    ("rate", "status", "tokens"), [(210_000, "ok", "10,000"), (26_250, "ok", "1,250"), (147, "warning", "7")]
+)
 def test_a_disk_is_judged_by_the_prompt_speed_that_it_allows(disk_that_reads, tmp_path, rate, status, tokens):
     disk_that_reads(rate)
     finding = disk.check_scratch_reads(tmp_path / "not yet made", readers=8)
     assert f"{rate:,} random reads a second" in finding.detail and f"for {tokens} prompt tokens" in finding.detail
     assert finding.status == status or "page cache" in finding.detail  # where the tests' own disk is of that kind
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_slow_disk_is_told_with_its_cost(disk_that_reads, tmp_path):
+    disk_that_reads(10_752)
+    finding = disk.check_scratch_reads(tmp_path, readers=8)
+    assert finding.status == "warning" and "an estimated 256 s for 128K tokens" in finding.detail
+    assert "NVMe" in finding.remedy
+
+
+def test_a_fast_result_on_zfs_is_not_believed(disk_that_reads, synth_dir, tmp_path):
+    table = open_checkpoint(synth_dir).engram_table
+    (link := tmp_path / "link").symlink_to(table.path)
+    disk_that_reads(480_000, mounts=[(synth_dir, "xfs"), (synth_dir, "zfs"), (str(tmp_path)[:-1], "zfs")])
+    finding = disk.check_table_reads(SimpleNamespace(path=link), readers=8)
+    assert finding.status == "warning" and "on ZFS" in finding.detail and "ext4 or XFS" in finding.remedy
+    assert "ZFS" not in disk.check_scratch_reads(tmp_path, readers=8).detail
+
+
+def test_ram_is_not_timed_as_a_disk(disk_that_reads, tmp_path):
+    disk_that_reads(480_000, mounts=[(tmp_path, "tmpfs")])
+    finding = disk.check_scratch_reads(tmp_path / "cache", readers=8)
+    assert finding.status == "unknown" and "tmpfs" in finding.detail and "--disk" in finding.detail
 
 
 def test_a_file_system_without_direct_reads(disk_that_reads, synth_dir, monkeypatch):

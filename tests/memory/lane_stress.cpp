@@ -32,7 +32,7 @@ int main() {
   };
 
   static Mapped mapped;
-  Lane lane(placement, mapped.mailbox, std::chrono::microseconds(50));
+  Lane lane(placement, mapped.mailbox, {std::chrono::microseconds(50), {}});
   std::mt19937 random(1);
   for (int round = 0; round < ROUNDS; ++round) {
     if (round % 50 == 0) make(placement.lend(10 * SLOT, LAYERS));

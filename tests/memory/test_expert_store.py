@@ -1,10 +1,12 @@
 """The store under random routes, loans and full arenas. Each expert's bytes are its own, so a stale one shows."""
 
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -14,7 +16,9 @@ from hypothesis import strategies as st
 from tests.shim.launcher import ShimLauncher
 from v41.checkpoint.synth import TINY
 from v41.errors import FaultError
+from v41.memory import lane
 from v41.memory.experts import ExpertStore
+from v41.memory.host_buffer import HostBuffer
 from v41.memory.placement import NOWHERE
 from v41.memory.pools import largest_offload, plan_store
 from v41.memory.staging import cut_tiles
@@ -276,3 +280,21 @@ def test_the_lane_under_thread_sanitizer(tmp_path):
     result = subprocess.run(["setarch", "-R", program], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) > 1000
+
+
+def test_a_gpus_lane_takes_next_to_no_cpu_time_if_waits_do_not_spin(monkeypatch):
+    """A busy machine can only lower the lane's share."""
+    monkeypatch.setattr(lane, "_GPU_EAGER_NANOSECONDS", 60 * 10**9)
+    monkeypatch.setattr(lane, "_NAP_NANOSECONDS", 20 * 10**6)
+    monkeypatch.setattr(lane, "HostBuffer", lambda nbytes, device: HostBuffer(nbytes, CPU))
+    gpu = torch.device("cuda")
+    monkeypatch.setattr("v41.memory.experts.Lane", lambda placement, device, spin: lane.Lane(placement, gpu, spin))
+    Rig(spin_waits=False).store.lane.stop()  # starts torch's own threads, if it has none yet
+    before = {thread.id for thread in psutil.Process().threads()}
+    rig = Rig(spin_waits=False)
+    time.sleep(0.2)  # it waits for a round
+    rig.store.lane.start_round()
+    time.sleep(0.2)  # and then for a request
+    new = [thread for thread in psutil.Process().threads() if thread.id not in before]
+    rig.store.lane.stop()
+    assert new and max(thread.user_time + thread.system_time for thread in new) < 0.03

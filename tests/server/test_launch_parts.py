@@ -93,9 +93,9 @@ def test_a_long_temporary_path_leaves_room_for_sockets(tmp_path, monkeypatch):
 
 def test_a_containers_small_shared_memory_is_refused_before_loading(monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=64 << 20))
-    check_shared_memory(1)
+    check_shared_memory(1, "cuda")
     with pytest.raises(FaultError, match=r"64 MiB free.*--shm-size"):
-        check_shared_memory(4)
+        check_shared_memory(4, "cpu")
 
 
 def test_a_state_folder_is_exclusive_under_any_name_until_it_is_released(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from v41.settings.cgroup import memory_limit
+from v41.settings.cgroup import cpu_quota, memory_limit
 
 V1_UNLIMITED = 9223372036854771712
 V2_MOUNT = "30 24 0:26 {root} {point} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -15,14 +15,14 @@ V1_MOUNTS = """\
 def limit(tmp_path):
     """The limit of a process with these groups and mounts, when the mounted folder has these files."""
 
-    def find(groups, mounts, files, root="/"):
+    def find(groups, mounts, files, root="/", read=memory_limit):
         point = tmp_path / "control groups"
         for name, content in files.items():
             (point / name).parent.mkdir(parents=True, exist_ok=True)
             (point / name).write_text(f"{content}\n")
         (tmp_path / "cgroup").write_text(groups)
         (tmp_path / "mountinfo").write_text(mounts.format(root=root, point=str(point).replace(" ", r"\040")))
-        return memory_limit(tmp_path)
+        return read(tmp_path)
 
     return find
 
@@ -62,4 +62,24 @@ def test_v1_knows_the_limit_of_a_group_that_is_out_of_sight(limit):
 
 
 def test_a_kernel_without_cgroups_has_no_limit(tmp_path):
-    assert memory_limit(tmp_path) is None
+    assert memory_limit(tmp_path) is None and cpu_quota(tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"a/b/cpu.max": "max 100000"}, None),
+        ({"a/b/cpu.max": "250000 100000", "a/cpu.max": "max 100000"}, 2.5),
+        ({"a/b/cpu.max": "250000 100000", "a/cpu.max": "300000 200000", "a/sibling/cpu.max": "1000 100000"}, 1.5),
+    ],
+)
+def test_v2_has_the_least_cpu_quota_of_the_ancestors(limit, files, expected):
+    assert limit("0::/a/b\n", V2_MOUNT, files, read=cpu_quota) == expected
+
+
+@pytest.mark.parametrize(("above", "expected"), [(-1, None), (200_000, 4)])
+def test_v1_has_the_quota_of_the_cpu_controller(limit, above, expected):
+    quotas = {"cpu/c/d": -1, "cpu/c": above, "cpu/a": 1000, "memory/c": 1000}
+    files = {f"{group}/cpu.cfs_quota_us": quota for group, quota in quotas.items()}
+    files |= {f"{group}/cpu.cfs_period_us": 50_000 for group in quotas}
+    assert limit("5:memory:/a\n4:cpu,cpuacct:/c/d\n3:cpuset:/a\n0::/a\n", V1_MOUNTS, files, read=cpu_quota) == expected

@@ -32,7 +32,7 @@ from v41.errors import FaultError, InputError
 from v41.settings.choices import Choices, gather
 from v41.settings.fit import fit_to_cards, fit_to_machine
 from v41.settings.gpus import find_gpus
-from v41.settings.machine import Machine, find_host_bytes, find_machine
+from v41.settings.machine import MIB, Machine, find_host_bytes, find_machine
 from v41.settings.paths import cache_dir, user_path
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ def doctor(
 def _findings(choices: Choices, scratch: Path | None, measure: bool) -> Iterator[Finding]:
     from v41.checkpoint.files import open_checkpoint
     from v41.checkpoint.release import release_checkpoint
+    from v41.checks.doctor.cpus import check_cpus
     from v41.checks.doctor.gpus import check_gpus
     from v41.checks.doctor.software import check_compilers
 
@@ -101,7 +102,8 @@ def _findings(choices: Choices, scratch: Path | None, measure: bool) -> Iterator
 
     yield from check_gpus(choices["tp"].value, measure) if on_gpus else [skipped("GPUs", "--device is cpu")]
     yield from guarded("compiler", lambda: check_compilers(on_gpus, build=measure))
-    yield from guarded("shared memory", lambda: [_check_shared_memory(fitted["tp"].value)])
+    yield from guarded("CPUs", lambda: [check_cpus(fitted)])
+    yield from guarded("shared memory", lambda: [_check_shared_memory(fitted["tp"].value, fitted["device"].value)])
     yield _check_port(choices["host"].value, choices["port"].value)
 
     path, checkpoint = choices["model"].value, None
@@ -140,14 +142,16 @@ def _machine(fitted: Choices, real_cards: bool) -> Machine:
     return Machine(min(CARDS), find_host_bytes())
 
 
-def _check_shared_memory(ranks: int) -> Finding:
-    from v41.plugin.shared_memory import check_shared_memory
+def _check_shared_memory(ranks: int, device: str) -> Finding:
+    from v41.plugin.shared_memory import check_shared_memory, shared_memory_bytes
 
+    if ranks == 1:
+        return skipped("shared memory", "one rank")
     try:
-        check_shared_memory(ranks)
+        check_shared_memory(ranks, device)
     except FaultError as error:
         return refusal("shared memory", error)
-    return ok("shared memory", f"enough for {ranks} ranks") if ranks > 1 else skipped("shared memory", "one rank")
+    return ok("shared memory", f"has the {shared_memory_bytes(ranks, device) // MIB} MiB that {ranks} ranks need")
 
 
 def _check_port(host: str, port: int) -> Finding:

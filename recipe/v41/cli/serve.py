@@ -25,7 +25,7 @@ from v41.cli.options import (
 from v41.errors import InputError
 from v41.settings.choices import KEY_VARIABLE, SETTING_NAMES, Choice, Choices, gather, to_settings
 from v41.settings.environment import withhold
-from v41.settings.fit import fit_to_machine, settle_paths
+from v41.settings.fit import fit_to_cpus, fit_to_machine, settle_paths
 from v41.settings.machine import find_machine
 from v41.settings.vllm_args import check_vllm_args
 
@@ -180,7 +180,7 @@ def _open_model(path: Path | None, skip_checks: bool) -> "Checkpoint":
 def _fit_and_plan(choices: Choices, checkpoint: "Checkpoint", dummy: bool) -> tuple[Choices, "Plan"]:
     from v41.cli.fitting import fit_to_checkpoint, plan_memory
 
-    choices = fit_to_checkpoint(choices, checkpoint, dummy)
+    choices = fit_to_cpus(fit_to_checkpoint(choices, checkpoint, dummy))
     return choices, plan_memory(choices, checkpoint, find_machine(choices["device"].value, choices["tp"].value))
 
 

@@ -18,7 +18,7 @@ MOST_VALUES = 14
 _TURN, _COUNT, _VALUES = range(3)  # a notice's words
 _NOTICE_WORDS = _VALUES + MOST_VALUES  # two cache lines
 _SIDES = 2  # a rank can be one turn ahead of another, and no more
-_GPU_SPIN_SECONDS = 0.02  # ranks on GPUs arrive together; on a CPU the late one needs the core
+_SPIN_SECONDS = 0.02  # ranks on GPUs arrive together. Where cores are scarce we do not spin, as the late one needs ours
 _NAP_SECONDS = 1e-4
 _LONGEST_NAP_SECONDS = 0.01
 _NAP_SHARE_OF_WAIT = 0.02
@@ -27,9 +27,9 @@ _NAP_SHARE_OF_WAIT = 0.02
 class Board:
     """Every rank constructs it together. A notice's turn is written last, and x86-64 keeps stores in order."""
 
-    def __init__(self, rank: int, world_size: int, on_gpus: bool, patience_seconds: float) -> None:
+    def __init__(self, rank: int, world_size: int, spin: bool, patience_seconds: float) -> None:
         self._rank = rank
-        self._spin_seconds = _GPU_SPIN_SECONDS if on_gpus else 0
+        self._spin_seconds = _SPIN_SECONDS if spin else 0
         self._patience_seconds = patience_seconds
         self._turn = 0
         shape = (_SIDES, world_size, _NOTICE_WORDS)

@@ -148,13 +148,15 @@ class LoopbackGroup(Group):
 class ProcessGroup(Group):
     """A process for each rank. Host values travel in shared memory, so they never wait behind GPU work."""
 
-    def __init__(self, init_method: str, rank: int, world_size: int, device: torch.device, nccl: bool) -> None:
+    def __init__(
+        self, init_method: str, rank: int, world_size: int, device: torch.device, nccl: bool, spin_waits: bool = True
+    ) -> None:
         self.rank, self.world_size, self.device = rank, world_size, device
         self.capturable = self.nccl = False
         self.peer_link: PeerLink | None = None
         self.peer_failure: str | None = None  # why `use_peer_memory` left the group without a link
         dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size, timeout=_TIMEOUT)
-        self._board = Board(rank, world_size, device.type == "cuda", _TIMEOUT.total_seconds())
+        self._board = Board(rank, world_size, spin_waits and device.type == "cuda", _TIMEOUT.total_seconds())
         self._tensors = dist.group.WORLD
         if nccl:
             self.use_nccl()
@@ -274,7 +276,7 @@ def _within(seconds: float, work: Callable[[], None]) -> None:
     outcome.result(seconds)
 
 
-def join(init_method: str, rank: int, world_size: int, device_type: str) -> Group:
+def join(init_method: str, rank: int, world_size: int, device_type: str, spin_waits: bool = True) -> Group:
     """Takes this rank's device and meets the other ranks."""
     device, nccl, transport = torch.device("cpu"), False, "gloo"
     if device_type == "cuda":
@@ -289,4 +291,4 @@ def join(init_method: str, rank: int, world_size: int, device_type: str) -> Grou
         return LoopbackGroup(device)
     if rank == 0:
         logger.info("%d ranks communicate over %s", world_size, transport)
-    return ProcessGroup(init_method, rank, world_size, device, nccl)
+    return ProcessGroup(init_method, rank, world_size, device, nccl, spin_waits)

@@ -58,7 +58,7 @@ class ExpertStore:
     ) -> None:
         self.recorder: TraceWriter | None = None
         self.placement = Placement(plan, profile)
-        self.lane = Lane(self.placement, device)
+        self.lane = Lane(self.placement, device, switches.spin_waits)
         self._plan = plan
         self._device = device
         self._switches = switches

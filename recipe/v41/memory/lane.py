@@ -15,7 +15,8 @@ from v41.ops.toolchain.launcher import Launcher
 
 PATIENCE_SECONDS = 10.0
 
-_GPU_SPIN_NANOSECONDS = 20_000_000  # a GPU's next request is microseconds away; a CPU needs the core itself
+_GPU_EAGER_NANOSECONDS = 20_000_000  # a GPU's next request is microseconds away; a CPU needs the core itself
+_NAP_NANOSECONDS = 20_000  # between eager looks, if waits do not spin. Linux adds up to 50 microseconds
 _FAILURES = {
     1: "did not answer a miss in time",
     2: "did not get through a round's requests in time",
@@ -24,12 +25,12 @@ _FAILURES = {
 
 
 class Lane:
-    def __init__(self, placement: Placement, device: torch.device) -> None:
+    def __init__(self, placement: Placement, device: torch.device, spin_waits: bool) -> None:
         self._layers = len(placement.gpu_offsets)
         self.patience_nanoseconds = int(PATIENCE_SECONDS * 1e9)
         self.mailbox = HostBuffer(call("mailbox_bytes", self._layers), device)
-        spin = _GPU_SPIN_NANOSECONDS if device.type == "cuda" else 0
-        self._handle = Handle("lane", placement.handle, self.mailbox.address, spin, needs=(placement, self.mailbox))
+        polling = _GPU_EAGER_NANOSECONDS if device.type == "cuda" else 0, 0 if spin_waits else _NAP_NANOSECONDS
+        self._handle = Handle("lane", placement.handle, self.mailbox.address, *polling, needs=(placement, self.mailbox))
         self._counters = self._handle.view("counters", np.int64, 4)
         self._failure = 0
         self._write_backs = np.empty(BACKGROUND_WRITE_BACKS, dtype=MOVE)

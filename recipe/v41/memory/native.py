@@ -31,7 +31,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the argum
     "max_picks": (c_int,),
     "mailbox_bytes": (c_int64, c_int),
     "mailbox_picks": (None, _P, c_int, c_int, _P),
-    "lane_create": (c_int, _P, _P, c_int64, _P),
+    "lane_create": (c_int, _P, _P, c_int64, c_int64, _P),
     "lane_destroy": (None, _P),
     "lane_stop": (None, _P),
     "lane_start_round": (None, _P, c_int),

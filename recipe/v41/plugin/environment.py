@@ -22,8 +22,9 @@ _DEFAULTS = {
 _CPU_DEFAULTS = {
     # vLLM takes a step of five minutes for a hang. That suits a GPU, but a CPU can need longer for a chunk.
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": _ONE_DAY_SECONDS,
-    "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads make a step several times slower once the cores are shared
 }
+# OpenMP's spinning threads make a step several times slower once the cores are shared.
+_YIELDING_DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE"}
 _WITHHELD = (
     "VLLM_API_KEY",  # the API server gets the key on its standard input, and no other process needs it
     "VLLM_TARGET_DEVICE",  # "cpu" would bypass our platform
@@ -38,6 +39,7 @@ def server_environment(settings: ServeSettings, folder: RunFolder, inherited: Ma
     return {
         **_DEFAULTS,
         **(_CPU_DEFAULTS if on_cpu else {}),
+        **(_YIELDING_DEFAULTS if on_cpu or not settings.switches.spin_waits else {}),
         **{name: value for name, value in inherited.items() if name not in _WITHHELD},
         **({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}),  # or vLLM may find a driver and refuse to fork
         **settings.switches.to_environ(),

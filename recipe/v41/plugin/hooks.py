@@ -3,7 +3,7 @@
 import os
 
 from v41.plugin.names import ARCHITECTURE, PLUGIN_NAME, SPECULATIVE_METHOD
-from v41.settings.switches import env_readers
+from v41.settings.switches import env_readers, variable_name
 
 
 def register_platform() -> str | None:
@@ -26,5 +26,7 @@ def register_model() -> None:
     # The class, not its name: vLLM would inspect a name in a new interpreter, which lacks the torch shim.
     ModelRegistry.register_model(ARCHITECTURE, ModelStub)
     register_speculative_method(SPECULATIVE_METHOD, DsparkConfig)
-    if PLUGIN_NAME in (envs.VLLM_PLUGINS or ()) and os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # --device cpu
-        nap_instead_of_spinning()
+    if PLUGIN_NAME in (envs.VLLM_PLUGINS or ()):
+        on_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") != ""  # --device cpu hides them all
+        if not (on_gpus and env_readers()[variable_name("spin_waits")]()):
+            nap_instead_of_spinning(on_gpus)

@@ -58,7 +58,7 @@ class _Stop(BaseException):
 def serve(settings: ServeSettings, plan: Plan) -> int:
     """Serve until a signal says to stop, then return 0. Any other end raises InputError or FaultError."""
     check_user_flags(settings.vllm_args)
-    check_shared_memory(settings.tp)
+    check_shared_memory(settings.tp, settings.device)
     if settings.api_key is not None:
         setproctitle(f"v41 serve --port {settings.port}")  # the key may be on our own command line
     with (

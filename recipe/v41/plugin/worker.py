@@ -29,7 +29,7 @@ from v41.engine.engine import Engine
 from v41.engine.prefix.orders import SCRATCH_ORDERS
 from v41.engine.runner import Request, Runner
 from v41.errors import FaultError, InputError
-from v41.ops.toolchain.driver import DriverLauncher
+from v41.ops.toolchain.driver import DriverLauncher, sleep_in_synchronize
 from v41.plugin.cpus import renew_thread_pool, share_cpus
 from v41.plugin.hot_experts import ProfileSaver, profile_path, read_profile
 from v41.plugin.metrics import Metrics
@@ -65,10 +65,12 @@ class Worker(WorkerBase):
 
     def init_device(self) -> None:
         with self._failures_end_the_server():
-            world_size = self.parallel_config.world_size
-            self._group = join(self.distributed_init_method, self.rank, world_size, self._config.device)
+            world_size, spin_waits = self.parallel_config.world_size, Switches.from_envs(envs).spin_waits
+            self._group = join(self.distributed_init_method, self.rank, world_size, self._config.device, spin_waits)
             self._resources.callback(self._group.close)
             share_cpus(self._group.device, world_size)
+            if self._group.device.type == "cuda" and not spin_waits:
+                sleep_in_synchronize(self._group.device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with self._failures_end_the_server():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from v41.errors import InputError
 from v41.settings.choices import Choice, Choices
+from v41.settings.cpus import find_cpus
 from v41.settings.gpus import find_gpus
 from v41.settings.paths import default_state_dir
 
@@ -35,6 +36,21 @@ def fit_to_cards(choices: Choices, cards: int) -> Choices:
     """As `fit_to_machine`, for a machine that the user describes."""
     tp = Choice(cards, "machine", "a rank for each GPU") if choices["tp"].value is None else choices["tp"]
     return choices | {"device": Choice("cuda", "flag", "--gpus"), "tp": tp}
+
+
+def fit_to_cpus(choices: Choices) -> Choices:
+    """Turns `spin_waits` off where the ranks, whose number must be settled, would starve each other."""
+    if choices["device"].value != "cuda" or not waits_are_open(choices):
+        return choices
+    if (shortage := find_cpus().shortage(choices["tp"].value)) is None:
+        return choices
+    logger.warning("waits will yield the CPU, so decoding is somewhat slower: this process has %s", shortage)
+    return choices | {"spin_waits": Choice(False, "machine", shortage)}
+
+
+def waits_are_open(choices: Choices) -> bool:
+    """Whether the user has left `spin_waits` to us."""
+    return choices["spin_waits"].origin == "default"
 
 
 def settle_paths(choices: Choices) -> Choices:

@@ -98,6 +98,11 @@ class Switches(BaseModel):
         default=True,
         description="Replay each decode step as one CUDA graph. 0 launches its kernels one by one. No effect on a CPU.",
     )
+    spin_waits: OnOff = Field(
+        default=True,
+        description="Threads spin while they wait for a GPU or for each other. 0 makes them sleep, which `serve` "
+        "chooses when it has too few CPUs or too small a CPU quota. No effect on a CPU.",
+    )
 
     @classmethod
     def from_envs(cls, envs: object) -> Self:

@@ -80,8 +80,10 @@ void v41k_placement_reseed(Placement* placement, const float* profile) { placeme
 int v41k_max_picks() { return MAX_PICKS; }
 int64_t v41k_mailbox_bytes(int layers) { return sizeof(Mailbox) + layers * sizeof(Exchange); }
 
-int v41k_lane_create(Placement* placement, Mailbox* mailbox, int64_t spin_nanoseconds, Lane** out) {
-  return guarded([&] { return *out = new Lane(*placement, *mailbox, std::chrono::nanoseconds(spin_nanoseconds)), 0; });
+int v41k_lane_create(Placement* placement, Mailbox* mailbox, int64_t eager_nanoseconds, int64_t nap_nanoseconds,
+                     Lane** out) {
+  const Polling polling{std::chrono::nanoseconds(eager_nanoseconds), std::chrono::nanoseconds(nap_nanoseconds)};
+  return guarded([&] { return *out = new Lane(*placement, *mailbox, polling), 0; });
 }
 
 void v41k_lane_destroy(Lane* lane) { delete lane; }

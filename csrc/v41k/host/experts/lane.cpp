@@ -15,8 +15,8 @@ bool holds_request(const Exchange& exchange) {
 
 }  // namespace
 
-Lane::Lane(Placement& placement, Mailbox& mailbox, Clock::duration spin)
-    : placement_(placement), mailbox_(mailbox), spin_(spin) {
+Lane::Lane(Placement& placement, Mailbox& mailbox, Polling polling)
+    : placement_(placement), mailbox_(mailbox), polling_(polling) {
   for (int layer = 0; layer < placement_.layers(); ++layer) {
     std::fill_n(exchange_of(mailbox_, layer).reply, MAX_PICKS * MOVE_WORDS, UNWRITTEN);
   }
@@ -90,11 +90,12 @@ void Lane::run() {
   }
 }
 
-// Within a reply the thread stays awake. Waking it costs a system call, and may put it on the core of its waker, which
-// then waits busily for the GPU.
+// Within a reply a spinning thread stays awake. Waking it costs a system call, and may put it on the core of its
+// waker, which then waits busily for the GPU.
 void Lane::await_round() {
   const auto due = [&] { return stopping_ || finished_ != started_; };
-  for (const Clock::time_point start = Clock::now(); Clock::now() - start < spin_; std::this_thread::yield()) {
+  const Clock::duration spin = polling_.nap.count() > 0 ? Clock::duration::zero() : polling_.eager;
+  for (const Clock::time_point start = Clock::now(); Clock::now() - start < spin; std::this_thread::yield()) {
     if (due()) return;
   }
   std::unique_lock lock(mutex_);
@@ -113,7 +114,7 @@ void Lane::serve_round() {
   for (int layer = 0; layer < placement_.layers(); ++layer) {
     Exchange& exchange = exchange_of(mailbox_, layer);
     // finish_round bounds this wait. The stream may be held up by another rank, which is no fault of ours.
-    poll(spin_, Clock::duration::max(), [&] { return holds_request(exchange) || abandoned(); });
+    poll(polling_, Clock::duration::max(), [&] { return holds_request(exchange) || abandoned(); });
     if (abandoned()) return;
     answer(layer, exchange);
   }

@@ -32,15 +32,24 @@ inline int64_t nanoseconds_since(Clock::time_point start) {
 
 inline Exchange& exchange_of(Mailbox& mailbox, int layer) { return reinterpret_cast<Exchange*>(&mailbox + 1)[layer]; }
 
-// Polls until `done`, busily for the first `spin` and then with naps that grow. Gives up after `patience`.
+// A wait polls eagerly at first, and then with naps that grow.
+struct Polling {
+  Clock::duration eager;  // how long the first part lasts
+  Clock::duration nap;    // between its looks. Zero spins; sched_yield would still use up a cgroup's CPU quota
+};
+
+// Polls until `done`. Gives up after `patience`.
 template <class Done>
-bool poll(Clock::duration spin, Clock::duration patience, Done done) {
+bool poll(Polling polling, Clock::duration patience, Done done) {
   constexpr std::chrono::microseconds SHORTEST_NAP{200}, LONGEST_NAP{5000};
   for (const Clock::time_point start = Clock::now(); !done();) {
     const Clock::duration waited = Clock::now() - start;
     if (waited > patience) return done();
-    if (waited > spin)
-      std::this_thread::sleep_for(std::clamp<Clock::duration>((waited - spin) / 4, SHORTEST_NAP, LONGEST_NAP));
+    const Clock::duration overdue = waited - polling.eager;
+    if (overdue.count() > 0)
+      std::this_thread::sleep_for(std::clamp<Clock::duration>(overdue / 4, SHORTEST_NAP, LONGEST_NAP));
+    else if (polling.nap.count() > 0)
+      std::this_thread::sleep_for(polling.nap);
   }
   return true;
 }
@@ -52,9 +61,9 @@ struct LaneCounters {
 
 class Lane {
  public:
-  // `mailbox` is zeroed, and has room for an exchange a layer. The thread looks busily for a request, or for the next
-  // round, during `spin`.
-  Lane(Placement& placement, Mailbox& mailbox, Clock::duration spin);
+  // `mailbox` is zeroed, and has room for an exchange a layer. The thread awaits each request with `polling`, and if
+  // that spins, the next round too.
+  Lane(Placement& placement, Mailbox& mailbox, Polling polling);
   ~Lane() { stop(); }
 
   // Call before the stream gets the round, and after Placement::start_loads. While the round is being launched, the
@@ -79,7 +88,7 @@ class Lane {
 
   Placement& placement_;
   Mailbox& mailbox_;
-  const Clock::duration spin_;
+  const Polling polling_;
   LaneCounters counters_{};
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -54,6 +54,14 @@ class DriverLauncher(Launcher):
         _checked(driver.cuCtxSetCurrent(self._context), "selecting the GPU")
 
 
+def sleep_in_synchronize(device: torch.device) -> None:
+    """From now on, a thread of this process that waits for one of the device's streams sleeps instead of spinning."""
+    _checked(driver.cuInit(0), "starting the CUDA driver")
+    handle = _checked(driver.cuDeviceGet(device.index), f"finding GPU {device.index}")
+    flags = int(driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC)
+    _checked(driver.cuDevicePrimaryCtxSetFlags(handle, flags), f"making the waits for GPU {device.index} sleep")
+
+
 def _retain_primary_context(index: int) -> Any:
     """The context that torch uses too."""
     _checked(driver.cuInit(0), "starting the CUDA driver")
