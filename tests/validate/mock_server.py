@@ -92,6 +92,7 @@ class Mock:
         self.url = None
         self.chats = []
         self.scored = []
+        self.headers = []
         self.counters = Counter()
         self._read = []
         self._lock = threading.Lock()
@@ -219,6 +220,7 @@ class Mock:
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         mock = self.server.mock
+        mock.headers.append(self.headers)
         try:
             raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             if mock.key and self.headers["Authorization"] != f"Bearer {mock.key}":
@@ -284,6 +286,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, status, content, kind="application/json"):
         self.send_response(status)
         self.send_header("Content-Type", kind)
+        if status == 307:
+            self.send_header("Location", self.path)
         self.end_headers()
         self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
 
@@ -303,6 +307,9 @@ _BREAKS = {
     "cuts streams": b"",
     "error events": b'data: {"error": {"message": "the engine died"}}\n\n',
     "garbage events": b'data: {"choices": 7}\n\n',
+    "half events": b'data: {"choices": [\n\n',
+    "numbers for text": b'data: {"choices": [{"delta": {"content": 7}}]}\n\n',
+    "words for counts": b'data: {"choices": [], "usage": {"completion_tokens": "many"}}\n\n',
     "aborts": b'data: {"choices": [{"delta": {}, "finish_reason": "abort"}]}\n\n',
 }
 

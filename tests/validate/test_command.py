@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.validate.mock_server import MODEL, Refusal
+from tests.validate.mock_server import MODEL, Mock, Refusal, serving
 
 KEY = "a-key-made-up-for-the-tests"
 HOSTILE = '<script>alert(1)</script>"><img src=x> [bold]\x1b[2J'
@@ -76,6 +76,7 @@ def test_no_server(validate):
         result = validate("all", "--url", f"http://127.0.0.1:{ours.getsockname()[1]}")
     assert result.returncode == 1
     assert result.stderr.startswith("v41: error: no OpenAI-compatible server answers at")
+    assert "Connect call failed" in result.stderr
 
 
 def test_a_server_that_is_loading(validate, mock):
@@ -122,6 +123,32 @@ def test_the_key_is_sent_and_never_shown(validate, mock, monkeypatch, tmp_path):
         assert KEY not in output
         assert "my key is [key]" in output
         assert "headers were [key]" in output
+
+
+@pytest.mark.parametrize("key", [None, KEY])
+def test_no_proxy_and_nothing_meant_for_openai_is_used(validate, mock, monkeypatch, key):
+    with serving(Mock()) as elsewhere:
+        for name in ("http_proxy", "all_proxy", "OPENAI_BASE_URL"):
+            monkeypatch.setenv(name, elsewhere.url)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+            monkeypatch.setenv(f"OPENAI_{name}", "private")
+        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: private")
+        assert validate("tools", "--calls", 2, *(["--api-key", key] if key else [])).returncode == 0
+    assert elsewhere.headers == []
+    assert "private" not in "".join(map(str, mock.headers))
+    assert {headers["Authorization"] for headers in mock.headers} == {key and f"Bearer {key}"}
+
+
+@pytest.mark.parametrize("status", [307, 429, 500])
+def test_a_request_is_sent_once(validate, mock, status):
+    def refuse(_):
+        raise Refusal(status, "not now")
+
+    mock.on_chat = refuse
+    assert f"HTTP {status} from /v1/chat/completions: not now" in validate("tools").stderr
+    assert len(mock.chats) == 1
 
 
 class Page(HTMLParser):

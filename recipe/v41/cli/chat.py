@@ -39,7 +39,7 @@ def chat(
     timeout: TimeoutOption = DEFAULT_TIMEOUT_SECONDS,
 ) -> None:
     """Talk to a running server. Replies go to stdout; thinking and speed go to stderr, dimmed."""
-    # Imported here so that `v41 --help` does not wait for aiohttp.
+    # Imported here so that `v41 --help` does not wait for the openai library.
     from v41.checks.validate.client import RequestError, connect, server_root
     from v41.checks.validate.reply import Json, Messages, user
     from v41.checks.validate.server import Server, discover, thinking_field

@@ -4,7 +4,7 @@ import sys
 from typing import TextIO
 
 from v41.checks.validate.client import printable
-from v41.checks.validate.wire import Message
+from v41.checks.validate.reply import Output
 
 _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
 
@@ -13,9 +13,9 @@ class Screen:
     def __init__(self) -> None:
         self._mid_line: TextIO | None = None
 
-    def show(self, part: Message) -> None:
-        self.aside(part.thought)
-        self._write(sys.stdout, part.content or "")
+    def show(self, output: Output) -> None:
+        self.aside(output.thought)
+        self._write(sys.stdout, output.text)
 
     def aside(self, text: str) -> None:
         self._write(sys.stderr, text)

@@ -105,7 +105,7 @@ def validate(
     ] = TEXTS_URL,
 ) -> None:
     """Check and time a running OpenAI-compatible server."""
-    # Imported here so that `v41 --help` does not wait for aiohttp.
+    # Imported here so that `v41 --help` does not wait for the openai library.
     from v41.checks.validate.client import connect, server_root
     from v41.checks.validate.run import Run
     from v41.checks.validate.server import discover

@@ -1,29 +1,30 @@
-"""HTTP to one OpenAI-compatible server. Whatever goes wrong with a request becomes a `RequestError`."""
+"""One OpenAI-compatible server, through the `openai` library. Whatever goes wrong becomes a `RequestError`."""
 
 import asyncio
 import json
 import re
+import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from time import perf_counter
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-import aiohttp
-from aiohttp.http import HttpProcessingError
+import openai
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel, SecretStr, ValidationError
 
-from v41.checks.validate.reply import Json, Reply
-from v41.checks.validate.wire import Completion, ErrorDetails, Message
+from v41.checks.validate.reply import Json, Output, Reply
 from v41.errors import FaultError, InputError
+from v41.settings.environment import names_with_prefix, withhold
 
+_CHAT = "/v1/chat/completions"
 _CONNECT_SECONDS = 30
-_EVENT_BYTES = 2**25  # an event may list all the token ids of a prompt
 _QUOTE_CHARACTERS = 300
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 _Model = TypeVar("_Model", bound=BaseModel)
-OnOutput = Callable[[Message], None]
+OnOutput = Callable[[Output], None]
 
 
 class RequestError(FaultError):
@@ -61,11 +62,12 @@ def printable(text: str) -> str:
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, root: str, key: str | None, timeout_seconds: float) -> None:
+    def __init__(self, api: openai.AsyncOpenAI, root: str, key: str | None, timeout_seconds: float) -> None:
         self.root = root
-        self._session = session
+        self._api = api
         self._key = key
-        self._patience = timeout_seconds
+        self._timeout_seconds = timeout_seconds
+        self._options: openai.RequestOptions = {} if key else {"headers": {"Authorization": openai.omit}}
 
     def quote(self, text: str) -> str:
         """The server's words as they may be shown: one short line, without the key."""
@@ -75,27 +77,55 @@ class Client:
         return line if len(line) <= _QUOTE_CHARACTERS else f"{line[:_QUOTE_CHARACTERS]}…"
 
     async def text(self, path: str, body: Json | None = None) -> str:
-        async with self._response(path, None if body is None else json.dumps(body)) as response:
-            return await response.text(errors="replace")
+        async with self._failures(path), self._deadline(f"{path} sent nothing"):
+            if body is None:
+                return await self._api.get(path, cast_to=str, options=self._options)
+            return await self._api.post(path, cast_to=str, body=body, options=self._options)
 
     async def fetch(self, model: type[_Model], path: str, body: Json | None = None) -> _Model:
-        return self._parse(model, await self.text(path, body))
+        text = await self.text(path, body)
+        try:
+            return model.model_validate_json(text)
+        except ValidationError:
+            raise self._malformed(text) from None
 
     async def chat(self, body: Json, on_output: OnOutput | None = None) -> Reply:
-        reply, payload = Reply(), json.dumps(body)
+        reply, payload = Reply(), json.dumps(body).encode()  # before the clock starts, as a long prompt takes time
         start = perf_counter()
-        async with self._response("/v1/chat/completions", payload) as response, self._token_deadline() as put_off:
-            async for data in _events(response, streamed=body["stream"]):
-                event = self._parse(Completion, data)
-                if event.error:
-                    # vLLM checks sampling parameters only once its stream has begun, and refuses them here.
-                    status = None if reply.arrivals else _status(event.error)
-                    raise RequestError(f"the reply broke off with an error: {self.quote(_words(event.error))}", status)
-                if part := reply.add(event):
-                    reply.arrivals.append(perf_counter() - start)
-                    put_off()
-                    if on_output:
-                        on_output(part)
+
+        def take(event: ChatCompletion | ChatCompletionChunk) -> bool:
+            try:
+                output = reply.add(event)
+            except (AttributeError, LookupError, TypeError, ValidationError):  # the library checks no types
+                raise self._malformed(json.dumps(event, default=lambda part: part.to_dict(warnings=False))) from None
+            if output:
+                reply.arrivals.append(perf_counter() - start)
+                if on_output:
+                    on_output(output)
+            return output is not None
+
+        async with self._failures(_CHAT, reply):
+            async with self._deadline(f"{_CHAT} sent nothing"):
+                answer = await self._api.post(
+                    _CHAT,
+                    content=payload,
+                    options=self._options,
+                    cast_to=ChatCompletion,
+                    stream=body["stream"],
+                    stream_cls=openai.AsyncStream[ChatCompletionChunk],
+                )
+            if isinstance(answer, openai.AsyncStream):
+                # A server that hangs may still send heartbeats, so only output puts off the deadline.
+                async with answer, self._deadline("the server sent no token") as put_off:
+                    if not answer.response.headers.get("Content-Type", "").startswith("text/event-stream"):
+                        raise RequestError("the server did not stream a reply that was asked for as a stream")
+                    async for event in answer:
+                        if take(event):
+                            put_off()
+            elif error := getattr(answer, "error", None):
+                raise self._broke_off(error, reply)
+            else:
+                take(answer)
         if reply.finish_reason is None:
             raise RequestError("the reply ended without a finish_reason")
         if reply.finish_reason in ("abort", "error"):
@@ -105,70 +135,69 @@ class Client:
         return reply
 
     @asynccontextmanager
-    async def _token_deadline(self) -> AsyncIterator[Callable[[], None]]:
-        """A server that hangs may still send heartbeats, which satisfy the socket's own time limit."""
+    async def _deadline(self, silence: str) -> AsyncIterator[Callable[[], None]]:
+        """Yields a function that starts the wait anew."""
         try:
-            async with asyncio.timeout(self._patience) as deadline:
+            async with asyncio.timeout(self._timeout_seconds) as deadline:
 
                 def put_off() -> None:
                     if not deadline.expired():
-                        deadline.reschedule(asyncio.get_running_loop().time() + self._patience)
+                        deadline.reschedule(asyncio.get_running_loop().time() + self._timeout_seconds)
 
                 yield put_off
         except TimeoutError:
-            raise RequestError(f"the server sent no token for {self._patience:g} s (--timeout)") from None
+            raise RequestError(f"{silence} for {self._timeout_seconds:g} s (--timeout)") from None
 
     @asynccontextmanager
-    async def _response(self, path: str, payload: str | None) -> AsyncIterator[aiohttp.ClientResponse]:
-        method = "POST" if payload else "GET"
+    async def _failures(self, path: str, reply: Reply | None = None) -> AsyncIterator[None]:
         try:
-            async with self._session.request(method, self.root + path, data=payload, allow_redirects=False) as response:
-                if response.status != 200:
-                    words = await response.text(errors="replace")
-                    with suppress(ValidationError):
-                        words = _words(Completion.model_validate_json(words).error or words)
-                    raise RequestError(f"HTTP {response.status} from {path}: {self.quote(words)}", response.status)
-                yield response
-        except aiohttp.SocketTimeoutError:
-            raise RequestError(f"{path} sent nothing for {self._patience:g} s (--timeout)") from None
-        except (aiohttp.ClientError, HttpProcessingError, TimeoutError, UnicodeError) as error:
-            raise RequestError(f"the connection failed: {self.quote(str(error) or type(error).__name__)}") from None
+            yield
+        except openai.APIStatusError as error:
+            words = self.quote(_words(error.body) or error.response.text)
+            raise RequestError(f"HTTP {error.status_code} from {path}: {words}", error.status_code) from None
+        except (openai.APIConnectionError, UnicodeError) as error:
+            raise RequestError(f"the connection failed: {self.quote(_first_cause(error))}") from None
+        except openai.APIError as error:
+            raise self._broke_off(error.body, reply) from None
+        except json.JSONDecodeError as error:
+            raise self._malformed(error.doc) from None
 
-    def _parse(self, model: type[_Model], data: str) -> _Model:
-        try:
-            return model.model_validate_json(data)
-        except ValidationError:
-            raise RequestError(f"the server's answer is not in OpenAI's format: {self.quote(data)}") from None
+    def _broke_off(self, error: object, reply: Reply | None) -> RequestError:
+        # vLLM checks sampling parameters only once its stream has begun, and refuses them there with an HTTP status.
+        code = error.get("code") if isinstance(error, dict) and not (reply and reply.arrivals) else None
+        words = self.quote(_words(error) or json.dumps(error))
+        return RequestError(f"the reply broke off with an error: {words}", code if isinstance(code, int) else None)
+
+    def _malformed(self, text: str) -> RequestError:
+        return RequestError(f"the server's answer is not in OpenAI's format: {self.quote(text)}")
 
 
 @asynccontextmanager
 async def connect(root: str, key: SecretStr | None, timeout_seconds: float) -> AsyncIterator[Client]:
     secret = key.get_secret_value() if key else None
-    async with aiohttp.ClientSession(
+    for name in names_with_prefix("OPENAI_"):  # the library would send this server what is meant for OpenAI's
+        withhold(name)
+    async with openai.AsyncOpenAI(
+        base_url=root,
+        api_key=secret or "never sent",
+        max_retries=0,
+        timeout=openai.Timeout(None, connect=_CONNECT_SECONDS),
         # A connection for each request: a kept one can be closed by the server just as it is used again.
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {secret}"} if secret else {}),
-        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=timeout_seconds),
-        read_bufsize=_EVENT_BYTES,
-    ) as session:
-        yield Client(session, root, secret, timeout_seconds)
+        default_headers={"Connection": "close"},
+        http_client=openai.DefaultAsyncHttpxClient(
+            trust_env=False, follow_redirects=False, verify=ssl.create_default_context()
+        ),
+    ) as api:
+        yield Client(api, root, secret, timeout_seconds)
 
 
-async def _events(response: aiohttp.ClientResponse, streamed: bool) -> AsyncIterator[str]:
-    if not streamed:
-        yield await response.text(errors="replace")
-        return
-    if response.content_type != "text/event-stream":
-        raise RequestError("the server did not stream a reply that was asked for as a stream")
-    async for line in response.content:
-        name, _, data = line.decode(errors="replace").partition(":")
-        if name == "data" and data.strip() not in ("", "[DONE]"):
-            yield data
+def _words(error: object) -> str | None:
+    words = error.get("message") if isinstance(error, dict) else error
+    return words if isinstance(words, str) else None
 
 
-def _words(error: ErrorDetails | str) -> str:
-    return error if isinstance(error, str) else error.message
-
-
-def _status(error: ErrorDetails | str) -> int | None:
-    return error.code if isinstance(error, ErrorDetails) and isinstance(error.code, int) else None
+def _first_cause(error: BaseException) -> str:
+    """The library's own words are only "Connection error"."""
+    while isinstance(cause := error.__cause__ or error.__context__, Exception):
+        error = cause
+    return str(error) or type(error).__name__

@@ -1,9 +1,11 @@
 """A chat reply, put together from the events of its stream, with the time at which each came."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from v41.checks.validate.wire import Completion, Message, ScoredToken, Usage
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import BaseModel
+
+from v41.checks.validate.wire import ScoredToken, Usage
 
 Json = dict[str, Any]
 Messages = list[Json]
@@ -13,49 +15,57 @@ def user(text: str) -> Json:
     return {"role": "user", "content": text}
 
 
-@dataclass
-class ToolCall:
+class Output(NamedTuple):
+    thought: str
+    text: str
+
+
+class ToolCall(BaseModel, validate_assignment=True):
     id: str = ""
     name: str = ""
     arguments: str = ""
 
 
-@dataclass
-class Reply:
+class Reply(BaseModel, validate_assignment=True):
     text: str = ""
     reasoning: str = ""
-    tool_calls: dict[int, ToolCall] = field(default_factory=dict)
-    scored: list[ScoredToken] = field(default_factory=list)
+    tool_calls: dict[int, ToolCall] = {}
+    scored: list[ScoredToken] = []
     finish_reason: str | None = None
-    usage: Usage = field(default_factory=Usage)
-    arrivals: list[float] = field(default_factory=list)
+    usage: Usage = Usage()
+    arrivals: list[float] = []
     """Seconds from the request to each event that brought output."""
     first_event_tokens: int = 1
 
-    def add(self, event: Completion) -> Message | None:
+    def add(self, event: ChatCompletion | ChatCompletionChunk) -> Output | None:
         """Returns the event's new output. An event that only names the role, or only closes the reply, has none."""
-        self.usage = event.usage or self.usage
+        if event.usage:
+            self.usage = Usage.model_validate(event.usage, from_attributes=True)
         if not event.choices:
             return None
         choice = event.choices[0]
-        part = choice.delta or choice.message or Message()
+        part = getattr(choice, "delta", None) or getattr(choice, "message", None)
+        # `reasoning_content` is the name in older vLLM and in llama.cpp.
+        thought = getattr(part, "reasoning", None) or getattr(part, "reasoning_content", None) or ""
+        text, calls = (part and part.content) or "", (part and part.tool_calls) or []
         scored = (choice.logprobs and choice.logprobs.content) or []
-        self.text += part.content or ""
-        self.reasoning += part.thought
-        self.scored += scored
+        token_ids = getattr(choice, "token_ids", None)
+        self.text += text
+        self.reasoning += thought
+        self.scored.extend(ScoredToken.model_validate(token, from_attributes=True) for token in scored)
         self.finish_reason = choice.finish_reason or self.finish_reason
-        for position, piece in enumerate(part.tool_calls or []):
-            call = self.tool_calls.setdefault(position if piece.index is None else piece.index, ToolCall())
+        for position, piece in enumerate(calls):
+            index = getattr(piece, "index", None)
+            call = self.tool_calls.setdefault(position if index is None else index, ToolCall())
             call.id = piece.id or call.id
             if piece.function:
                 call.name += piece.function.name or ""
                 call.arguments += piece.function.arguments or ""
-        if choice.token_ids and not self.arrivals:
-            self.first_event_tokens = len(choice.token_ids)
+        if token_ids and not self.arrivals:
+            self.first_event_tokens = len(token_ids)
         # A reply's only token may have no text, such as the end token.
         ends_unseen = choice.finish_reason and not self.arrivals
-        has_output = part.content or part.thought or part.tool_calls or scored or choice.token_ids or ends_unseen
-        return part if has_output else None
+        return Output(thought, text) if text or thought or calls or scored or token_ids or ends_unseen else None
 
     @property
     def first_token_seconds(self) -> float:
