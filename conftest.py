@@ -6,9 +6,9 @@ import os
 import pytest
 
 SLOWEST_FIRST = (
-    *("tests/server/test_conformance.py", "tests/server/", "tests/agents/", "tests/ops/test_kernels.py"),
-    *("tests/pocket/", "tests/toolchain/", "tests/model/", "tests/speculation/", "tests/drafter/", "tests/prefix/"),
-    *("tests/validate/", "tests/fuzz/", "tests/packaging/"),
+    *("tests/plugin/server/test_conformance.py", "tests/plugin/server/", "tests/plugin/agents/"),
+    *("tests/ops/test_kernels.py", "tests/pocket/", "tests/ops/toolchain/", "tests/memory/", "tests/model/"),
+    *("tests/engine/", "tests/checks/validate/", "tests/fuzz/", "tests/packaging/"),
 )
 """A parallel run starts with these, so that it does not end with one worker alone on a long group."""
 

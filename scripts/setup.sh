@@ -5,7 +5,7 @@
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
 stamp=$venv/v41-set-up
-locks=("$root/requirements.lock" "$root/recipe/v41/plugin/vllm.lock")
+locks=("$root/requirements.lock" "$root/recipe/v41/plugin/launcher/vllm.lock")
 
 say() { echo "v41 set-up: $*" >&2; }
 

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoint.layout_b import complete_layout_b
-from tests.drafter.forms import tiny_drafters  # noqa: F401 (a fixture)
+from tests.conformance_rule import load_goldens
+from tests.model.drafter.forms import tiny_drafters  # noqa: F401 (a fixture)
+from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.synth import TINY, write_checkpoint
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -44,3 +46,18 @@ def tiny_layout_b(tiny_dir, tmp_path_factory):
 def synth_dir(tmp_path_factory):
     """A random checkpoint of the tiny geometry, which needs no test data."""
     return write_checkpoint(tmp_path_factory.mktemp("synth"), TINY).parent
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_dir):
+    return open_checkpoint(tiny_dir)
+
+
+@pytest.fixture(scope="session")
+def goldens(tiny_dir):
+    return load_goldens(tiny_dir)
+
+
+@pytest.fixture(scope="session")
+def synth(synth_dir):
+    return open_checkpoint(synth_dir)

@@ -9,7 +9,7 @@ from transformers import TokenizersBackend, tokenization_utils_tokenizers
 from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.tokenizer import build_tokenizer, write_tokenizer_files
 from v41.errors import InputError
-from v41.plugin.model_folder import write_model_folder
+from v41.plugin.launcher.model_folder import write_model_folder
 
 TEXTS = [
     "",

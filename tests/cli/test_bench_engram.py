@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from v41.checks import engram_bench
+from v41.checks.bench import engram as engram_bench
 
 # Has io_uring forbidden, and is fastest with batches.
 FAKE_FIO = """#!/bin/sh

@@ -7,8 +7,8 @@ import pytest
 
 from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.synth import TINY
-from v41.cli import reference_box
-from v41.memory.trace import TraceWriter
+from v41.cli.bench import reference_box
+from v41.memory.experts.trace import TraceWriter
 
 TINY_SHAPE = TINY.layers, TINY.experts, TINY.experts_per_token
 

@@ -4,7 +4,7 @@ import unittest.mock
 
 import pytest
 
-from tests.validate.mock_server import Clock, Mock, Refusal, serving
+from tests.checks.validate.mock_server import Clock, Mock, Refusal, serving
 
 
 @pytest.fixture

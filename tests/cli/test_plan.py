@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from v41.checkpoint.synth import TINY, write_checkpoint
-from v41.memory.pools import largest_offload
+from v41.memory.experts.slots import largest_offload
 from v41.settings.machine import GIB, find_host_bytes
 
 

@@ -19,8 +19,8 @@ def model(tmp_path_factory):
 def calls(monkeypatch):
     """What `serve` asks of the plugin, whose server then ends with status 7."""
     calls = []
-    monkeypatch.setattr("v41.plugin.install.ensure_vllm", calls.append)
-    monkeypatch.setattr("v41.plugin.launch.serve", lambda settings, plan: calls.extend([settings, plan]) or 7)
+    monkeypatch.setattr("v41.plugin.launcher.install.ensure_vllm", calls.append)
+    monkeypatch.setattr("v41.plugin.launcher.launch.serve", lambda settings, plan: calls.extend([settings, plan]) or 7)
     return calls
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.comm.as_hosts import pose_as_a_host, posing_environment
+from tests.plugin.server.harness import LOG_TAIL, serving
 from tests.pocket.checks import SMALL_RING, needles
-from tests.server.harness import LOG_TAIL, serving
-from v41.checks.collectives import check_rank
+from v41.checks.selftest.collectives import check_rank
 from v41.comm.spawn import run_ranks
 
 pytestmark = pytest.mark.gpu

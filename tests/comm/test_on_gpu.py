@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from v41.checks.collectives import MESSAGES, check_rank, eager_problems
+from v41.checks.selftest.collectives import MESSAGES, check_rank, eager_problems
 from v41.comm.agreement import on_all_ranks
 from v41.comm.spawn import run_ranks
 from v41.errors import FaultError

@@ -8,7 +8,7 @@ from v41.comm.group import LoopbackGroup
 from v41.comm.peer import PeerCollectives, peer_kernels, peer_memory_bytes
 from v41.errors import FaultError
 from v41.memory.host_buffer import HostBuffer
-from v41.memory.workspace import HeapWorkspace
+from v41.ops.workspace import HeapWorkspace
 
 CPU = torch.device("cpu")
 MAX_BYTES = 10_000

@@ -16,7 +16,7 @@ import torch
 from tests.comm import fakes
 from tests.shim.compiler import load_unit
 from tests.shim.launcher import ShimLauncher
-from v41.checks.collectives import Message, eager_problems
+from v41.checks.selftest.collectives import Message, eager_problems
 from v41.comm import peer_link, probe
 from v41.comm.peer import PeerCollectives, peer_kernels
 from v41.comm.spawn import run_ranks

@@ -23,8 +23,8 @@ from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.synth import TINY, write_checkpoint
 from v41.checkpoint.verify import verify_checkpoint
 from v41.errors import InputError
-from v41.memory.profile import load_profile, save_profile
-from v41.memory.trace import MAGIC, VERSION, Round, read_trace
+from v41.memory.experts.profile import load_profile, save_profile
+from v41.memory.experts.trace import MAGIC, VERSION, Round, read_trace
 from v41.settings.choices import gather
 
 _CONFORMANCE = Path(os.environ.get("V41_TEST_DATA") or REPOSITORY.parent / "shared") / "conformance" / "tiny"

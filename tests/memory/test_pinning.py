@@ -8,14 +8,13 @@ import pytest
 import torch
 from cuda.bindings import driver
 
-from tests.model.engines import engine_on
+from tests.engine.engines import engine_on
 from v41.checkpoint.files import open_checkpoint
 from v41.comm.spawn import run_ranks
 from v41.engine import sequence
 from v41.errors import FaultError
 from v41.memory import pinning
-from v41.memory.host_buffer import HostBuffer
-from v41.memory.pages import shared_pool
+from v41.memory.host_buffer import HostBuffer, shared_pool
 from v41.model.loading import WeightLoader
 from v41.ops.reference.backend import ReferenceOps
 from v41.settings.switches import Switches

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.conformance_rule import FP32, assert_conforms, position_errors
-from tests.model.engines import (
+from tests.engine.engines import (
     CPU,
     decode_logits,
     golden_run,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.conformance_rule import FP16, assert_conforms, position_errors
-from tests.model.engines import (
+from tests.engine.engines import (
     CPU,
     decode_logits,
     golden_run,

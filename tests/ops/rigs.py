@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from v41.checks.ops.rig import Rig
+from v41.checks.selftest.ops.rig import Rig
 from v41.ops.cuda.backend import CudaOps
 
 

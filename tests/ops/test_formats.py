@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tests.shim.launcher import ShimLauncher
 from v41.checkpoint.formats import MXFP8, SUPPORTED_TYPES
 from v41.checkpoint.synth import RELEASE, random_blocks
-from v41.checks.ops.guards import GuardedWorkspace
+from v41.checks.selftest.ops.guards import GuardedWorkspace
 from v41.model.rope import window_frequencies
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.matrix import ExpertLayout, Layout, Matrix, RoutedExperts

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from tests.shim.launcher import ShimLauncher
-from v41.checks.ops.guards import GuardedWorkspace
-from v41.checks.ops.table.rows import StoreAndNorm
-from v41.checks.ops.table.stream import AdvanceStream
-from v41.checks.ops.tensors import by_path, same_bits
-from v41.checks.ops.tokens import at
+from v41.checks.selftest.ops.guards import GuardedWorkspace
+from v41.checks.selftest.ops.table.rows import StoreAndNorm
+from v41.checks.selftest.ops.table.stream import AdvanceStream
+from v41.checks.selftest.ops.tensors import by_path, same_bits
+from v41.checks.selftest.ops.tokens import at
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.operands import Rounding
 

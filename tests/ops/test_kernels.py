@@ -4,9 +4,9 @@ import pytest
 
 from tests.ops.rigs import KernelRig
 from tests.shim.launcher import ShimLauncher
-from v41.checks.ops.case import Cost
-from v41.checks.ops.harness import DecodeChecks, problems_of
-from v41.checks.ops.table import CASES
+from v41.checks.selftest.ops.case import Cost
+from v41.checks.selftest.ops.harness import DecodeChecks, problems_of
+from v41.checks.selftest.ops.table import CASES
 
 
 @pytest.fixture(scope="module")

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from tests.ops.rigs import KernelRig
+from tests.ops.toolchain.kernel_files import write_kernels
 from tests.shim import launcher
 from tests.shim.launcher import ShimLauncher
-from tests.toolchain.kernel_files import write_kernels
-from v41.checks.ops.harness import DecodeChecks
-from v41.checks.ops.table import QUICK_CASES
-from v41.checks.selftest import selftest
+from v41.checks.selftest.ops.harness import DecodeChecks
+from v41.checks.selftest.ops.table import QUICK_CASES
+from v41.checks.selftest.run import selftest
 
 ULP = 2.0**-23  # of 1
 

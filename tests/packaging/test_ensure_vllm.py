@@ -15,7 +15,7 @@ from tests.packaging.wheels import write_lock, write_wheel
 PROGRAM = """
 import logging, pathlib, subprocess, sys
 from v41.errors import FaultError
-from v41.plugin import install
+from v41.plugin.launcher import install
 
 logging.basicConfig(level="INFO")
 install.LOCK_FILE = pathlib.Path("vllm.lock").absolute()

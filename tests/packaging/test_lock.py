@@ -7,7 +7,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from v41.plugin.install import LOCK_FILE, pinned_version
+from v41.plugin.launcher.install import LOCK_FILE, pinned_version
 
 ROOT = Path(__file__).parents[2]
 REQUIREMENTS = ROOT / "requirements.lock"

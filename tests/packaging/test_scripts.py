@@ -31,7 +31,7 @@ class Checkout:
         shutil.copytree(scripts, self.root / "scripts")
         self.wheels = self.root / "wheels"
         write_wheel(self.wheels, "v41", "1", COMMAND, "[console_scripts]\nv41 = v41:main\n")
-        write_lock(self.root / "recipe/v41/plugin/vllm.lock", write_wheel(self.wheels, "vllm", "1"))
+        write_lock(self.root / "recipe/v41/plugin/launcher/vllm.lock", write_wheel(self.wheels, "vllm", "1"))
         self.lock_library("1")
         (self.root / "recipe/v41/__init__.py").touch()
         (self.root / "pyproject.toml").write_text(PYPROJECT)

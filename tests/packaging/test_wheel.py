@@ -47,7 +47,7 @@ def test_the_wheel_declares_the_command_and_the_plugins_but_not_vllm(unpacked):
         ("console_scripts", "v41", "v41.cli.main:main"),
         ("vllm.platform_plugins", "v41", "v41.plugin.hooks:register_platform"),
         ("vllm.general_plugins", "v41", "v41.plugin.hooks:register_model"),
-        ("vllm.endpoint_plugins", "v41", "v41.plugin.routes:Routes"),
+        ("vllm.endpoint_plugins", "v41", "v41.plugin.api.routes:Routes"),
     }
     assert "torch==2.10.0" in distribution.requires
     assert not any(requirement.startswith("vllm") for requirement in distribution.requires)

@@ -20,7 +20,7 @@ def damage_environment(folder):
 
 
 def plant():
-    from v41.memory.global_rows import GlobalRows
+    from v41.memory.kv.global_rows import GlobalRows
     from v41.ops.operands import PAGE_TOKENS, Strip
 
     load, cue = GlobalRows.load, Path(os.environ[_CUE])

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from tests.plugin.server.harness import MODEL, serving
 from tests.pocket.checks import validate
-from tests.server.harness import MODEL, serving
 
 FORECAST = {
     "type": "function",

@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.plugin.server.harness import serving
 from tests.pocket.checks import SMALL_RING, needles
 from tests.pocket.pool_damage import PARTS, damage_environment
-from tests.server.harness import serving
 
 FLAGS = ("--device", "cpu", "--offload", 0.4, "--max-model-len", "32K")
 SHORT_DEPTHS = dict(zip(PARTS, (0.2, 0.7), strict=True))

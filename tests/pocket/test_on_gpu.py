@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from tests.plugin.server.harness import serving
 from tests.pocket.checks import SMALL_RING, needles, validate
-from tests.server.harness import serving
 from v41.checkpoint.files import open_checkpoint
 
 pytestmark = pytest.mark.gpu

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.conformance_rule import FP16, position_errors
-from tests.model.engines import CPU, decode_logits, prompt_logits, random_tokens, reference_engine, shim_engine
+from tests.engine.engines import CPU, decode_logits, prompt_logits, random_tokens, reference_engine, shim_engine
 from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.pocket import POCKET_FOLDER
 from v41.comm.group import LoopbackGroup

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFReader, dequantize
 
 from tests.conformance_rule import FP32, position_errors
-from tests.model.engines import prompt_logits, reference_engine
+from tests.engine.engines import prompt_logits, reference_engine
 from training.__main__ import main
 from training.batches import NONE, ROW_TOKENS, Batches
 from training.chat_tasks import token_repetition

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from tests.ops.toolchain.kernel_files import write_kernels
 from tests.shim.compiler import ShimCompileError
 from tests.shim.launcher import KernelFault, ShimLauncher
-from tests.toolchain.kernel_files import write_kernels
 from v41.ops.toolchain.build import ensure_built
 
 THREADS = 96

@@ -108,7 +108,7 @@ struct BF16 : FloatFormat<GROUP / 2> {
 template <int CODEBOOK, bool OFFSET = false>
 struct IntegerFormat {
   static constexpr bool INTEGER = true, HAS_OFFSET = OFFSET;
-  static constexpr int CODEBOOK_WORDS = CODEBOOK;  // as v41.ops.cuda.codebooks packs them
+  static constexpr int CODEBOOK_WORDS = CODEBOOK;  // as v41.ops.cuda.base packs them
 };
 
 struct Q8_0 : IntegerFormat<0> {

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from v41.checks.speed.tables import Table, render
+from v41.checks.bench.speed.tables import Table, render
 from v41.cli.options import JsonOption
 from v41.errors import FaultError
 
@@ -22,7 +22,7 @@ def build(
     json_output: JsonOption = False,
 ) -> None:
     """Compile the kernels and the host libraries, and report what each kernel takes on a V100. Needs no GPU."""
-    from v41.checks.speed.volta import inner_loops, occupancy
+    from v41.checks.bench.speed.volta import inner_loops, occupancy
     from v41.ops.toolchain.build import Target, ensure_built
     from v41.ops.toolchain.cache import kernel_cache_dir
     from v41.ops.toolchain.host import build_host_libraries

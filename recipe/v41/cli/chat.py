@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from v41.cli.connection import (
+from v41.cli.options import (
     DEFAULT_TIMEOUT_SECONDS,
     DEFAULT_URL,
     EXIT_INTERRUPTED,

@@ -15,8 +15,7 @@ from typing import Annotated
 
 import typer
 
-from v41.cli.connection import ApiKeyOption
-from v41.cli.options import ConfigOption, PhaseOption, text_option
+from v41.cli.options import ApiKeyOption, ConfigOption, PhaseOption, text_option
 from v41.errors import InputError
 from v41.settings.choices import Choices, gather
 

@@ -87,8 +87,8 @@ def doctor(
 def _findings(choices: Choices, scratch: Path | None, measure: bool) -> Iterator[Finding]:
     from v41.checkpoint.files import open_checkpoint
     from v41.checkpoint.release import release_checkpoint
-    from v41.checks.doctor.cpus import check_cpus
     from v41.checks.doctor.gpus import check_gpus
+    from v41.checks.doctor.host import check_cpus
     from v41.checks.doctor.software import check_compilers
 
     on_gpus = choices["device"].value != "cpu"
@@ -126,7 +126,7 @@ def _has_cards() -> bool:
 
 def _fitted(choices: Choices) -> Choices:
     """A machine that offers no cards is planned with the reference box's, so that its RAM can still be judged."""
-    from v41.cli.reference_box import CARDS
+    from v41.cli.bench.reference_box import CARDS
 
     if choices["device"].value == "cpu":
         return fit_to_machine(choices)
@@ -134,7 +134,7 @@ def _fitted(choices: Choices) -> Choices:
 
 
 def _machine(fitted: Choices, real_cards: bool) -> Machine:
-    from v41.cli.reference_box import CARDS
+    from v41.cli.bench.reference_box import CARDS
 
     device = fitted["device"].value
     if real_cards or device == "cpu":
@@ -143,7 +143,7 @@ def _machine(fitted: Choices, real_cards: bool) -> Machine:
 
 
 def _check_shared_memory(ranks: int, device: str) -> Finding:
-    from v41.plugin.shared_memory import check_shared_memory, shared_memory_bytes
+    from v41.plugin.launcher.preflight import check_shared_memory, shared_memory_bytes
 
     if ranks == 1:
         return skipped("shared memory", "one rank")
@@ -155,7 +155,7 @@ def _check_shared_memory(ranks: int, device: str) -> Finding:
 
 
 def _check_port(host: str, port: int) -> Finding:
-    from v41.plugin.listener import reserve_port
+    from v41.plugin.launcher.preflight import reserve_port
 
     try:
         with reserve_port(host, port):
@@ -174,10 +174,10 @@ def _check_disk(choices: Choices, checkpoint: "Checkpoint | None", scratch: Path
 
 
 def _check_memory(fitted: Choices, checkpoint: "Checkpoint", machine: Machine, measure: bool) -> Iterator[Finding]:
+    from v41.checks.doctor.host import check_plan, check_ram
     from v41.checks.doctor.kv_pool import check_kv_pool
-    from v41.checks.doctor.memory import check_plan, check_ram
+    from v41.cli.bench.reference_box import GPUS
     from v41.cli.fitting import fit_to_checkpoint, plan_memory
-    from v41.cli.reference_box import GPUS
 
     subject = "the release" if fitted["model"].value is None else checkpoint.path.name
     if machine.gpu_bytes is not None and not _has_cards():

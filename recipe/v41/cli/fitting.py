@@ -8,7 +8,7 @@ from v41.checkpoint.drafter.release import release_drafter
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.slices import check_world_size
 from v41.checkpoint.verify import warn_of_missing_drafter
-from v41.engine.plan import Plan, make_plan
+from v41.engine.plan.planner import Plan, make_plan
 from v41.settings.choices import Choice, Choices, to_switches
 from v41.settings.fit import fit_to_model
 from v41.settings.machine import Machine

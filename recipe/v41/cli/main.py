@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from v41 import __version__
-from v41.cli import bench
+from v41.cli.bench import ops as bench
 from v41.cli.build import build
 from v41.cli.chat import chat
 from v41.cli.connect import connect

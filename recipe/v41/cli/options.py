@@ -4,16 +4,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import SecretStr
 
+from v41.settings.environment import variable
 from v41.settings.serve import MAX_CHUNK, ServeOptions
+from v41.settings.values import parse_field
 
 DEFAULT = ServeOptions()
-
-
-def text_option(metavar: str, meaning: str, default: object = None) -> object:
-    # The default is only shown: a flag left out must stay None, or it would override the config file.
-    return typer.Option(metavar=metavar, help=meaning if default is None else f"{meaning} Default: {default}.")
-
 
 PhaseOption = Annotated[
     str | None,
@@ -26,6 +23,28 @@ ConfigOption = Annotated[
     typer.Option("--config", metavar="FILE", help="A YAML file of settings. Flags and the environment override it."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DEFAULT_URL = f"http://{DEFAULT.host}:{DEFAULT.port}"
+DEFAULT_TIMEOUT_SECONDS = 1800
+EXIT_INTERRUPTED = 130
+
+UrlOption = Annotated[str, typer.Option("--url", metavar="URL", help="The server, with or without /v1.")]
+ApiKeyOption = Annotated[
+    str | None, typer.Option("--api-key", metavar="KEY", help="The server's key. Default: VLLM_API_KEY.")
+]
+ModelNameOption = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", help="The model's name. Default: the server's first.")
+]
+TimeoutOption = Annotated[
+    int,
+    typer.Option("--timeout", metavar="S", min=1, max=10**6, help="Fail a request after this long without a token."),
+]
+
+
+def text_option(metavar: str, meaning: str, default: object = None) -> object:
+    # The default is only shown: a flag left out must stay None, or it would override the config file.
+    return typer.Option(metavar=metavar, help=meaning if default is None else f"{meaning} Default: {default}.")
+
+
 TpOption = Annotated[str | None, text_option("N", "Tensor-parallel ranks.", "the GPUs present, or 1 on a CPU")]
 MaxModelLenOption = Annotated[
     str | None, text_option("TOKENS", "The longest prompt and reply together, such as 128K.", "the phase's")
@@ -45,3 +64,9 @@ OffloadOption = Annotated[
     str | None,
     text_option("FRACTION|auto", "The share of routed experts kept off the GPUs.", "auto, the least that fits"),
 ]
+
+
+def api_key(flag: str | None) -> SecretStr | None:
+    name, raw = ("VLLM_API_KEY", variable("VLLM_API_KEY")) if flag is None else ("--api-key", flag)
+    key = None if raw is None else parse_field(ServeOptions, "api_key", raw, name)
+    return key if isinstance(key, SecretStr) else None

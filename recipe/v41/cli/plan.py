@@ -26,7 +26,7 @@ from v41.settings.fit import fit_to_cards, fit_to_machine
 from v41.settings.machine import GIB, Machine, find_machine, parse_cards, parse_host_ram, rank_share
 
 if TYPE_CHECKING:
-    from v41.engine.plan import Plan
+    from v41.engine.plan.planner import Plan
 
 _SHAPING_SETTINGS = ("phase", "device", "tp", "max_model_len", "chunk", "offload")
 

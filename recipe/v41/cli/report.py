@@ -34,7 +34,7 @@ def report(
     json_output: JsonOption = False,
 ) -> None:
     """Gather doctor, plan, selftest, versions and switches into one file for a bug report. It has no key or prompt."""
-    from v41.checks import report as gathering
+    from v41.checks.doctor import report as gathering
 
     flags = {"model": model, "draft": draft, "phase": phase, "tp": tp}
     choices = gather(flags, config)

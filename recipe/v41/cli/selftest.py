@@ -34,10 +34,10 @@ def selftest(
     json_output: JsonOption = False,
 ) -> None:
     """Check the kernels against plain torch, on each visible GPU, and the collectives between them."""
-    from v41.checks import collectives
-    from v41.checks import selftest as checks
-    from v41.checks.ops import gpu
-    from v41.checks.ops.table import CASES, QUICK_CASES, matching
+    from v41.checks.selftest import collectives
+    from v41.checks.selftest import run as checks
+    from v41.checks.selftest.ops import gpu
+    from v41.checks.selftest.ops.table import CASES, QUICK_CASES, matching
 
     cases = matching(QUICK_CASES if quick else CASES, pattern)
     text = sys.stderr if json_output else sys.stdout

@@ -31,7 +31,7 @@ from v41.settings.vllm_args import check_vllm_args
 
 if TYPE_CHECKING:
     from v41.checkpoint.files import Checkpoint
-    from v41.engine.plan import Plan
+    from v41.engine.plan.planner import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ def serve(
 
 def _check_vllm_args(arguments: tuple[str, ...]) -> None:
     """Here as well as at launch, so that a dry run refuses what a real one would."""
-    from v41.plugin.vllm_flags import check_user_flags
+    from v41.plugin.common.vllm_flags import check_user_flags
 
     check_vllm_args(arguments)
     check_user_flags(arguments)
@@ -194,7 +194,7 @@ def _show(choices: Choices, json_output: bool) -> None:
 
 def _run(choices: Choices, plan: "Plan", *, dummy: bool, offline: bool) -> int:
     from v41.checks.doctor.start_up import warn_of_short_ram
-    from v41.plugin.install import ensure_vllm
+    from v41.plugin.launcher.install import ensure_vllm
 
     warn_of_short_ram(plan)
     if not plan.fits:

@@ -14,17 +14,17 @@ import typer
 from pydantic import BaseModel, BeforeValidator
 
 from v41.checks.validate.options import CHECKS, QUALITY, TEXTS_URL, Options
-from v41.cli.connection import (
+from v41.cli.options import (
     DEFAULT_TIMEOUT_SECONDS,
     DEFAULT_URL,
     EXIT_INTERRUPTED,
     ApiKeyOption,
+    JsonOption,
     ModelNameOption,
     TimeoutOption,
     UrlOption,
     api_key,
 )
-from v41.cli.options import JsonOption
 from v41.errors import FaultError, InputError
 from v41.settings.paths import user_path
 from v41.settings.values import UserPath, nearest, parse_field, whole_number

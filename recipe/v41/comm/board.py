@@ -11,7 +11,7 @@ import numpy as np
 
 from v41.comm.agreement import AgreedFailure, on_all_ranks
 from v41.errors import FaultError
-from v41.memory.pages import shared_pool
+from v41.memory.host_buffer import shared_pool
 
 MOST_VALUES = 14
 

@@ -19,8 +19,8 @@ from v41.comm.peer import PeerCollectives
 from v41.comm.peer_link import PeerLink, cuda_ipc_for, trial_values
 from v41.comm.sharing import LINK_FAILURES, OTHER_ERROR_REMEDY, BrokenLink, Sharing
 from v41.errors import FaultError
-from v41.memory.workspace import Workspace
 from v41.ops.toolchain.launcher import Launcher
+from v41.ops.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Chooses a rank's op backend, once."""
+"""Builds the native code for all ranks, and then chooses each rank's op backend, once."""
 
 import logging
 
@@ -6,14 +6,16 @@ import torch
 
 from v41.checkpoint.geometry import Geometry
 from v41.comm.group import Group
-from v41.engine.allowances import decode_message_bytes
-from v41.memory.workspace import StackWorkspace
+from v41.engine.plan.allowances import decode_message_bytes
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.cuda.tiling import tuned_tiling
 from v41.ops.interface import Ops
 from v41.ops.reference.backend import ReferenceOps
+from v41.ops.toolchain.build import ensure_built, visible_targets
 from v41.ops.toolchain.driver import DriverLauncher
+from v41.ops.toolchain.host import build_host_libraries
 from v41.ops.toolchain.launcher import Launcher
+from v41.ops.workspace import StackWorkspace
 from v41.settings.switches import Switches
 
 logger = logging.getLogger(__name__)
@@ -51,3 +53,14 @@ def lane_launcher(ops: Ops, device: torch.device) -> Launcher | None:
     if isinstance(ops, CudaOps):
         return ops.launcher
     return DriverLauncher(device) if device.type == "cuda" else None
+
+
+def prepare_backend(device_type: str) -> None:
+    """Runs once, before the ranks start. It never initialises CUDA, since the ranks are forked."""
+    build_host_libraries()
+    if device_type != "cuda":
+        return
+    for target in visible_targets():
+        ensure_built(
+            target, progress=lambda unit, done, total: logger.info("Compiled %s (%d of %d)", unit, done, total)
+        )

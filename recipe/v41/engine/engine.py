@@ -16,19 +16,19 @@ from v41.checkpoint.reader import RankReader
 from v41.checkpoint.slices import share
 from v41.comm.group import Group
 from v41.engine.backend import choose_ops, lane_launcher
-from v41.engine.chunks import run_chunk
-from v41.engine.footprint import LOGIT_ROWS
 from v41.engine.inputs import StepInputs
-from v41.engine.plan import Plan, engram_readers
-from v41.engine.room import allocating, fit_to_cards, report_margin
+from v41.engine.passes import Rounds, run_chunk
+from v41.engine.plan.footprint import LOGIT_ROWS
+from v41.engine.plan.planner import Plan, engram_readers
+from v41.engine.plan.room import allocating, fit_to_cards, report_margin
+from v41.engine.prefix.orders import Orders
 from v41.engine.round_clock import GapPart, RoundClock
-from v41.engine.rounds import Rounds
 from v41.engine.sequence import SequenceState
-from v41.memory.engram import EngramReader
-from v41.memory.experts import ExpertStore
+from v41.memory.engram.reader import EngramReader
+from v41.memory.experts.store import ExpertStore
 from v41.memory.host_buffer import HostBuffer
-from v41.memory.kv import SLOT, KvStore, Span
-from v41.memory.pages import Resume
+from v41.memory.kv.pages import Resume
+from v41.memory.kv.store import SLOT, KvStore, Span
 from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.loading import Progress, WeightLoader, WeightSource, embedding_bytes, expert_layouts, read_weights
 from v41.model.step import skipping_pass, whole_pass
@@ -220,6 +220,15 @@ class Engine:
     def expect_round(self, tokens: Sequence[int], start: int) -> None:
         """Starts on the Engram rows of the round that is likely to come next. Any other pass may come instead."""
         self._engram.stream(tokens, start, len(tokens), self._inputs.round_engram)
+
+    def apply(self, orders: Orders) -> None:
+        """Does what the prefix cache asks for ahead of a step."""
+        for save in orders.saves:
+            self.save_snapshot(save.length, save.pages)
+        if orders.pages is not None:
+            self.map_pages(orders.pages)
+        if orders.resume is not None:
+            self.resume(orders.resume)
 
     def map_pages(self, pages: Sequence[int]) -> None:
         """The pool's page for each PAGE_TOKENS positions, as far as passes will reach. At first, 0, 1, 2 and so on."""

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from v41.checkpoint.files import Checkpoint
-from v41.engine.round_engram import RoundEngram
-from v41.memory.kv import SLOT, Span
-from v41.memory.pinned_words import PinnedWords
+from v41.memory.engram.round import RoundEngram
+from v41.memory.host_buffer import PinnedWords
+from v41.memory.kv.store import SLOT, Span
 from v41.memory.transfers import Copy
 from v41.model.step import Step, Tail, whole_pass
 from v41.ops.interface import Ops

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from v41.comm.group import Group
 from v41.engine.engine import Engine
-from v41.engine.rounds import Outcome
-from v41.engine.sampling.failures import BrokenLogitsError, SamplingError
+from v41.engine.passes import Outcome
 from v41.engine.sampling.logprobs import LogprobOptions, Logprobs, compute_logprobs
-from v41.engine.sampling.options import SamplingOptions
+from v41.engine.sampling.options import BrokenLogitsError, SamplingError, SamplingOptions
 from v41.engine.sampling.sampler import Sampler
 from v41.errors import FaultError
 

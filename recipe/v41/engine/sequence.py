@@ -8,11 +8,10 @@ import torch
 
 from v41.comm.group import Group
 from v41.errors import FaultError
-from v41.memory.host_buffer import HostBuffer
-from v41.memory.kv import KvStore
-from v41.memory.pages import PoolPlan, Resume
-from v41.memory.pinned_words import PinnedWords
-from v41.memory.snapshots import Snapshots, snapshot_bytes
+from v41.memory.host_buffer import HostBuffer, PinnedWords
+from v41.memory.kv.pages import PoolPlan, Resume
+from v41.memory.kv.snapshots import Snapshots, snapshot_bytes
+from v41.memory.kv.store import KvStore
 from v41.memory.transfers import Transfers
 from v41.ops.interface import Ops
 

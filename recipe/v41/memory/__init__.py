@@ -1,1 +1,1 @@
-"""Where bytes live: the workspace, the expert store, the KV store and the Engram reader."""
+"""Where bytes live: the three stores (experts, KV and Engram), and the host memory and copies that they share."""

@@ -1,16 +1,39 @@
-"""Host memory that a GPU can read and write."""
+"""Host memory that processes share or that a GPU can read and write, and two small channels made of it."""
 
 import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from v41.errors import FaultError
-from v41.memory.pages import open_shared
 from v41.memory.pinning import pin, unpin
 
 _registered: dict[int, torch.Tensor] = {}
 """By address. It keeps a buffer mapped until it is closed, as the driver must never hold pages that were given back."""
+
+
+@contextmanager
+def shared_pool(nbytes: int) -> Iterator[Path]:
+    """Zeroed memory, and a path by which this user's processes can open it. It is not limited by /dev/shm's size."""
+    descriptor = os.memfd_create("v41-kv-pool")
+    try:
+        os.ftruncate(descriptor, nbytes)
+        yield Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
+def open_shared(path: Path, nbytes: int) -> mmap.mmap:
+    try:
+        with path.open("r+b") as file:
+            return mmap.mmap(file.fileno(), nbytes)
+    except OSError as error:
+        raise FaultError(f"cannot map the {nbytes:,} bytes of the KV pool at {path}: {error.strerror}") from error
 
 
 class HostBuffer:
@@ -45,3 +68,44 @@ def _private(nbytes: int) -> mmap.mmap:
         return mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise FaultError(f"cannot map {nbytes:,} bytes of host memory: {error.strerror}") from error
+
+
+class PinnedWords:
+    """The same zeroed int32 memory as `array`, for the host, and as `tensor`, for ops. They must take turns."""
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self._buffer = HostBuffer(count * torch.int32.itemsize, device)
+        words = self._buffer.tensor.view(torch.int32)
+        self.array = words.numpy()
+        self.tensor = words.to(device) if device.type == "meta" else words
+
+    def close(self) -> None:
+        self._buffer.close()
+
+
+class Readback:
+    """Takes up to `capacity` int32 values at a time."""
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self._buffer = HostBuffer(capacity * torch.int32.itemsize, device)
+        self._values = self._buffer.tensor.view(torch.int32)
+        self._done = torch.cuda.Event() if device.type == "cuda" else None
+        self._targets: list[Tensor] = []
+
+    def start(self, *sources: Tensor) -> None:
+        self._targets, used = [], 0
+        for source in sources:
+            target = self._values[used : used + source.numel()].view(source.shape)
+            self._targets.append(target.copy_(source, non_blocking=True))
+            used += source.numel()
+        if self._done is not None:
+            self._done.record()
+
+    def finish(self) -> list[np.ndarray]:
+        """Waits for nothing that the device was given after `start`."""
+        if self._done is not None:
+            self._done.synchronize()
+        return [target.numpy().copy() for target in self._targets]
+
+    def close(self) -> None:
+        self._buffer.close()

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from v41.comm.group import Group
-from v41.memory.global_rows import GlobalRows
-from v41.memory.latents import latents_for
+from v41.memory.kv.global_rows import GlobalRows
+from v41.memory.kv.latents import latents_for
 from v41.model import indexer
 from v41.model.indexer import Choices, Indexer
 from v41.model.step import Step, Tail, last

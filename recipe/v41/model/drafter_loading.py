@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from v41.checkpoint.drafter import geometry as names
-from v41.memory.kv import KvStore
+from v41.memory.kv.store import KvStore
 from v41.model.drafter import Drafter
 from v41.model.loading import WeightLoader, WeightSource, expert_layouts
 from v41.model.transformer import Transformer

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from v41.comm.group import Group
-from v41.memory.global_rows import Source
+from v41.memory.kv.global_rows import Source
 from v41.model.step import tiles
 from v41.model.weights import CompressorWeights, IndexerWeights
 from v41.ops.interface import Ops

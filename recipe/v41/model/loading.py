@@ -14,8 +14,7 @@ from v41.checkpoint.geometry import Geometry
 from v41.checkpoint.progress import loading_bar
 from v41.checkpoint.reader import Blocks
 from v41.checkpoint.slices import TensorSlice
-from v41.memory.experts import ExpertSource
-from v41.memory.workspace import StackWorkspace, aligned
+from v41.memory.experts.store import ExpertSource
 from v41.model.rope import compressed_frequencies, window_frequencies
 from v41.model.weights import (
     AttentionWeights,
@@ -28,6 +27,7 @@ from v41.model.weights import (
 )
 from v41.ops.matrix import ExpertLayout, Layout, Matrix, RoutedExperts
 from v41.ops.operands import Experts, Mixer
+from v41.ops.workspace import StackWorkspace, aligned
 
 EXPERT_BATCH_BYTES = 16 << 20
 _EMBEDDING = "token_embd.weight"

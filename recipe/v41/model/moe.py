@@ -7,7 +7,7 @@ Otherwise it holds the columns of `down` that meet its own hidden values, and th
 from torch import Tensor
 
 from v41.comm.group import Group
-from v41.memory.experts import ExpertSource
+from v41.memory.experts.store import ExpertSource
 from v41.model.weights import MoeWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import Experts, Routing

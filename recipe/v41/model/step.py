@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from v41.checkpoint.geometry import Geometry
-from v41.memory.kv import Span
+from v41.memory.kv.store import Span
 from v41.ops.matrix import Matrix
 from v41.ops.operands import Rows
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from v41.checkpoint.geometry import STREAMS
 from v41.comm.group import Group
-from v41.memory.experts import ExpertSource
-from v41.memory.kv import KvStore
+from v41.memory.experts.store import ExpertSource
+from v41.memory.kv.store import KvStore
 from v41.model.attention import Attention
 from v41.model.indexer import Choices
 from v41.model.moe import MixtureOfExperts

@@ -15,14 +15,13 @@ import torch
 from torch import Tensor
 
 from v41.checkpoint.geometry import Geometry
-from v41.memory.workspace import Workspace
 from v41.ops.drafting import DraftingOps
-from v41.ops.fetcher import Fetcher
 from v41.ops.matrix import Matrix, RoutedExperts
 from v41.ops.operands import (
     Entry,
     Experts,
     ExpertTile,
+    Fetcher,
     HotLatents,
     Mixer,
     PagedPool,
@@ -34,6 +33,7 @@ from v41.ops.operands import (
     Stream,
 )
 from v41.ops.sampling import SamplingOps
+from v41.ops.workspace import Workspace
 
 GAVE_UP = -1
 

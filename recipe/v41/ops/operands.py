@@ -1,5 +1,6 @@
 """The groups of tensors that ops take and return. T is the number of rows (tokens) in a pass."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -175,3 +176,11 @@ class Experts:
     shared_gate: Matrix
     shared_up: Matrix
     shared_down: Matrix
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    """Tells the store one layer's picks, and brings in those that are not resident. A backend uses either field."""
+
+    fetch: Callable[[Tensor], None]  # takes the picks, int32 [T, k]
+    kernel_arguments: Mapping[str, Tensor | int]  # with which `route_and_fetch` in lane.cu does so as it routes

@@ -2,7 +2,7 @@
 
 import os
 
-from v41.plugin.names import ARCHITECTURE, PLUGIN_NAME, SPECULATIVE_METHOD
+from v41.plugin.common.vllm_flags import ARCHITECTURE, PLUGIN_NAME, SPECULATIVE_METHOD
 from v41.settings.switches import env_readers, variable_name
 
 
@@ -19,9 +19,8 @@ def register_model() -> None:
     from vllm.model_executor.models.registry import ModelRegistry
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-    from v41.plugin.model_stub import ModelStub
-    from v41.plugin.napping import nap_instead_of_spinning
-    from v41.plugin.speculation import DsparkConfig
+    from v41.plugin.compat.napping import nap_instead_of_spinning
+    from v41.plugin.compat.stubs import DsparkConfig, ModelStub
 
     # The class, not its name: vLLM would inspect a name in a new interpreter, which lacks the torch shim.
     ModelRegistry.register_model(ARCHITECTURE, ModelStub)

@@ -35,11 +35,11 @@ class V41Platform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        vllm_config.parallel_config.worker_cls = "v41.plugin.worker.Worker"
+        vllm_config.parallel_config.worker_cls = "v41.plugin.core.worker.Worker"
         if vllm_config.parallel_config.world_size > 1:
-            vllm_config.parallel_config.distributed_executor_backend = "v41.plugin.executor.Executor"
+            vllm_config.parallel_config.distributed_executor_backend = "v41.plugin.core.step_output.Executor"
         vllm_config.parallel_config.numa_bind = False  # it would ask us about GPUs; the worker binds itself
-        vllm_config.scheduler_config.scheduler_cls = "v41.plugin.scheduler.Scheduler"
+        vllm_config.scheduler_config.scheduler_cls = "v41.plugin.core.scheduler.Scheduler"
         vllm_config.cache_config.enable_prefix_caching = False
         vllm_config.cache_config.enable_extensible_kv_cache = False
         cls._vocab_size = vllm_config.model_config.get_vocab_size()
@@ -47,6 +47,6 @@ class V41Platform(Platform):
     @classmethod
     def validate_request(cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams") -> None:
         # Late, because vLLM loads the platform while it imports the modules that this one needs.
-        from v41.plugin.sampling_fields import check_request
+        from v41.plugin.core.sampling_fields import check_request
 
         check_request(processed_inputs, params, cls._vocab_size)

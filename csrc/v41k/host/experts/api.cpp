@@ -1,4 +1,4 @@
-// The C interface, for v41.memory.placement and v41.memory.lane.
+// The C interface, for v41.memory.experts.placement and v41.memory.experts.lane.
 #include <string>
 
 #include "cpu_stream.h"

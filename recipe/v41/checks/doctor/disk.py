@@ -12,7 +12,7 @@ import psutil
 from v41.checkpoint.engram import EngramTable
 from v41.checks.doctor.findings import Finding, failed, ok, unknown, warning
 from v41.errors import FaultError
-from v41.memory.row_file import RowFile
+from v41.memory.engram.row_file import RowFile
 
 SECONDS = 1.5
 SCRATCH_BYTES = 256 << 20

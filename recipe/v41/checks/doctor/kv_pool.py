@@ -10,9 +10,9 @@ from v41.checks.doctor.findings import Finding, failed, ok, skipped
 from v41.checks.doctor.host_copies import HostCopies
 from v41.checks.doctor.uplink import START_SECONDS
 from v41.comm.probe import Probe
-from v41.engine.allowances import SYSTEM_BYTES
+from v41.engine.plan.allowances import SYSTEM_BYTES
 from v41.errors import FaultError
-from v41.memory.pages import shared_pool
+from v41.memory.host_buffer import shared_pool
 from v41.settings.machine import GIB, find_host_bytes
 
 _CHECK = "KV pool"

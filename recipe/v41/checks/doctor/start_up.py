@@ -4,8 +4,8 @@ import logging
 
 from v41.checks.doctor.findings import Finding, Status
 from v41.checks.doctor.gpus import check_gpus, has_unusable_volta_cards
-from v41.checks.doctor.memory import check_ram
-from v41.engine.plan import Plan
+from v41.checks.doctor.host import check_ram
+from v41.engine.plan.planner import Plan
 from v41.errors import FaultError
 from v41.settings.choices import Choices
 

@@ -15,8 +15,8 @@ from v41.checks.dummy.weights import random_sources, with_engram_stand_in
 from v41.comm.group import Group
 from v41.engine.backend import start_backend
 from v41.engine.engine import Engine
-from v41.engine.plan import Plan
-from v41.engine.room import fit_to_cards
+from v41.engine.plan.planner import Plan
+from v41.engine.plan.room import fit_to_cards
 from v41.model.loading import Progress
 from v41.ops.operands import DECODE_ROWS
 from v41.ops.toolchain.driver import DriverLauncher

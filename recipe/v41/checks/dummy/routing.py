@@ -5,18 +5,17 @@ import torch
 from torch import Tensor
 
 from v41.checkpoint.geometry import Geometry
-from v41.checks.cache.replay import Replay
-from v41.checks.cache.routing import RoutingSource
-from v41.checks.cache.workload import SUBJECTS, synthetic_trace
-from v41.engine.plan import Plan
-from v41.memory.workspace import StackWorkspace
+from v41.checks.bench.cache.replay import Replay
+from v41.checks.bench.cache.routing import RoutingSource
+from v41.checks.bench.cache.workload import SUBJECTS, synthetic_trace
+from v41.engine.plan.planner import Plan
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.cuda.tiling import tuned_tiling
-from v41.ops.fetcher import Fetcher
 from v41.ops.interface import Ops
-from v41.ops.operands import Routing
+from v41.ops.operands import Fetcher, Routing
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.launcher import Launcher
+from v41.ops.workspace import StackWorkspace
 from v41.settings.switches import Switches
 
 SEED = 0

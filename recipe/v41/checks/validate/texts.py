@@ -12,7 +12,7 @@ from v41.checks.validate.client import printable
 from v41.errors import FaultError, InputError
 from v41.settings.paths import cache_dir
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 _DOWNLOAD_SECONDS = 30
 _MOST_BYTES = 2**20
 
@@ -80,7 +80,7 @@ def _holds(path: Path, published: PublishedText) -> bool:
 
 def _download(folder_url: str, published: PublishedText) -> bytes:
     url = f"{folder_url}/{published.name}"
-    _log.info("Downloading %s", url)
+    logger.info("Downloading %s", url)
     try:
         with urllib.request.urlopen(url, timeout=_DOWNLOAD_SECONDS) as response:
             content: bytes = response.read(_MOST_BYTES)

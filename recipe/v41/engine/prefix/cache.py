@@ -17,10 +17,10 @@ from v41.engine.prefix.orders import SCRATCH_PAGE, Orders, Save
 from v41.engine.prefix.reuse import Reuse, best_reuse
 from v41.engine.prefix.tree import TOKEN_BYTES, Entry, Kind, pack, root_name
 from v41.engine.prefix.usage import Conversation, Usage
-from v41.memory.pages import PAGE_TOKENS, PoolPlan, Resume, pages_for
+from v41.memory.kv.pages import PAGE_TOKENS, PoolPlan, Resume, pages_for
 from v41.model.step import decoder_start
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _LISTED_CONVERSATIONS = 20
 
@@ -169,7 +169,7 @@ class PrefixCache:
         try:
             return Disk(options, self._index, self._pool, self._plan.snapshot_pages)
         except OSError as error:
-            _log.warning("Snapshots stay in RAM only, as %s cannot be used: %s.", options.folder, error.strerror)
+            logger.warning("Snapshots stay in RAM only, as %s cannot be used: %s.", options.folder, error.strerror)
             return None
 
     def _bring_to_ram(self, prompt: Prompt) -> tuple[Reuse, bool]:

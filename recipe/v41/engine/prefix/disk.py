@@ -24,9 +24,9 @@ from v41.engine.prefix.entry_file import (
 from v41.engine.prefix.index import Index
 from v41.engine.prefix.tree import Entry, Kind
 from v41.errors import InputError
-from v41.memory.pages import PAGE_TOKENS
+from v41.memory.kv.pages import PAGE_TOKENS
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _READERS = 8
 _OWNER_ONLY = 0o700
@@ -148,7 +148,7 @@ class Disk:
                 write_entry(self._folder, write.header, b"".join(self._pool[page].data for page in write.pages))
             except OSError as error:
                 if not self._failing:
-                    _log.warning(
+                    logger.warning(
                         "Cannot write snapshots to %s: %s. They stay in RAM only, until writing works again.",
                         self._folder,
                         error.strerror,
@@ -242,7 +242,7 @@ class Disk:
 def _warn_of(fault: str, errors: list[InputError]) -> None:
     if errors:
         others = f", and {len(errors) - 1:,} more" if errors[1:] else ""
-        _log.warning("Skipping a %s snapshot file%s: %s.", fault, others, errors[0])
+        logger.warning("Skipping a %s snapshot file%s: %s.", fault, others, errors[0])
 
 
 def _touch_file(path: Path) -> None:
@@ -254,4 +254,4 @@ def _delete_file(path: Path) -> None:
     try:
         path.unlink(missing_ok=True)
     except OSError as error:
-        _log.warning("Cannot delete the snapshot file %s: %s.", path, error.strerror)
+        logger.warning("Cannot delete the snapshot file %s: %s.", path, error.strerror)

@@ -13,7 +13,7 @@ import numpy as np
 
 from v41.engine.prefix.tree import NAME_BYTES, TOKEN_BYTES, Kind, entry_name
 from v41.errors import InputError
-from v41.memory.pages import PAGE_TOKENS
+from v41.memory.kv.pages import PAGE_TOKENS
 
 MAGIC, VERSION = b"v41 kv\r\n", 1
 IDENTITY_BYTES = 16

@@ -5,7 +5,7 @@ import os
 
 from v41.checkpoint.files import Checkpoint
 from v41.engine.prefix.entry_file import IDENTITY_BYTES
-from v41.memory.pages import PoolPlan
+from v41.memory.kv.pages import PoolPlan
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from v41.checkpoint.geometry import Geometry
 from v41.engine.prefix.tree import Entry, Kind, Match
-from v41.memory.pages import pages_for
+from v41.memory.kv.pages import pages_for
 from v41.model.step import decoder_start, replay_start
 
 

@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from v41.memory.pages import PAGE_TOKENS
+from v41.memory.kv.pages import PAGE_TOKENS
 
 TOKEN_BYTES = 4
 NAME_BYTES = 16

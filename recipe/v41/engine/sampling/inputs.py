@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from v41.engine.sampling.options import SamplingOptions
-from v41.memory.pinned_words import PinnedWords
+from v41.memory.host_buffer import PinnedWords
 from v41.memory.transfers import Copy
 from v41.ops.operands import DECODE_ROWS, Draws
 from v41.ops.sampling import MOST_DRAFTS, PROMPT_USE, REPLY_USE, Constraints, Preferences, mask_words

@@ -1,4 +1,4 @@
-"""What a request may ask of the sampler. The meanings are vLLM's."""
+"""What a request may ask of the sampler, with vLLM's meanings, and why it may get no next token."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,3 +31,15 @@ class SamplingOptions:
     min_tokens: int = 0
     stop_tokens: tuple[int, ...] = ()  # banned until the reply has `min_tokens` tokens
     thinking_budget: ThinkingBudget | None = None
+
+
+class SamplingError(Exception):
+    """No token may be drawn from this row of logits."""
+
+
+class BrokenLogitsError(SamplingError):
+    """The model's fault: it produced NaN or an infinity."""
+
+
+class NoTokenAllowedError(SamplingError):
+    """The request's fault: its constraints contradict each other."""

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from torch import Tensor
 
-from v41.engine.sampling.failures import BrokenLogitsError, NoTokenAllowedError, SamplingError
 from v41.engine.sampling.inputs import ALL_ALLOWED, SamplingInputs
-from v41.engine.sampling.options import SamplingOptions
+from v41.engine.sampling.options import BrokenLogitsError, NoTokenAllowedError, SamplingError, SamplingOptions
 from v41.engine.sampling.thinking import ThinkingMeter
 from v41.ops.sampling import BROKEN_LOGITS, MASK_WORD_BITS, mask_words
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from itertools import takewhile
 
+from v41.engine.speculation.adaptive_verify import RoundCost, VerifyPlanner
 from v41.engine.speculation.guesses import Calibration, rival_guesses
 from v41.engine.speculation.lookup import ContextLookup
-from v41.engine.speculation.planner import RoundCost, VerifyPlanner
 from v41.ops.sampling import MOST_DRAFTS
 
 

@@ -3,16 +3,18 @@
 import copy
 from typing import Self
 
+import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from v41.checkpoint.geometry import Geometry
-from v41.memory.workspace import Workspace
-from v41.ops.cuda.codebooks import device_codebooks
+from v41.ops.codebooks import CODEBOOK_TYPES, codebook
 from v41.ops.cuda.tiling import Tiling
 from v41.ops.interface import Ops
 from v41.ops.operands import Rounding, packed_bytes
 from v41.ops.toolchain.launcher import Launcher
+from v41.ops.workspace import Workspace
 from v41.settings.switches import Switches
 
 VECTOR_BYTES = 16
@@ -90,3 +92,15 @@ def either_cache(cache: Tensor, width: int, rounding: Rounding) -> tuple[Tensor,
         raise TypeError(f"a cache of {rounding.name} rows cannot be {cache.dtype}")
     checked = cache_rows(cache, packed_bytes(width, rounding) if is_packed else width)
     return checked, is_packed, cache.stride(0) * cache.itemsize
+
+
+def device_codebooks(device: torch.device) -> dict[Type, Tensor]:
+    return {weight_type: _words(weight_type).to(device) for weight_type in CODEBOOK_TYPES}
+
+
+def _words(weight_type: Type) -> Tensor:
+    entries = codebook(weight_type)
+    if weight_type in (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S):  # 1 of 3 values a nibble
+        levels = np.searchsorted(np.unique(entries), entries).astype(np.uint8)
+        entries = (levels[:, 0::2] | levels[:, 1::2] << 4).view(np.int8)
+    return torch.from_numpy(np.ascontiguousarray(entries).reshape(-1).view(np.uint32))

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from v41.ops.cuda.base import KernelOps, packed
-from v41.ops.fetcher import Fetcher
-from v41.ops.operands import DECODE_ROWS, Routing
+from v41.ops.operands import DECODE_ROWS, Fetcher, Routing
 from v41.ops.toolchain.arguments import Argument
 
 

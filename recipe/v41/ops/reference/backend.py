@@ -10,8 +10,6 @@ from torch import Tensor
 from torch.nn.functional import linear, pad, silu, softplus
 
 from v41.checkpoint.geometry import STREAMS, Geometry
-from v41.memory.workspace import HeapWorkspace
-from v41.ops.fetcher import Fetcher
 from v41.ops.interface import GAVE_UP
 from v41.ops.matrix import ExpertPart, Matrix, RoutedExperts
 from v41.ops.operands import (
@@ -19,6 +17,7 @@ from v41.ops.operands import (
     Entry,
     Experts,
     ExpertTile,
+    Fetcher,
     Mixer,
     Rounding,
     Routing,
@@ -35,6 +34,7 @@ from v41.ops.reference.packing import pack, values_of
 from v41.ops.reference.paging import ReferencePagingOps
 from v41.ops.reference.rounding import apply_rounding
 from v41.ops.reference.sampling import ReferenceSamplingOps
+from v41.ops.workspace import HeapWorkspace
 
 GATHERED_VALUES = 1 << 22
 """The indexer gathers rows for each token, so it goes through a pass in tiles of this size."""

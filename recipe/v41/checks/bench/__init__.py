@@ -1,0 +1,1 @@
+"""`v41 bench`: a module or a package for each benchmark."""

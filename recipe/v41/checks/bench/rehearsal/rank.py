@@ -1,0 +1,96 @@
+"""Loads rank 0 of a plan by itself, with random weights and scripted routing."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from v41.checkpoint.drafter.files import DrafterFiles
+from v41.checkpoint.files import Checkpoint
+from v41.checks.bench.rehearsal.conversation import Conversation
+from v41.checks.dummy.routing import SEED, Script, earlier_profile, scripted_ops, synthetic_picks
+from v41.checks.dummy.weights import engram_stand_in, random_sources, with_engram_stand_in
+from v41.comm.group import LoopbackGroup
+from v41.engine.engine import Engine
+from v41.engine.plan.planner import Plan
+from v41.ops.operands import DECODE_ROWS
+from v41.ops.toolchain.launcher import Launcher
+from v41.ops.workspace import Workspace
+from v41.settings.paths import cache_dir
+from v41.settings.switches import Switches
+
+logger = logging.getLogger(__name__)
+
+
+RANK = 0
+ENGRAM_BUCKETS = 50_000
+"""Rows a column: 346 MB at the release's geometry, where the real table has 16 million."""
+
+
+class StandInGroup(LoopbackGroup):
+    """In a round each collective is one launch, as it is over peer memory. It waits for no other rank."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x.mul_(1) if self._decoding else x
+
+    def _join_columns(self, x: Tensor, joined: Tensor, workspace: Workspace) -> None:
+        if self._decoding:
+            joined.copy_(x[:, None])
+        else:
+            super()._join_columns(x, joined, workspace)
+
+
+@dataclass(frozen=True)
+class LoneRank:
+    engine: Engine
+    script: Script
+    picks: np.ndarray
+    launcher: Launcher | None
+    folder: Path  # for passing files
+    load_seconds: float
+
+    def conversation(self, prompt_tokens: int) -> Conversation:
+        """It takes the place of any earlier one."""
+        return Conversation(self.engine, self.script, self.picks, prompt_tokens, SEED)
+
+
+@contextmanager
+def lone_rank(
+    checkpoint: Checkpoint,
+    plan: Plan,
+    switches: Switches,
+    device: torch.device,
+    launcher: Launcher | None,
+    drafter: DrafterFiles | None,
+    engram_buckets: int = ENGRAM_BUCKETS,
+    before_loading: Callable[[], None] = lambda: None,
+) -> Iterator[LoneRank]:
+    """Only the headers of `checkpoint` and `drafter` are used. Without `launcher` it runs the reference backend."""
+    geometry = checkpoint.geometry
+    profile, picks = earlier_profile(geometry, plan, switches), synthetic_picks(geometry, plan.max_model_len)
+    with (
+        engram_stand_in(checkpoint, cache_dir(), engram_buckets) as engram,  # /tmp may be in RAM
+        tempfile.TemporaryDirectory(prefix="rehearsal-", dir=cache_dir()) as folder,
+    ):
+        checkpoint = with_engram_stand_in(checkpoint, engram, engram_buckets)
+        script = Script(geometry, max(plan.chunk, DECODE_ROWS), device)
+        ops = scripted_ops(script, geometry, device, launcher, switches)
+        group = StandInGroup(device, RANK, len(plan.ranks))
+
+        before_loading()
+        began = time.perf_counter()
+        weights, draft = random_sources(checkpoint, drafter, RANK, group.world_size, switches.down_rows)
+        engine = Engine(checkpoint, weights, group, ops, plan, switches, profile, drafter=draft)
+        with closing(engine):
+            del weights, draft
+            engine.warm_up()
+            load_seconds = time.perf_counter() - began
+            logger.info("Loaded and warmed up in %.1f s", load_seconds)
+            yield LoneRank(engine, script, picks, launcher, Path(folder), load_seconds)

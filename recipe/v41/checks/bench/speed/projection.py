@@ -1,0 +1,157 @@
+"""Estimates the reference box's times from a measurement on another card. docs/performance.md states the method.
+
+Nothing here was fitted. Rates are other projects' figures for V100s, or assumptions that say so.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from v41.checkpoint.synth import RELEASE
+from v41.checks.bench.cache.replay import BASELINE_RESIDENT
+from v41.checks.bench.speed.result import GIGA, MS_PER_SECOND, TERA, Prefill, Result, RoundDetails, Work
+from v41.checks.validate import published
+from v41.errors import InputError
+from v41.model.step import skipping_pass
+
+STORED = Path(__file__).with_name("measured.json")
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+
+
+_HOPPERS = ("H100", "H200", "H800")
+_ISSUE_RATIO = 2.1  # a V100's time over Hopper's, where instructions bound it (est.)
+_HBM_BYTES = Range(290 * GIGA, 879 * GIGA)  # the slowest of the tuned IQ GEMVs; a plain read
+_FLOPS = Range(33 * TERA, 94.4 * TERA)  # the slowest of the tuned IQ GEMMs; cuBLAS
+_UPLINK_BYTES = Range(12.2 * GIGA, 12.9 * GIGA)
+_NVLINK_BYTES = Range(40 * GIGA, 120 * GIGA)  # from one peer at a time; from three at once (est.)
+_COLLECTIVE_SECONDS = Range(0, 5.3e-6)  # beyond the launch that stood in for it
+_HOST_SECONDS = Range(1e-3, 2e-3)  # our target; the best V100 port
+DISK_READS = Range(90e3, 500e3)  # a second: another port's cold rows; a good NVMe disk (assumed)
+
+_CHUNK = 8192
+_EXPERT_BYTES = 8.6e6  # the release's mean
+
+
+@dataclass(frozen=True)
+class Estimate:
+    name: str
+    unit: str
+    total: Range
+    terms: dict[str, Range]  # in a prefill they overlap
+    published: float | None = None  # by #1277's authors
+
+    @property
+    def verdict(self) -> str:
+        if self.published is None:
+            return ""
+        if self.published > self.total.high:
+            return f"{self.published / self.total.high - 1:.0%} above the range"
+        return (
+            f"{1 - self.published / self.total.low:.0%} below the range"
+            if self.published < self.total.low
+            else "within"
+        )
+
+
+def inputs_of(result: Result) -> Result:
+    """The parts that a projection uses."""
+    rows = [row for row in result.rows if row.name in ("miss", "host")]
+    return result.model_copy(update={"rows": rows, "launches": None, "breakdowns": {}, "failed": {}})
+
+
+class Projection:
+    def __init__(self, result: Result, disk_reads: Range = DISK_READS) -> None:
+        self._on_volta = "V100" in result.card
+        if result.ceilings is None or (result.round is None and not result.prefills):
+            raise InputError("the measurement has no round and no prefill; make one with `v41 bench speed --json`")
+        if not self._on_volta and not any(name in result.card for name in _HOPPERS):
+            raise InputError(f"the measurement is from {result.card}; the method scales only Hopper's or a V100's")
+        self._result, self._ceilings, self._disk_reads = result, result.ceilings, disk_reads
+        self._prefills = sorted((each for each in result.prefills if each.gpu_seconds), key=lambda each: each.tokens)
+
+    def ours(self) -> Iterator[Estimate]:
+        ranks = self._result.ranks
+        if (round := self._result.round) is not None:
+            yield from self._rounds(round, round.fresh_misses, ranks * round.miss_bytes)
+        for prefill in self._prefills:
+            yield self._first_token(prefill, 1, ranks * prefill.inward_bytes)
+
+    def of_1277(self) -> Iterator[Estimate]:
+        """Our kernels' times under its configuration: its misses, no decoder skip, and its cold experts each chunk."""
+        if (round := self._result.round) is not None:
+            known = published.REPEATED_MS_A_ROUND, published.FRESH_MS_A_ROUND
+            yield from self._rounds(round, published.FRESH_MISSES_A_ROUND, _EXPERT_BYTES, known)
+        cold_bytes = (1 - BASELINE_RESIDENT) * RELEASE.layers * RELEASE.experts * _EXPERT_BYTES
+        for prefill in self._prefills:
+            if (seconds := published.TTFT_SECONDS.get(prefill.tokens)) is not None:
+                chunks = _chunks(prefill.tokens)
+                computed = sum(
+                    tail.full for chunk in chunks for tail in skipping_pass(RELEASE, chunk, prefill.tokens - 1)
+                )
+                yield self._first_token(
+                    prefill, prefill.tokens * RELEASE.layers / computed, len(chunks) * cold_bytes, seconds
+                )
+
+    def _rounds(
+        self, round: RoundDetails, misses: float, miss_bytes: float, known: tuple[float | None, ...] = (None, None)
+    ) -> Iterator[Estimate]:
+        host, miss = self._result.row("host"), self._result.row("miss")
+        beyond_wire = 0 if miss is None else max(0, miss.median) / MS_PER_SECOND
+        warm = {
+            "kernels": self._kernels(round.warm_ms / MS_PER_SECOND, round.work),
+            "NVLink": _times(_COLLECTIVE_SECONDS, round.work.collectives),
+            "host": _HOST_SECONDS if host is None else _times(Range(1, 2), host.median / MS_PER_SECOND),
+        }
+        fresh = warm | {
+            "uplink": _at(_UPLINK_BYTES, misses * miss_bytes),
+            "lane": _times(Range(1, _ISSUE_RATIO), misses * beyond_wire),
+            "disk": _at(self._disk_reads, self._result.ranks * round.engram_rows),
+        }
+        names = "a warm round", f"a round on fresh text, with {misses:.1f} misses"
+        for name, terms, theirs in zip(names, (warm, fresh), known, strict=True):
+            in_ms = {term: _times(seconds, MS_PER_SECOND) for term, seconds in terms.items()}
+            yield Estimate(name, "ms", Range(*map(sum, zip(*in_ms.values(), strict=True))), in_ms, theirs)
+
+    def _first_token(self, prefill: Prefill, work: float, uplink_bytes: float, theirs: float | None = None) -> Estimate:
+        """`work` is in multiples of what was measured. All Engram rows but the first chunk's are read ahead."""
+        assert prefill.gpu_seconds is not None
+        kernels = _times(self._kernels(prefill.gpu_seconds, prefill.work), work)
+        nvlink = _at(_NVLINK_BYTES, work * prefill.work.received_bytes)
+        uplink = _at(_UPLINK_BYTES, uplink_bytes)
+        disk = _at(self._disk_reads, self._result.ranks * prefill.engram_rows)
+        host = Range(0, work * max(0, prefill.wall_seconds - prefill.gpu_seconds))
+        first = 1 / len(_chunks(prefill.tokens))
+        overlapping = max(kernels.low + nvlink.low, uplink.low)
+        in_turn = kernels.high + nvlink.high + uplink.high + host.high
+        low, high = (
+            first * d + max(rest, (1 - first) * d) for d, rest in zip(disk, (overlapping, in_turn), strict=True)
+        )
+        total = Range(max(low, prefill.wall_seconds), max(high, prefill.wall_seconds))  # that has its own disk in it
+        name = f"first token after {prefill.tokens:,} {'new ' * prefill.follows}tokens"
+        terms = {"kernels": kernels, "NVLink": nvlink, "host": host, "uplink": uplink, "disk": disk}
+        return Estimate(name, "s", total, terms, theirs)
+
+    def _kernels(self, seconds: float, work: Work) -> Range:
+        """At best the products hide behind the instructions. At worst they come on top, at others' slowest rates."""
+        if self._on_volta:
+            return Range(seconds, seconds)
+        products = Range(*map(max, _at(_HBM_BYTES, work.weight_bytes), _at(_FLOPS, work.flops)))
+        rest = max(0, seconds - self._ceilings.least_seconds(work.weight_bytes, work.flops))
+        return Range(max(_ISSUE_RATIO * seconds, products.low), products.high + _ISSUE_RATIO * rest)
+
+
+def _chunks(tokens: int) -> list[range]:
+    return [range(start, min(start + _CHUNK, tokens)) for start in range(0, tokens, _CHUNK)]
+
+
+def _at(rate: Range, amount: float) -> Range:
+    return Range(amount / rate.high, amount / rate.low)
+
+
+def _times(each: Range, factor: float) -> Range:
+    return Range(factor * each.low, factor * each.high)

@@ -1,0 +1,1 @@
+"""`v41 bench`: a module for each of its commands."""

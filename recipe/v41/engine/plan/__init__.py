@@ -1,0 +1,1 @@
+"""The memory plan: what each card and the host will hold, and whether that fits."""

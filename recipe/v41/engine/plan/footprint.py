@@ -1,0 +1,176 @@
+"""What a rank needs beside its experts, found by running the real passes on tensors that have shapes but no memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from v41.checkpoint.drafter.files import DrafterFiles
+from v41.checkpoint.drafter.reader import DrafterReader
+from v41.checkpoint.files import Checkpoint
+from v41.checkpoint.reader import RankReader
+from v41.checkpoint.slices import share
+from v41.comm.group import LoopbackGroup
+from v41.engine.inputs import StepInputs
+from v41.engine.passes import Rounds, run_chunk
+from v41.engine.sequence import least_pool
+from v41.memory.experts.staging import tile_picks
+from v41.memory.kv.pages import PoolPlan
+from v41.memory.kv.store import SLOT, KvStore, Span
+from v41.memory.transfers import Transfers
+from v41.model.drafter_loading import DrafterSource, place_drafter
+from v41.model.loading import WeightLoader, embedding_bytes, expert_layouts
+from v41.model.step import Tail, whole_pass
+from v41.model.transformer import Transformer
+from v41.ops.cuda.backend import CudaOps
+from v41.ops.matrix import ExpertLayout, RoutedExperts
+from v41.ops.operands import DECODE_ROWS, ExpertTile, Routing, SortedPicks
+from v41.ops.reference.backend import ReferenceOps
+from v41.ops.toolchain.launcher import DryLauncher
+from v41.ops.workspace import StackWorkspace
+from v41.settings.switches import Switches
+
+LOGIT_ROWS = 32
+"""Logits are made for this many tokens at a time: those of a whole chunk would take gigabytes."""
+
+SHORT_CHUNKS = (128, 512, 2048)
+"""Sizes below the full chunk whose workspace is measured too, so that a short prompt borrows little."""
+
+META = torch.device("meta")
+_PLENTY = 1 << 48
+
+
+@dataclass(frozen=True)
+class Footprint:
+    expert_bytes: tuple[int, ...]  # of one expert, by layer
+    dense_bytes: int
+    drafter_bytes: int
+    embedding_bytes: int  # on the host
+    kv_bytes: int
+    input_bytes: int
+    decode_bytes: int
+    prefill_bytes: tuple[tuple[int, int], ...]  # up to so many tokens need so much workspace, rising
+    borrowed_kv_bytes: int  # and at the greatest depth, this much more
+    least_pool: PoolPlan
+
+    @property
+    def largest_workspace_bytes(self) -> int:
+        return max(nbytes for _, nbytes in self.prefill_bytes) + self.borrowed_kv_bytes
+
+    def workspace_for(self, tokens: int) -> int:
+        return next(nbytes for most, nbytes in self.prefill_bytes if tokens <= most)
+
+
+class _WorstCaseExperts:
+    """An `ExpertSource` without experts, whose one tile is as large as a tile can be."""
+
+    def __init__(self, layouts: Sequence[ExpertLayout], experts: int) -> None:
+        self._experts = experts
+        arena, slots = _bytes(0), torch.empty(experts, dtype=torch.int64, device=META)
+        self.layers = [RoutedExperts(layout, arena, slots) for layout in layouts]
+
+    def put(self, layer: int, expert: int, packed: Tensor) -> None:
+        pass
+
+    def fetcher(self, layer: int) -> None:
+        pass
+
+    def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
+        yield ExpertTile(range(self._experts), range(tile_picks(*routing.experts.shape))), self.layers[layer]
+
+
+class DryRank:
+    """A rank's model on the meta device. Without `kernels` it has the reference backend, which needs no workspace."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        drafter_files: DrafterFiles | None,
+        group: LoopbackGroup,
+        max_model_len: int,
+        chunk: int,
+        switches: Switches,
+        kernels: bool,
+    ) -> None:
+        geometry, rank, world_size = checkpoint.geometry, group.rank, group.world_size
+        self._max_model_len, self._chunk, self._kernels = max_model_len, chunk, kernels
+        reader = RankReader(checkpoint, rank, world_size, down_rows=switches.down_rows)
+        self._layouts = expert_layouts(reader.slices, geometry)
+        experts = _WorstCaseExperts(self._layouts, geometry.experts)
+        self._loader = WeightLoader(reader, experts, geometry, META)
+        self._embedding = _bytes(embedding_bytes(reader.slices))
+        self.kv = kv = KvStore(geometry, max_model_len, switches, META, torch.float32)
+        columns = share(geometry.engram_columns, rank, world_size)
+        self._inputs = StepInputs(checkpoint, columns, max(chunk, DECODE_ROWS), META)
+        self._workspace, self._memory = StackWorkspace(), _bytes(_PLENTY)
+        ops = CudaOps(geometry, DryLauncher(), self._workspace) if kernels else ReferenceOps(geometry, META)
+        self._model = Transformer(self._loader.model(self._embedding), kv, experts, ops, group, switches)
+        self._drafter = None
+        if drafter_files is not None:
+            weights = DrafterReader(drafter_files, rank, world_size, switches.down_rows)
+            source = DrafterSource(drafter_files.geometry, weights)
+            self._drafter, _ = place_drafter(source, self._model, switches, META)
+        self._rounds = Rounds(self._model, self._inputs, self._memory, max_model_len, self._drafter)
+        self._pool = least_pool([kv] if self._drafter is None else [kv, self._drafter.kv], switches.session_prefix)
+        if self._pool.pages:
+            strayed = torch.empty(1, dtype=torch.int32, device=META)
+            kv.global_rows.attach(_bytes(self._pool.pages, self._pool.page_bytes), strayed, True, Transfers(META))
+
+    def footprint(self) -> Footprint:
+        deepest = self._max_model_len
+        decode_bytes = self.round_bytes(DECODE_ROWS)
+        # A sum, because a chunk's last tile can be short enough for the decode kernels, which have their own scratch.
+        prefill_bytes = tuple(
+            (tokens, self.chunk_bytes(range(deepest - tokens, deepest)) + decode_bytes)
+            for tokens in (*(size for size in SHORT_CHUNKS if size < self._chunk), self._chunk)
+        )
+        return Footprint(
+            expert_bytes=tuple(layout.nbytes for layout in self._layouts),
+            dense_bytes=self._loader.dense_bytes,
+            drafter_bytes=0 if self._drafter is None else self._drafter.nbytes,
+            embedding_bytes=self._embedding.nbytes,
+            kv_bytes=self.kv.nbytes,
+            input_bytes=self._inputs.nbytes + self._rounds.nbytes,
+            decode_bytes=decode_bytes,
+            prefill_bytes=prefill_bytes,
+            borrowed_kv_bytes=self.kv.global_rows.borrowed_bytes(deepest),
+            least_pool=self._pool,
+        )
+
+    def round_bytes(self, count: int) -> int:
+        if not self._kernels:
+            return 0
+        self._workspace.peak_bytes = 0
+        self._rounds.device_pass(count)
+        return self._workspace.peak_bytes
+
+    def chunk_bytes(self, positions: range, tails: tuple[Tail, ...] | None = None) -> int:
+        """A prefill chunk's workspace, less the room that it borrows for latents. By default it skips nothing."""
+        if not self._kernels:
+            return 0
+        tails = tails or whole_pass(self._model.ops.geometry, len(positions))
+        step = self._inputs.step(len(positions), positions.stop, Span(SLOT, positions), tails, tails[-1].full)
+        self._workspace.peak_bytes = 0
+        self._workspace.begin_pass(self._memory)
+        if len(hidden := run_chunk(self._model, self._drafter, step)):
+            self._model.logits(hidden[:LOGIT_ROWS])
+        return self._workspace.peak_bytes - self.kv.global_rows.borrowed_bytes(positions.stop)
+
+
+def measure(
+    checkpoint: Checkpoint,
+    drafter_files: DrafterFiles | None,
+    rank: int,
+    world_size: int,
+    max_model_len: int,
+    chunk: int,
+    switches: Switches,
+    kernels: bool,
+) -> Footprint:
+    group = LoopbackGroup(META, rank, world_size)
+    return DryRank(checkpoint, drafter_files, group, max_model_len, chunk, switches, kernels).footprint()
+
+
+def _bytes(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.uint8, device=META)

@@ -1,0 +1,80 @@
+"""A round's Engram rows, which may still be on their way from the disk when its graph starts."""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+from v41.checkpoint.formats import row_bytes
+from v41.errors import FaultError
+from v41.memory.host_buffer import PinnedWords
+from v41.ops.bit_order import is_reordered
+from v41.ops.interface import GAVE_UP, Ops
+from v41.ops.matrix import Layout, Matrix
+from v41.ops.operands import DECODE_ROWS
+
+PATIENCE_SECONDS = 70.0
+"""Longer than the reader waits for the disk, and shorter than the other ranks wait for this one."""
+
+_NANOSECONDS = 10**9
+
+
+class RoundEngram:
+    """A `RowSink`. The reader's thread posts each layer's rows in pinned memory, and the pass waits for them there."""
+
+    def __init__(self, layers: tuple[int, ...], layout: Layout, device: torch.device) -> None:
+        """`layout` is one token's."""
+        self._layers = layers
+        self._layouts = {rows: Layout(layout.type, rows, layout.columns) for rows in range(1, DECODE_ROWS + 1)}
+        self._words = PinnedWords(len(layers) * self._layouts[DECODE_ROWS].nbytes // torch.int32.itemsize, device)
+        self._ready = PinnedWords(len(layers), device)
+        self._waited = PinnedWords(torch.int64.itemsize // torch.int32.itemsize, device)
+        self._posted = self._words.array.view(np.uint8).reshape(len(layers), -1)
+        self._waited_nanoseconds = self._waited.array.view(np.int64)
+        whole_bytes = not is_reordered(layout.type)
+        self._orders = {rows: _packing_order(each) for rows, each in self._layouts.items() if whole_bytes}
+
+    def expect(self) -> None:
+        self._ready.array.fill(0)
+
+    def take(self, index: int, blocks: np.ndarray) -> None:
+        if (order := self._orders.get(len(blocks))) is not None:
+            blocks.take(order, out=self._posted[index, : len(order)], mode="clip")
+        else:
+            self._layouts[len(blocks)].pack(torch.from_numpy(blocks), torch.from_numpy(self._posted[index]))
+        self._ready.array[index] = 1  # x86-64 keeps stores in order
+
+    def release(self) -> None:
+        self._ready.array.fill(1)
+
+    def fetch(self, ops: Ops, layer: int, rows: Matrix) -> None:
+        """Within a pass: fills `rows`."""
+        index = self._layers.index(layer)
+        ops.copy_when_ready(
+            rows.data,
+            self._words.tensor.view(torch.uint8).view(len(self._layers), -1)[index, : len(rows.data)],
+            self._ready.tensor[index : index + 1],
+            int(PATIENCE_SECONDS * _NANOSECONDS),
+            self._waited.tensor.view(torch.int64),
+        )
+
+    def check(self) -> None:
+        """For a pass that has finished on the device. After one failure, every pass fails."""
+        if self._waited_nanoseconds[0] == GAVE_UP:
+            raise FaultError(f"a round waited {PATIENCE_SECONDS:g} s for rows of the Engram table; check its disk")
+
+    def counters(self) -> dict[str, float]:
+        return {"round_engram_wait_seconds": int(self._waited_nanoseconds[0]) / _NANOSECONDS}
+
+    def close(self) -> None:
+        for words in (self._words, self._ready, self._waited):
+            words.close()
+
+
+@cache
+def _packing_order(layout: Layout) -> np.ndarray:
+    """Which byte of the blocks `layout.pack` puts in each place, for a type whose bytes it moves whole."""
+    sources = torch.arange(layout.rows * row_bytes(layout.type, layout.columns)).view(layout.rows, -1)
+    order = torch.zeros(layout.nbytes, dtype=torch.int64)
+    layout.pack(sources, order)
+    return order.numpy()

@@ -1,0 +1,150 @@
+"""How a rank's two arenas are cut into expert slots.
+
+The GPU arena is a part set aside for good, then the slots. A prefill's workspace and staging ring start at its first
+byte, and borrow the slots that they reach into. So the pools' slots are interleaved: any loan takes an equal share of
+each.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from v41.checkpoint.geometry import Geometry
+from v41.errors import InputError
+from v41.ops.operands import DECODE_ROWS
+from v41.ops.workspace import aligned
+
+SPARE_SHARE = 0.04
+"""Host slots beyond those that are needed, as a share of the experts. They let write-backs run in the background."""
+
+_SLACK = 1e-9  # lets a share such as 1 - 0.8 of ten experts count as two
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The layers whose experts share one size of slot."""
+
+    layers: tuple[int, ...]
+    slot_bytes: int
+    gpu_slots: int = 0
+    host_slots: int = 0
+
+
+@dataclass(frozen=True)
+class StorePlan:
+    expert_bytes: tuple[int, ...]  # by layer
+    experts: int  # of a layer
+    round_experts: int
+    pools: tuple[Pool, ...]
+    dedicated_bytes: int
+    ring_slots: int  # at most; none if every expert always stays on the GPU
+
+    @property
+    def gpu_slot_bytes(self) -> int:
+        return sum(pool.gpu_slots * pool.slot_bytes for pool in self.pools)
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(pool.host_slots * pool.slot_bytes for pool in self.pools)
+
+    @property
+    def ring_slot_bytes(self) -> int:
+        return max(self.expert_bytes)
+
+    def loan_bytes(self, workspace_bytes: int, ring_slots: int) -> int:
+        """The ring follows the workspace, so that it can grow."""
+        return aligned(workspace_bytes) + aligned(ring_slots * self.ring_slot_bytes)
+
+    @property
+    def resident_fraction(self) -> float:
+        """By bytes, in decode."""
+        resident = sum(
+            pool.gpu_slots * sum(self.expert_bytes[layer] for layer in pool.layers) / len(pool.layers)
+            for pool in self.pools
+        )
+        return resident / (self.experts * sum(self.expert_bytes))
+
+    @cached_property
+    def gpu_layout(self) -> NDArray[np.int64]:
+        """[slots, (offset, pool)]."""
+        return self._layout([pool.gpu_slots for pool in self.pools], self.dedicated_bytes)
+
+    @cached_property
+    def host_layout(self) -> NDArray[np.int64]:
+        return self._layout([pool.host_slots for pool in self.pools], 0)
+
+    def _layout(self, counts: list[int], start: int) -> NDArray[np.int64]:
+        places = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+        pools = np.repeat(np.arange(len(counts)), counts)[np.argsort(places, kind="stable")]
+        sizes = np.array([pool.slot_bytes for pool in self.pools])[pools]
+        return np.stack([start + sizes.cumsum() - sizes, pools], axis=1).astype(np.int64)
+
+
+def round_experts(geometry: Geometry) -> int:
+    """The most that one layer can pick in a decode round. They must all be resident at once."""
+    return min(geometry.experts, DECODE_ROWS * geometry.experts_per_token)
+
+
+def largest_offload(geometry: Geometry) -> float:
+    """Rounded down to three places, so that it can be typed."""
+    return math.floor(1000 * (1 - round_experts(geometry) / (geometry.layers * geometry.experts)) + _SLACK) / 1000
+
+
+def plan_store(
+    geometry: Geometry,
+    expert_bytes: Sequence[int],
+    offload: float,
+    *,
+    decode_bytes: int = 0,
+    prefill_bytes: int = 0,
+    stage_slots: int = 0,
+    lend: bool = True,
+    spare_share: float = SPARE_SHARE,
+) -> StorePlan:
+    """`decode_bytes` and `prefill_bytes` are the workspaces of the largest passes."""
+    if not 0 <= offload <= largest_offload(geometry):
+        raise InputError(
+            f"--offload is {offload:g}, but a decode round needs {round_experts(geometry)} experts on the GPU at once. "
+            f"This model takes 0 to {largest_offload(geometry):g}, or auto"
+        )
+    pools = _pools(geometry, expert_bytes, 1 - offload)
+    ring_slots = ring_size(geometry, stage_slots) if offload else 0
+    plan = StorePlan(tuple(expert_bytes), geometry.experts, round_experts(geometry), pools, 0, ring_slots)
+    loan = plan.loan_bytes(prefill_bytes, ring_slots)
+    lendable = plan.gpu_slot_bytes if lend and offload else 0
+    plan = replace(plan, dedicated_bytes=aligned(max(decode_bytes, loan - lendable)))
+
+    offsets, owners = plan.gpu_layout.T
+    lent = np.bincount(owners[offsets < loan], minlength=len(pools))
+
+    def with_host_slots(pool: Pool, lent_slots: int) -> Pool:
+        members = len(pool.layers) * geometry.experts
+        needed = members - pool.gpu_slots + lent_slots
+        return replace(pool, host_slots=min(members, needed + math.ceil(spare_share * members)) if needed else 0)
+
+    return replace(plan, pools=tuple(map(with_host_slots, pools, lent.tolist())))
+
+
+def ring_size(geometry: Geometry, stage_slots: int) -> int:
+    """More than two layers' experts would be memory for nothing."""
+    return min(stage_slots, 2 * geometry.experts)
+
+
+def _pools(geometry: Geometry, expert_bytes: Sequence[int], resident_share: float) -> tuple[Pool, ...]:
+    """A pool for each size of expert. One that would be too small for a round joins the pool nearest in size."""
+
+    def pool_of(layers: Sequence[int]) -> Pool:
+        slots = math.floor(resident_share * len(layers) * geometry.experts + _SLACK)
+        return Pool(tuple(sorted(layers)), max(expert_bytes[layer] for layer in layers), slots)
+
+    sizes = sorted(set(expert_bytes))
+    pools = [pool_of([layer for layer, own in enumerate(expert_bytes) if own == size]) for size in sizes]
+    while (small := min(pools, key=lambda pool: pool.gpu_slots)).gpu_slots < round_experts(geometry):
+        pools.remove(small)
+        nearest = min(pools, key=lambda pool: abs(pool.slot_bytes - small.slot_bytes))
+        pools[pools.index(nearest)] = pool_of(small.layers + nearest.layers)
+    return tuple(pools)

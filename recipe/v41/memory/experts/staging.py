@@ -1,0 +1,155 @@
+"""Streams a prefill's cold experts through a ring of GPU slots, without making them resident.
+
+The experts form one list, by layer and number, and the i-th goes to slot i % slots. A slot is refilled as soon as the
+tile that read it has been issued, so copies run ahead of the model across tiles and layers.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from v41.memory.experts.placement import NOWHERE, Placement
+from v41.memory.experts.slots import StorePlan
+from v41.memory.transfers import Copy, TransferQueue
+from v41.ops.operands import ExpertTile
+from v41.settings.switches import Switches
+
+TILE_EXPERTS = 64
+LEAST_TILE_PICKS = 8192
+BATCH_EXPERTS = 16
+"""Copies behind one event: a tile should not wait long for experts of the next."""
+
+LEAST_RING_SLOTS = 16
+TOKENS_PER_RING_SLOT = 16
+
+
+def swept_layers(layer_tokens: Sequence[int], switches: Switches) -> int:
+    """The first layers, with so many tokens that nearly every expert is picked."""
+    return sum(tokens > switches.routed_prefill_max for tokens in layer_tokens) if switches.stage_ring else 0
+
+
+def first_ring_slots(plan: StorePlan, layer_tokens: Sequence[int], switches: Switches) -> int:
+    """What a chunk borrows to begin with. A short one picks few cold experts in a layer."""
+    if swept_layers(layer_tokens, switches):
+        return plan.ring_slots
+    return min(plan.ring_slots, max(LEAST_RING_SLOTS, layer_tokens[0] // TOKENS_PER_RING_SLOT))
+
+
+def tile_picks(tokens: int, k: int) -> int:
+    """At least the tokens, which one expert may all get."""
+    return min(tokens * k, max(tokens, LEAST_TILE_PICKS))
+
+
+def cut_tiles(starts: np.ndarray, swept: bool, ring_slots: int, most_picks: int) -> Iterator[ExpertTile]:
+    """Covers all experts. The cuts follow from the routing alone, so the ranks agree on them whatever each holds.
+
+    A tile must fit the ring even if no expert is resident. In a sweep it takes half, so that the other half can fill
+    meanwhile. Otherwise only picked experts count, and few of those are cold, so a short prompt has few launches.
+    """
+    first, experts = 0, len(starts) - 1
+    if swept:
+        counted, most_counted = np.arange(experts + 1), max(1, min(TILE_EXPERTS, ring_slots // 2))
+    else:
+        counted, most_counted = np.concatenate([[0], np.cumsum(starts[1:] > starts[:-1])]), ring_slots
+    while first < experts:
+        stop = min(_reach(counted, first, most_counted), _reach(starts, first, most_picks))
+        yield ExpertTile(range(first, stop), range(starts[first], starts[stop]))
+        first = stop
+
+
+def _reach(running_sums: np.ndarray, first: int, most: int) -> int:
+    return int(running_sums.searchsorted(running_sums[first] + most, side="right")) - 1
+
+
+class StagingPass:
+    """One prefill chunk's ring, which starts at the byte `ring_start` of the arena.
+
+    All cold experts of the first `swept_layers` are copied without waiting for the routing, so the placement must stay
+    as it is until those are done. The other layers stage only what is picked.
+    """
+
+    def __init__(
+        self,
+        plan: StorePlan,
+        placement: Placement,
+        arena: Tensor,
+        host_arena: Tensor,
+        queue: TransferQueue,
+        ring_start: int,
+        ring_slots: int,
+        swept_layers: int,
+        ahead: bool,
+    ) -> None:
+        self.ring_start = ring_start
+        self.ring_slots = ring_slots  # may grow between layers that are not swept
+        self.swept_layers = swept_layers
+        self._plan = plan
+        self._placement = placement
+        self._arena = arena
+        self._host_arena = host_arena
+        self._queue = queue
+        self._ahead = ahead
+        self._listed: list[list[int]] = np.argwhere(placement.gpu_offsets[:swept_layers] == NOWHERE).tolist()
+        self._issued = self._released = 0
+        self._tile_ends: deque[int] = deque()  # in the list, of the layer's tiles that are still to come
+        self._jobs: deque[tuple[int, int]] = deque()  # each with the index of its first expert
+        self.staged_bytes = 0
+        self._run_ahead()
+
+    def cold_experts(self, layer: int, picked: np.ndarray) -> np.ndarray:
+        """Those that the layer would stage."""
+        return np.flatnonzero((self._placement.gpu_offsets[layer] == NOWHERE) & (picked | (layer < self.swept_layers)))
+
+    def begin_layer(self, layer: int, cold: np.ndarray, tiles: Sequence[ExpertTile]) -> np.ndarray:
+        """The layer's slot table. An entry in the ring is good only from `acquire` to `release` of its tile."""
+        slots: np.ndarray = self._placement.gpu_offsets[layer].copy()
+        start = self._released
+        slots[cold] = [self._slot(index) for index in range(start, start + len(cold))]
+        self._tile_ends = deque((start + cold.searchsorted([tile.experts.stop for tile in tiles])).tolist())
+        if layer >= self.swept_layers:
+            self._listed += [[layer, expert] for expert in cold.tolist()]
+        self._run_ahead()
+        return slots
+
+    def acquire(self) -> None:
+        """For the layer's next tile."""
+        self._issue(self._tile_ends[0])
+        self._join(self._tile_ends[0])
+
+    def release(self) -> None:
+        self._released = self._tile_ends.popleft()
+        self._run_ahead()
+
+    def finish(self) -> None:
+        self._join(self._issued)
+
+    def _slot(self, index: int) -> int:
+        return self.ring_start + index % self.ring_slots * self._plan.ring_slot_bytes
+
+    def _run_ahead(self) -> None:
+        if self._ahead:
+            self._issue(min(self._released + self.ring_slots, len(self._listed)))
+
+    def _issue(self, stop: int) -> None:
+        while self._issued < stop:
+            tile_end = next((end for end in self._tile_ends if end > self._issued), stop)
+            batch = range(self._issued, min(self._issued + BATCH_EXPERTS, tile_end, stop))
+            copies = [self._copy(index) for index in batch]
+            self._jobs.append((batch.start, self._queue.copy(copies)))
+            self.staged_bytes += sum(len(target) for target, _ in copies)
+            self._issued = batch.stop
+
+    def _join(self, stop: int) -> None:
+        while self._jobs and self._jobs[0][0] < stop:
+            self._queue.join(self._jobs.popleft()[1])
+
+    def _copy(self, index: int) -> Copy:
+        layer, expert = self._listed[index]
+        slot, home, nbytes = (
+            self._slot(index),
+            self._placement.host_offsets[layer, expert],
+            self._plan.expert_bytes[layer],
+        )
+        return self._arena[slot : slot + nbytes], self._host_arena[home : home + nbytes]

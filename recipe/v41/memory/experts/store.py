@@ -1,0 +1,248 @@
+"""Holds this rank's slice of every routed expert, on its GPU or in host memory. docs/memory.md explains the design."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from time import perf_counter
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from v41.memory.experts.lane import Lane, LaneClient
+from v41.memory.experts.placement import NOWHERE, MoveKind, Placement
+from v41.memory.experts.slots import StorePlan
+from v41.memory.experts.staging import StagingPass, cut_tiles, first_ring_slots, swept_layers, tile_picks
+from v41.memory.experts.trace import TraceWriter
+from v41.memory.host_buffer import HostBuffer, Readback
+from v41.memory.transfers import Copy, Transfers, copy_now
+from v41.ops.matrix import ExpertLayout, RoutedExperts
+from v41.ops.operands import ExpertTile, Fetcher, Routing, SortedPicks
+from v41.ops.toolchain.launcher import Launcher
+from v41.ops.workspace import aligned
+from v41.settings.switches import Switches
+
+PROMPT_TAIL_TOKENS = 64
+"""The end of a prompt whose picks the policy sees."""
+
+
+class ExpertSource(Protocol):
+    """What the model needs of a store."""
+
+    @property
+    def layers(self) -> Sequence[RoutedExperts]: ...
+
+    def put(self, layer: int, expert: int, packed: Tensor) -> None: ...
+
+    def fetcher(self, layer: int) -> Fetcher | None:
+        """For a decode round's `Ops.route`, unless the source need not hear of the picks."""
+
+    def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
+        """A prefill's tiles, by rising expert. A tile's experts are on the device until the next is asked for."""
+
+
+class ExpertStore:
+    """It owns the rank's one arena and its transfers, which passes borrow. Without `launcher` it runs on a CPU."""
+
+    def __init__(
+        self,
+        plan: StorePlan,
+        layouts: Sequence[ExpertLayout],
+        device: torch.device,
+        switches: Switches,
+        launcher: Launcher | None = None,
+        profile: np.ndarray | None = None,
+    ) -> None:
+        self.recorder: TraceWriter | None = None
+        self.placement = Placement(plan, profile)
+        self.lane = Lane(self.placement, device, switches.spin_waits)
+        self._plan = plan
+        self._device = device
+        self._switches = switches
+        self._arena = torch.empty(plan.dedicated_bytes + plan.gpu_slot_bytes, dtype=torch.uint8, device=device)
+        self._host_arena = HostBuffer(plan.host_bytes, device)
+        self._table = torch.tensor(self.placement.gpu_offsets, device=device)
+        self._staged_table = torch.empty_like(self._table[0])
+        self.layers = [
+            RoutedExperts(layout, self._arena, row) for layout, row in zip(layouts, self._table, strict=True)
+        ]
+        self._client = LaneClient(self.lane, self._arena, self._host_arena, self._table, launcher)
+        self._readback = Readback(plan.experts + 1 + PROMPT_TAIL_TOKENS * plan.round_experts, device)
+        self.transfers = Transfers(device)
+        self._inward, self._outward = self.transfers.inward, self.transfers.outward
+        self._due_loads: np.ndarray | None = None  # from a round's start until they are issued
+        self._moves_beside_round = False
+        self._host_seconds = 0.0
+        self._table_is_stale = True
+        self._staging: StagingPass | None = None
+        self._prompt_tail: list[np.ndarray] | None = None
+        self._staged_bytes = 0
+
+    def put(self, layer: int, expert: int, packed: Tensor) -> None:
+        """At load: an expert goes to the one place where it starts."""
+        arena, offset = self._arena, self.placement.gpu_offsets[layer, expert]
+        if offset == NOWHERE:
+            arena, offset = self._host_arena.tensor, self.placement.host_offsets[layer, expert]
+        arena[offset : offset + len(packed)] = packed
+
+    @property
+    def decode_memory(self) -> Tensor:
+        return self._arena[: self._plan.dedicated_bytes]
+
+    @contextmanager
+    def round(self, rows: int, k: int) -> Iterator[None]:
+        """Around a decode round, which has finished on the device when this ends. A failed round raises FaultError."""
+        self.lane.check()
+        began = perf_counter()
+        self.placement.give_back()
+        self._due_loads = loads = self.placement.start_loads()
+        if self._table_is_stale or len(loads):  # a load may evict
+            self._catch_up()
+        self._table_is_stale = len(loads) > 0  # they arrive after this round
+        self.lane.start_round()
+        self._host_seconds += perf_counter() - began
+        yield
+        self.await_round()
+        began = perf_counter()
+        self.lane.finish_round()
+        if self.recorder is not None:
+            self.recorder.round(self.lane.last_picks(rows * k).reshape(-1, rows, k))
+        if self._moves_beside_round:
+            self.placement.finish_background()
+        self._host_seconds += perf_counter() - began
+
+    def await_round(self) -> None:
+        """Within `round`, once the device has been given all of it. The background copies are issued in its shadow."""
+        if (loads := self._due_loads) is not None:
+            self._due_loads = None
+            self._moves_beside_round = self._copy_background(loads, self.lane.take_write_backs())
+            if self._device.type == "cuda":
+                torch.cuda.current_stream(self._device).synchronize()
+
+    def fetcher(self, layer: int) -> Fetcher:
+        return self._client.fetcher(layer)
+
+    @contextmanager
+    def prefill(
+        self, workspace_bytes: int, layer_tokens: Sequence[int], ends_prompt_of: int | None
+    ) -> Iterator[Tensor]:
+        """Around a chunk; yields its workspace, which stays lent until the next round.
+
+        `layer_tokens` never rises. `ends_prompt_of` is the prompt's count of new tokens, if this chunk is its last.
+        """
+        self.lane.check()
+        ring_slots = first_ring_slots(self._plan, layer_tokens, self._switches)
+        self._lend(workspace_bytes, ring_slots, idle_layer=sum(map(bool, layer_tokens)))
+        self._staging = staging = StagingPass(
+            self._plan,
+            self.placement,
+            self._arena,
+            self._host_arena.tensor,
+            self._inward,
+            aligned(workspace_bytes),
+            ring_slots,
+            swept_layers(layer_tokens, self._switches),
+            self._switches.stage_ring,
+        )
+        tail: list[np.ndarray] = []
+        self._prompt_tail = None if ends_prompt_of is None else tail
+        yield self._arena[:workspace_bytes]
+        staging.finish()
+        self._staged_bytes += staging.staged_bytes
+        if ends_prompt_of is not None:
+            for layer, picks in enumerate(tail):
+                self.placement.end_prompt(layer, picks)
+            if self.recorder is not None and tail:
+                # The prompt's last token runs as a round, so the last layers may have seen none.
+                self.recorder.prompt(ends_prompt_of, tail + [tail[0][:0]] * (len(self.layers) - len(tail)))
+
+    def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
+        tail = () if self._prompt_tail is None else (routing.experts[-PROMPT_TAIL_TOKENS:],)
+        self._readback.start(picks.starts, *tail)
+        return self._staged_tiles(layer, tile_picks(*routing.experts.shape))
+
+    def restart(self, profile: np.ndarray) -> None:
+        """Forgets the picks since `profile`, takes back what was lent, and does all background work now."""
+        self.placement.give_back()
+        self.placement.reseed(profile)
+        self._catch_up()
+        while len(moves := self.placement.start_background()):
+            is_load = moves["kind"] == MoveKind.LOAD
+            self._copy_background(moves[is_load], moves[~is_load])
+            self.placement.finish_background()
+        self._table_is_stale = True
+
+    def scores(self) -> np.ndarray:
+        """The hot-expert profile, [layers, experts]."""
+        return self.placement.scores.copy()
+
+    def counters(self) -> dict[str, float]:
+        own = {f"expert_{name}": count for name, count in self.placement.counters().items()}
+        return (
+            own | self.lane.counters() | {"staged_bytes": self._staged_bytes, "expert_host_seconds": self._host_seconds}
+        )
+
+    def close(self) -> None:
+        self.lane.stop()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self._host_arena.close()
+        self._readback.close()
+        self.lane.mailbox.close()
+
+    def _lend(self, workspace_bytes: int, ring_slots: int, idle_layer: int) -> None:
+        copy_now(self._copies(self.placement.lend(self._plan.loan_bytes(workspace_bytes, ring_slots), idle_layer)))
+        self._table_is_stale = True
+
+    def _staged_tiles(self, layer: int, most_picks: int) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
+        staging, most_slots = self._staging, self._plan.ring_slots
+        assert staging is not None  # within `prefill`
+        starts, *tail = self._readback.finish()  # the one wait for the device in a layer
+        if self._prompt_tail is not None:
+            self._prompt_tail += tail
+        picked = starts[1:] > starts[:-1]
+        # A loop, as the greater loan may evict more of the layer's picks.
+        while staging.ring_slots < min(len(cold := staging.cold_experts(layer, picked)), most_slots):
+            staging.ring_slots = min(most_slots, 2 * staging.ring_slots)
+            self._lend(staging.ring_start, staging.ring_slots, idle_layer=len(self.layers))
+        swept = layer < staging.swept_layers
+        tiles = list(cut_tiles(starts, swept, most_slots or self._switches.stage_slots, most_picks))
+        _upload(self._staged_table, staging.begin_layer(layer, cold, tiles))
+        routed = replace(self.layers[layer], slots=self._staged_table)
+        for tile in tiles:
+            staging.acquire()
+            if tile.places:
+                yield tile, routed
+            staging.release()
+
+    def _catch_up(self) -> None:
+        """Within a round the stream keeps its table in step by itself. This adds the changes made between rounds.
+
+        It also has background copies wait for whatever the stream may still be doing in the slots, such as a prefill.
+        """
+        _upload(self._table, self.placement.gpu_offsets)
+        self._inward.mark()
+        self._outward.mark()
+
+    def _copy_background(self, loads: np.ndarray, write_backs: np.ndarray) -> bool:
+        """Waits for the copies, and returns whether there were any."""
+        jobs = [
+            (queue, queue.copy(self._copies(moves), from_mark=True))
+            for queue, moves in ((self._inward, loads), (self._outward, write_backs))
+            if len(moves)
+        ]
+        for queue, job in jobs:
+            queue.wait(job)
+        return bool(jobs)
+
+    def _copies(self, moves: np.ndarray) -> Iterator[Copy]:
+        for gpu, other, nbytes, kind, *_ in moves.tolist():
+            slot = self._arena[gpu : gpu + nbytes]
+            other_slot = (self._arena if kind == MoveKind.RELOCATE else self._host_arena.tensor)[other : other + nbytes]
+            yield (slot, other_slot) if kind == MoveKind.LOAD else (other_slot, slot)
+
+
+def _upload(table: Tensor, offsets: np.ndarray) -> None:
+    """From pageable memory, which the driver has read by the time that the call returns."""
+    table.copy_(torch.from_numpy(offsets), non_blocking=True)

@@ -1,0 +1,175 @@
+"""Where the latents and index keys lie: on the GPU, and in the host pool. docs/kv.md explains the design."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from v41.checkpoint.geometry import Geometry
+from v41.memory.kv.pages import pages_for
+from v41.memory.kv.windows import REWIND_ROWS
+from v41.memory.transfers import Transfers
+from v41.ops.interface import Ops
+from v41.ops.operands import DECODE_ROWS, PAGE_TOKENS, PagedPool, Rounding, RowCache, Strip, packed_bytes
+from v41.ops.workspace import aligned
+from v41.settings.switches import Switches
+
+WAITING_ROWS = REWIND_ROWS + 2
+"""Holds the token before any length that can be returned to."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One KV source's rows on the GPU."""
+
+    ratio: int
+    latents: Tensor  # a cache: the hot ring, or all of them
+    keys: Tensor  # a cache of all of them
+    waiting: Tensor  # [slots, WAITING_ROWS, 2, d]; only pairs use it
+    older: RowCache | None  # for latents that have left the hot ring
+    strips: Tensor  # int64 [2, Strip]: its latents' and its keys'
+    borrowed_strip: Tensor  # int64 [1, Strip]: its latents, all in order at the start of some other memory
+    page_offset: int  # of its latents
+    row_bytes: int  # of a latent and a key
+
+    @property
+    def own_bytes(self) -> int:
+        """What it holds outside the arena."""
+        return self.waiting.nbytes + (0 if self.older is None else self.older.rows.nbytes + self.older.tags.nbytes)
+
+
+class GlobalRows:
+    """Of one sequence. They have no pool until `attach` gives them one."""
+
+    def __init__(
+        self, geometry: Geometry, length: int, switches: Switches, device: torch.device, wide: torch.dtype
+    ) -> None:
+        self.packed = switches.packed_kv
+        self.sequence_pages = pages_for(length)
+        self.hot_positions = switches.kv_hot_positions
+        # Rejected drafts overwrite the ring's oldest rows, so it is longer than what is read from it.
+        hot_pages = pages_for(self.hot_positions + DECODE_ROWS) if self.packed else self.sequence_pages
+        self.ring_positions = min(hot_pages, self.sequence_pages) * PAGE_TOKENS
+        self.spills = hot_pages < self.sequence_pages and bool(geometry.kv_source_layers)
+        self.latent_bytes = self._row_bytes(geometry.head_dim, Rounding.LATENT)
+        self.page_bytes = 0
+        self.pool: PagedPool | None = None
+        self.mirrors = False  # whether this rank writes its rows to the pool
+        self.known = 0  # the pool had the rows below this position when the request began
+        self.loaded_bytes = self.mirrored_bytes = 0
+
+        strips, arena_bytes = [], 0
+        for layer in geometry.kv_source_layers:
+            ratio = geometry.compress_ratios[layer]
+            for positions, row_bytes in (
+                (self.ring_positions, self.latent_bytes),
+                (self.sequence_pages * PAGE_TOKENS, self._row_bytes(geometry.index_head_dim, Rounding.INDEX)),
+            ):
+                strips.append(Strip(arena_bytes, positions // ratio, row_bytes, ratio, self.page_bytes))
+                arena_bytes += aligned(positions // ratio * row_bytes)
+                self.page_bytes += PAGE_TOKENS // ratio * row_bytes
+        self.arena = torch.zeros(arena_bytes, dtype=torch.uint8, device=device)
+        self.strips = torch.tensor(strips, dtype=torch.int64, device=device).view(-1, len(Strip._fields))
+        self._pages = torch.arange(self.sequence_pages, dtype=torch.int32, device=device)[None]
+        self.lookups = torch.zeros(2, dtype=torch.int64, device=device)  # as `RowCache.lookups`
+        self.sources = {
+            layer: self._source(2 * index, strips[2 * index], strips[2 * index + 1], geometry.head_dim, wide)
+            for index, layer in enumerate(geometry.kv_source_layers)
+        }
+
+    @property
+    def nbytes(self) -> int:
+        return self.arena.nbytes + self._pages.nbytes + sum(source.own_bytes for source in self.sources.values())
+
+    def attach(self, memory: Tensor, strayed: Tensor, mirrors: bool, transfers: Transfers) -> None:
+        """`memory` is uint8 [pages, page bytes]."""
+        self.pool = PagedPool(memory, self._pages, strayed)
+        self.mirrors = mirrors
+        self.transfers = transfers
+
+    def map_pages(self, pages: Sequence[int]) -> None:
+        assert self.pool is not None
+        if len(pages) > self.sequence_pages or not all(0 <= page < len(self.pool.memory) for page in pages):
+            raise ValueError(f"a sequence has up to {self.sequence_pages} of the pool's {len(self.pool.memory)} pages")
+        self._pages[0].copy_(torch.tensor([*pages, *[-1] * (self.sequence_pages - len(pages))], dtype=torch.int32))
+
+    def load(self, ops: Ops, known: int) -> None:
+        """Starts a request whose rows below position `known` are in the pool."""
+        self.known = known
+        self.forget_older()
+        if known == 0 or not self.sources:
+            return
+        pool = self.pool
+        assert pool is not None
+        hot = range(max(0, known - self.ring_positions), known)
+        cold = range(hot.start)
+
+        def work() -> None:
+            ops.move_rows(self.arena, self.strips, pool, hot, None, outward=False)
+            ops.move_rows(self.arena, self.strips[1::2], pool, cold, None, outward=False)
+
+        cold_latents = sum(len(rows_of(cold, source.ratio)) for source in self.sources.values())
+        nbytes = self._bytes_of(range(known)) - cold_latents * self.latent_bytes
+        self.loaded_bytes += nbytes
+        self.transfers.inward.join(self.transfers.inward.start(work, nbytes))
+
+    def forget_older(self) -> None:
+        for source in self.sources.values():
+            if source.older is not None:
+                source.older.tags.fill_(-1)
+
+    def borrowed_bytes(self, stop: int) -> int:
+        """What a prefill up to `stop` adds to its workspace: one source's latents, once they have spilled."""
+        newest = max(stop + DECODE_ROWS, self.known)  # drafts that were rejected may have wrapped round the ring
+        if not self.spills or newest <= self.ring_positions:
+            return 0
+        most_rows = pages_for(stop) * PAGE_TOKENS // min(source.ratio for source in self.sources.values())
+        return aligned(most_rows * self.latent_bytes)
+
+    def count_mirrored(self, positions: range) -> None:
+        if self.mirrors:
+            self.mirrored_bytes += self._bytes_of(positions)
+
+    def counters(self, picks: int, misses: int) -> dict[str, float]:
+        """Given the values of `lookups`, which a round's record brings to the host."""
+        return {
+            "kv_hits": picks - misses,
+            "kv_misses": misses,
+            "kv_loaded_bytes": self.loaded_bytes + misses * self.latent_bytes,
+            "kv_mirrored_bytes": self.mirrored_bytes,
+        }
+
+    def as_cache(self, memory: Tensor, rows: int, row_bytes: int) -> Tensor:
+        cache = memory[: rows * row_bytes].view(1, rows, row_bytes)
+        return cache if self.packed else cache.view(torch.float16)
+
+    def _bytes_of(self, positions: range) -> int:
+        return sum(len(rows_of(positions, source.ratio)) * source.row_bytes for source in self.sources.values())
+
+    def _row_bytes(self, width: int, rounding: Rounding) -> int:
+        return packed_bytes(width, rounding) if self.packed else width * torch.float16.itemsize
+
+    def _source(self, first_strip: int, latents: Strip, keys: Strip, width: int, wide: torch.dtype) -> Source:
+        device, older = self.arena.device, None
+        if self.spills:
+            lines = self.hot_positions // latents.ratio
+            rows = torch.zeros((lines, latents.row_bytes), dtype=torch.uint8, device=device)
+            older = RowCache(rows, torch.full((lines,), -1, dtype=torch.int32, device=device), self.lookups)
+        in_order = latents._replace(offset=0, capacity=self.sequence_pages * PAGE_TOKENS // latents.ratio)
+        return Source(
+            ratio=latents.ratio,
+            latents=self.as_cache(self.arena[latents.offset :], latents.capacity, latents.row_bytes),
+            keys=self.as_cache(self.arena[keys.offset :], keys.capacity, keys.row_bytes),
+            waiting=torch.zeros((1, WAITING_ROWS, 2, width), dtype=wide, device=device),
+            older=older,
+            strips=self.strips[first_strip : first_strip + 2],
+            borrowed_strip=torch.tensor([in_order], dtype=torch.int64, device=device),
+            page_offset=latents.page_offset,
+            row_bytes=latents.row_bytes + keys.row_bytes,
+        )
+
+
+def rows_of(positions: range, ratio: int) -> range:
+    """The rows that the tokens at `positions` complete."""
+    return range(positions.start // ratio, positions.stop // ratio)

@@ -1,0 +1,34 @@
+"""What attention remembers of a sequence: windows, global rows, and tokens waiting for their partner.
+
+Everything is addressed by position, and a pass reads nothing at or after its own positions that it has not written.
+So going back a few tokens, as after rejected drafts, needs no clean-up: the next pass overwrites them.
+"""
+
+import torch
+
+from v41.checkpoint.geometry import Geometry
+from v41.memory.kv.global_rows import GlobalRows
+from v41.memory.kv.windows import Span, Windows
+from v41.settings.switches import Switches
+
+__all__ = ["SLOT", "KvStore", "Span"]
+
+SLOT = 0
+"""A store holds one sequence."""
+
+
+class KvStore:
+    def __init__(
+        self, geometry: Geometry, length: int, switches: Switches, device: torch.device, wide: torch.dtype
+    ) -> None:
+        self.windows = Windows(geometry, 1, device, 0 if switches.window_ring else length)
+        self.global_rows = GlobalRows(geometry, length, switches, device, wide)
+
+    @classmethod
+    def windows_only(cls, geometry: Geometry, device: torch.device) -> "KvStore":
+        """For a geometry without KV sources, whose rings serve any length."""
+        return cls(geometry, 0, Switches(), device, torch.float32)
+
+    @property
+    def nbytes(self) -> int:
+        return self.windows.rings.nbytes + self.global_rows.nbytes

@@ -1,0 +1,105 @@
+"""Every change that v41 makes to the objects of vLLM's API server. Each says when it can go."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
+
+from fastapi.routing import APIRoute
+from starlette.datastructures import State
+from transformers import TokenizersBackend
+from vllm.tokenizers import deepseek_v41_encoding
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.output_processor import OutputProcessor
+
+from v41.plugin.api.chat.parser import ReplyParser
+from v41.plugin.api.chat.renderer import Renderer
+from v41.plugin.api.chat.spelling_file import SpellingFile
+from v41.plugin.api.chat.spellings import Spellings
+from v41.plugin.api.chat.stop_strings import CallSparingDetokenizer
+from v41.plugin.api.dialects.exchange import report_admission
+from v41.plugin.api.fail_fast import fail_fast
+from v41.plugin.common.worker_config import WorkerConfig
+
+_find_last_user_index: Callable[[list[dict[str, Any]]], int] = deepseek_v41_encoding.find_last_user_index
+
+
+def patch_server(state: State) -> None:
+    config = WorkerConfig.model_validate(state.vllm_config.additional_config)
+    spellings = Spellings(SpellingFile(config.state_dir) if config.cache and config.cache.disk else None)
+    _use_our_renderer(state, spellings)
+    _use_our_parser(state, spellings)
+    _watch_admissions(state.engine_client)
+    _keep_stop_strings_out_of_calls(state.engine_client.output_processor)
+    _let_responses_fail(state)
+    make_encoder_linear()
+
+
+def patch_route(route: APIRoute) -> None:
+    """Can go when vLLM marks all the lists of its requests `FailFast`."""
+    fail_fast(route)
+
+
+def _use_our_renderer(state: State, spellings: Spellings) -> None:
+    """Can go when vLLM has a hook for a conversation before it is rendered. Every route shares this one object."""
+    state.online_renderer.__class__ = Renderer
+    state.online_renderer.spellings = spellings
+
+
+def _use_our_parser(state: State, spellings: Spellings) -> None:
+    """Can go when vLLM takes a plugin for a whole parser, and not only for its reasoning half and its tool half."""
+    shared = {"spellings": spellings, "tool_strict_level": state.online_renderer.parser.tool_strict_level}
+    parser = type(ReplyParser.__name__, (ReplyParser,), shared)
+    state.online_renderer.parser = state.openai_serving_responses.parser = parser
+    state.openai_serving_chat.parser_cls = state.anthropic_serving_messages.parser_cls = parser
+
+
+def _watch_admissions(engine: AsyncLLM) -> None:
+    """Can go when vLLM checks a streamed request before it answers 200, and keeps thinking free of the grammar when
+    `include_reasoning` is off.
+    """
+
+    async def add_request(*arguments: Any, reasoning_ended: bool | None = None, **options: Any) -> Any:
+        # Told nothing, the engine looks whether the prompt ends inside thinking.
+        collector = await type(engine).add_request(engine, *arguments, **options)
+        report_admission(is_thinking=not reasoning_ended)
+        return collector
+
+    engine.add_request = add_request  # type: ignore[method-assign]
+
+
+def _keep_stop_strings_out_of_calls(outputs: OutputProcessor) -> None:
+    """Can go when vLLM looks for stop strings only outside tool calls."""
+    tokenizer = cast(TokenizersBackend, outputs.tokenizer)
+
+    def add_request(request: EngineCoreRequest, *arguments: Any, **options: Any) -> None:
+        type(outputs).add_request(outputs, request, *arguments, **options)
+        is_chat = request.reasoning_parser_kwargs is not None
+        if is_chat and request.sampling_params is not None and request.sampling_params.stop:
+            outputs.request_states[request.request_id].detokenizer = CallSparingDetokenizer(tokenizer, request)
+
+    outputs.add_request = add_request  # type: ignore[method-assign]
+
+
+def _let_responses_fail(state: State) -> None:
+    """Can go when vLLM ends a failed Responses stream with an event. It now trips over its own, and hides the cause."""
+
+    def raise_again(error: Exception) -> NoReturn:
+        raise error
+
+    state.openai_serving_responses._convert_generation_error_to_streaming_response = raise_again
+
+
+def make_encoder_linear() -> None:
+    """Can go when the encoder looks for the user's last message once, and not once for each message. After one
+    instruction and thousands of tool calls, that search takes most of a request's time.
+    """
+    latest: tuple[list[dict[str, Any]], int] = ([], -1)
+
+    def find_last_user_index(messages: list[dict[str, Any]]) -> int:
+        nonlocal latest
+        found = latest
+        if found[0] is not messages:
+            found = latest = messages, _find_last_user_index(messages)
+        return found[1]
+
+    deepseek_v41_encoding.find_last_user_index = find_last_user_index

@@ -1,0 +1,41 @@
+"""The API server's answer to SIGTERM. vLLM's would kill a busy engine, and cut its streams off in mid-body."""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI
+
+from v41.plugin.api.dialects.exchange import OpenExchanges
+from v41.plugin.api.dialects.failure import Failure
+from v41.plugin.common.run_folder import RunFolder
+from v41.plugin.common.vllm_flags import DRAIN_SECONDS
+
+_STOPPING = "The server is stopping.", HTTPStatus.SERVICE_UNAVAILABLE
+_FAILED = "The server has failed and is stopping; its log has the cause.", HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+def attach_stop(app: FastAPI, exchanges: OpenExchanges, folder: RunFolder) -> None:
+    inner_lifespan = app.router.lifespan_context
+
+    async def stop_when(signalled: asyncio.Event) -> None:
+        await signalled.wait()
+        if folder.reported_failure() is None:
+            await exchanges.end(Failure(*_STOPPING), DRAIN_SECONDS)
+        else:
+            await exchanges.end(Failure(*_FAILED), 0)
+        signal.raise_signal(signal.SIGINT)  # vLLM's own stop, which now finds the engine free to save its state
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[Any]:
+        signalled = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signalled.set)  # vLLM has just set its own
+        stop = asyncio.create_task(stop_when(signalled))
+        async with inner_lifespan(app) as state:
+            yield state
+        stop.cancel()
+
+    app.router.lifespan_context = lifespan

@@ -1,0 +1,1 @@
+"""What the server's processes share: files, messages and names. Nothing here imports vLLM."""

@@ -1,0 +1,131 @@
+"""Follows the scheduler's requests, for /v41/status and the log."""
+
+import logging
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Mapping
+
+from v41.engine.prefix.cache import Lookup
+from v41.engine.prefix.usage import Usage
+from v41.plugin.common.status import (
+    REFRESH_SECONDS,
+    CacheStatus,
+    DrafterStatus,
+    ExpertStatus,
+    RequestRecord,
+    Status,
+    StatusFile,
+    share,
+)
+
+logger = logging.getLogger(__name__)
+
+RECENT_REQUESTS = 20
+_SUMMED = ("prompt_tokens", "cached_tokens", "rounds", "drafted_tokens", "accepted_tokens")
+
+
+class StatusBoard:
+    def __init__(self, file: StatusFile, resident_fraction: float, usage: Usage | None, *, drafting: bool) -> None:
+        self._file = file
+        self._resident_fraction, self._usage, self._drafting = resident_fraction, usage, drafting
+        self._queued: dict[str, tuple[RequestRecord, float]] = {}  # with the time of arrival
+        self._running: RequestRecord | None = None
+        self._recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
+        self._totals: Counter[str] = Counter()  # of the requests that have run
+        self._expert_hits = self._expert_misses = 0
+        self._last_event = 0.0
+        self._next_refresh = -math.inf
+        self._publish()
+
+    def queued(self, request_id: str, prompt_tokens: int) -> None:
+        self._queued[request_id] = RequestRecord(id=request_id, prompt_tokens=prompt_tokens), time.monotonic()
+        self._publish()
+
+    def left_queue(self, request_id: str, end: str) -> None:
+        """Without having run."""
+        if request_id in self._queued:
+            self._close(self._dequeue(request_id), end)
+
+    def started(self, request_id: str) -> None:
+        self._running = self._dequeue(request_id)
+        self._last_event = time.monotonic()
+
+    def looked_up(self, lookup: Lookup, usage: Usage | None) -> None:
+        record, self._usage = self._record, usage
+        record.cached_tokens = record.computed_tokens = lookup.cached_tokens
+        record.cache = lookup.reason
+        self._publish()
+
+    def stepped(self, stop: int, drafted: int, sampled: int, counters: Mapping[str, float]) -> None:
+        """A step has computed up to `stop`. `counters` are the engine's running totals."""
+        record, now = self._record, time.monotonic()
+        seconds, self._last_event = now - self._last_event, now
+        if record.reply_tokens:
+            record.decode_seconds += seconds
+            record.rounds += 1
+            record.drafted_tokens += drafted
+            record.accepted_tokens += max(sampled - 1, 0)
+        else:
+            record.prefill_seconds += seconds
+            record.computed_tokens = stop
+        record.reply_tokens += sampled
+        hits, misses = int(counters["expert_hits"]), int(counters["expert_misses"])
+        record.expert_hits += hits - self._expert_hits
+        record.expert_misses += misses - self._expert_misses
+        self._expert_hits, self._expert_misses = hits, misses
+        if not record.rounds:
+            self._publish()
+
+    def refresh(self) -> None:
+        """Shows a reply's progress, at intervals."""
+        if time.monotonic() >= self._next_refresh:
+            self._publish()
+
+    def ended(self, end: str, reply_tokens: int) -> None:
+        """`reply_tokens` are those kept: a stop may have cut the last round short."""
+        record, self._running = self._record, None
+        record.reply_tokens = reply_tokens
+        self._totals.update({name: getattr(record, name) for name in _SUMMED})
+        self._close(record, end)
+
+    def cache_changed(self, usage: Usage) -> None:
+        self._usage = usage
+        self._publish()
+
+    @property
+    def _record(self) -> RequestRecord:
+        assert self._running is not None
+        return self._running
+
+    def _dequeue(self, request_id: str) -> RequestRecord:
+        record, arrival = self._queued.pop(request_id)
+        record.queue_seconds = time.monotonic() - arrival
+        return record
+
+    def _close(self, record: RequestRecord, end: str) -> None:
+        record.end = end
+        logger.info("%s", record.log_line())
+        self._recent.appendleft(record)
+        self._publish()
+
+    def _publish(self) -> None:
+        totals, running = self._totals, self._running
+        expert_hit_rate = share(self._expert_hits, self._expert_hits + self._expert_misses)
+        status = Status(
+            state="idle" if running is None else "decode" if running.reply_tokens else "prefill",
+            running=running,
+            queued=len(self._queued),
+            experts=ExpertStatus(resident_fraction=self._resident_fraction, hit_rate=expert_hit_rate),
+            recent_requests=list(self._recent),
+        )
+        if self._usage is not None:
+            hit_rate = share(totals["cached_tokens"], totals["prompt_tokens"])
+            status.prefix_cache = CacheStatus(**dict(self._usage), hit_rate=hit_rate)
+        if self._drafting:
+            status.drafter = DrafterStatus(
+                acceptance=share(totals["accepted_tokens"], totals["drafted_tokens"]),
+                tokens_per_round=share(totals["accepted_tokens"] + totals["rounds"], totals["rounds"]),
+            )
+        self._file.write(status)
+        self._next_refresh = time.monotonic() + REFRESH_SECONDS

@@ -1,0 +1,94 @@
+"""What the launcher takes or checks before anything is loaded: the port, /dev/shm and the state folder."""
+
+import errno
+import fcntl
+import ipaddress
+import logging
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from v41.errors import FaultError, InputError
+from v41.settings.machine import MIB
+
+logger = logging.getLogger(__name__)
+
+
+_SHM = "/dev/shm"
+_QUEUE_BYTES = 256 * MIB  # vLLM wants this much free for each queue, and makes the last only after the model has loaded
+_NCCL_BYTES_PER_RANK = 32 * MIB  # roughly; NCCL has taken them by then
+
+
+SNAPSHOTS = "snapshots"
+_OWNER_ONLY = 0o700
+
+
+@contextmanager
+def reserve_port(host: str, port: int) -> Iterator[socket.socket]:
+    """A bound socket. It does not listen yet."""
+    with ExitStack() as sockets:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = sockets.enter_context(socket.socket(family))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((host, port))
+            # Two such sockets may share a port until one listens. This name keeps a second v41 out in the meantime.
+            sockets.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0v41-port-{port}")
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise InputError(f"Port {port} is in use. Stop what holds it, or give another --port.") from None
+            raise InputError(
+                f"Cannot listen on --host {host} --port {port}: {error.strerror}. The host must be an address of "
+                "this machine, such as 127.0.0.1, or 0.0.0.0 for all of them; a port below 1024 needs privileges."
+            ) from None
+        yield listener
+
+
+def is_listening(listener: socket.socket) -> bool:
+    return bool(listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def shared_memory_bytes(ranks: int, device: str) -> int:
+    """vLLM's message queues and NCCL's buffers lie in /dev/shm, which a container keeps small by default."""
+    if ranks == 1:
+        return 0
+    return _QUEUE_BYTES + (ranks * _NCCL_BYTES_PER_RANK if device == "cuda" else 0)
+
+
+def check_shared_memory(ranks: int, device: str) -> None:
+    needed = shared_memory_bytes(ranks, device)
+    if needed and (free := shutil.disk_usage(_SHM).free) < needed:
+        users = "vLLM's queues" + (f" and NCCL's {_NCCL_BYTES_PER_RANK // MIB} MiB a rank" if device == "cuda" else "")
+        raise FaultError(
+            f"{_SHM} has {free // MIB} MiB free, and {ranks} ranks need {needed // MIB} MiB for {users}. "
+            "Start the container with --shm-size 1g or --ipc=host"
+        )
+
+
+@contextmanager
+def claim_state_folder(path: Path) -> Iterator[bool]:
+    """Yields whether snapshots can be kept there. The folder itself is locked, so that it works on a full disk."""
+    with ExitStack() as stack:
+        usable = True
+        try:
+            path.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"Another v41 server is using the state folder {path}. Stop it, or give another --state-dir."
+            ) from None
+        except OSError as error:
+            logger.warning(
+                "No snapshots will be kept in --state-dir %s, which cannot be used: %s.", path, error.strerror
+            )
+            usable = False
+        yield usable

@@ -1,0 +1,59 @@
+import pytest
+
+from v41.checks.bench.speed.volta import Occupancy, inner_loop, inner_loops, occupancy
+from v41.ops.toolchain.build import ensure_built
+from v41.ops.toolchain.compiler import Resources
+from v41.ops.toolchain.sources import kernel_table
+
+
+@pytest.mark.parametrize(
+    ("threads", "registers", "shared_bytes", "expected"),
+    [
+        (256, 32, 0, Occupancy(8, 1)),
+        (256, 128, 0, Occupancy(2, 0.25)),
+        (256, 129, 0, Occupancy(1, 0.125)),
+        (128, 32, 32 * 1024, Occupancy(3, 0.1875)),
+        (128, 32, 32 * 1024 + 16, Occupancy(2, 0.125)),
+        (32, 16, 0, Occupancy(32, 0.5)),
+    ],
+)
+def test_occupancy_is_bound_by_the_scarcest_resource(threads, registers, shared_bytes, expected):
+    assert occupancy(Resources("any", registers, 0, shared_bytes, 0), threads) == expected
+
+
+def lines(*instructions):
+    return [f"        /*0ab0*/       {instruction} ;" for instruction in instructions]
+
+
+HMMA = "HMMA.884.F32.F32.STEP0 R4, R8.ROW, R12.COL, R4"
+
+
+def test_the_inner_loop_is_the_shortest_with_the_most_products():
+    listing = [
+        ".L_x_0:",
+        *lines("LDG.E R0, [R2]", "@P0 BRA `(.L_x_0)"),
+        ".L_x_1:",
+        *lines(*[HMMA] * 32, "@!P1 BRA `(.L_x_2)", "BAR.SYNC 0x0"),
+        ".L_x_2:",
+        *lines("@P0 BRA `(.L_x_1)", "@P2 BRA `(.L_x_0)", "EXIT"),
+    ]
+    loop = inner_loop("\n".join(listing), kernel_table()["linear_gemv_deep_q8_0"])
+    assert (loop.instructions, loop.weights, loop.tokens) == (35, 32, 8)
+
+
+def test_a_gemms_loop_over_a_tiles_depth_counts_for_each_of_its_turns():
+    listing = [
+        ".L_x_0:",
+        *lines("LDG.E R0, [R2]", "BAR.SYNC 0x0"),
+        ".L_x_1:",
+        *lines(*[HMMA] * 128, "@P0 BRA `(.L_x_1)", "@P2 BRA `(.L_x_0)", "EXIT"),
+    ]
+    loop = inner_loop("\n".join(listing), kernel_table()["linear_gemm_large_q8_0"])
+    assert (loop.instructions, loop.weights, loop.tokens) == (4 * 129 + 3, 32, 128)
+
+
+def test_every_matrix_kernel_of_a_format_has_its_loop_counted():
+    kernels = {name: kernel for name, kernel in kernel_table().items() if name.endswith("_iq2_xxs")}
+    loops = inner_loops(kernels, ensure_built("sm_70", kernels).images)
+    assert loops.keys() == {name for name in kernels if "gem" in name}
+    assert all(1 < loop.instructions / loop.weights < 64 for loop in loops.values())

@@ -1,3 +1,0 @@
-from tests.model.conftest import goldens, tiny
-
-__all__ = ["goldens", "tiny"]

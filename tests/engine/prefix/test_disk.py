@@ -1,0 +1,236 @@
+"""Snapshots on disk: restarts, the limit, and each way in which a file or the disk can let us down."""
+
+import errno
+import os
+import shutil
+import signal
+import stat
+import tempfile
+import threading
+import tracemalloc
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.engine.prefix.ledger import LEAST_PAGES, Rig, text
+from tests.engine.prefix.test_cache import SEEDED
+from v41.checkpoint.files import open_checkpoint
+from v41.checkpoint.synth import TINY, write_checkpoint
+from v41.engine.prefix.identity import cache_identity
+from v41.memory.kv.pages import PoolPlan
+
+FIXTURE = Path(__file__).parent / "fixtures" / "snapshots-v1"
+FIXTURE_PROMPT = list(range(1, 301))
+PROMPT = text(0, 1200)
+VERSION_AT, COUNT_AT, TOKENS_AT = 8, 52, 68
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Holds one turn of a conversation."""
+    rig = Rig(tmp_path / "snapshots")
+    rig.serve(PROMPT)
+    rig.cache.close()
+    return rig.disk.folder
+
+
+def sizes(folder):
+    return {path.name: path.stat().st_size for path in folder.iterdir()}
+
+
+def test_a_restart_resumes_from_files_that_only_their_owner_can_read(folder, caplog):
+    rig = Rig(folder)
+    first, second = rig.serve(PROMPT), rig.serve(PROMPT)
+    assert (first.cached, second.cached, caplog.text) == (1199, 1199, "")
+    assert "on disk" in first.reason and "in RAM" in second.reason
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
+
+
+def test_format_1_stays_readable(tmp_path, caplog):
+    assert Rig(shutil.copytree(FIXTURE, tmp_path / "copy")).serve(FIXTURE_PROMPT).cached == 299
+    assert caplog.text == ""
+
+
+def test_what_ram_has_evicted_comes_back_from_disk(tmp_path):
+    rig, prompts = Rig(tmp_path, LEAST_PAGES), [text(seed, 2900) for seed in range(3)]
+    assert [rig.serve(prompt).cached for prompt in prompts * 2] == [0] * 3 + [2899] * 3
+
+
+def test_the_limit_drops_the_conversation_used_longest_ago_even_across_a_restart(folder):
+    rig = Rig(folder, limit=2 * sum(sizes(folder).values()))
+    rig.serve(text(1, 1200))
+    rig.restart()
+    for path in folder.iterdir():  # the file system's clock may be too coarse to tell these requests apart
+        os.utime(path, (0, path.stat().st_mtime - 100))
+    rig.serve(PROMPT)
+    rig.restart()
+    rig.serve(text(2, 1200))
+    rig.restart()
+    assert sum(sizes(folder).values()) <= rig.disk.limit_bytes
+    assert [rig.serve(text(seed, 1200), steps=0).cached > 0 for seed in range(3)] == [True, False, True]
+
+
+def test_a_lower_limit_holds_from_the_start(folder):
+    Rig(folder, limit=5000).cache.close()
+    assert 0 < sum(sizes(folder).values()) <= 5000
+
+
+def test_a_request_does_not_wait_for_the_disk_and_a_stop_does(tmp_path, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr("os.fsync", lambda descriptor: released.wait())
+    rig = Rig(tmp_path)
+    try:
+        assert [rig.serve(PROMPT).cached for _ in range(2)] == [0, 1199]
+        assert not list(tmp_path.glob("*.kv"))
+    finally:
+        released.set()
+    rig.restart()
+    assert rig.serve(PROMPT).cached == 1199
+
+
+def test_a_full_disk_gets_one_warning_loses_nothing_and_is_tried_again(folder, monkeypatch, caplog):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before, longer = sizes(folder), PROMPT + text(1, 30)
+    with monkeypatch.context() as disk:
+        disk.setattr("os.fsync", full)
+        rig = Rig(folder)
+        assert [rig.serve(prompt, 9).cached for prompt in (longer, longer, text(2, 700))] == [1200, 1229, 0]
+        rig.cache._disk.settle(wait=True)
+    (warning,) = caplog.messages
+    assert "No space left" in warning
+    assert sizes(folder) == before
+    rig.serve(longer, 2)
+    rig.restart()
+    assert [rig.serve(prompt).cached for prompt in (PROMPT, longer)] == [1199, 1229]
+
+
+def test_a_folder_that_cannot_be_made_leaves_the_cache_in_ram(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    rig = Rig(tmp_path / "file")
+    assert [rig.serve(PROMPT).cached for _ in range(2)] == [0, 1199]
+    assert "Snapshots stay in RAM only" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("whole_files", range(4))
+def test_a_kill_in_the_middle_of_a_write_loses_nothing_earlier(folder, whole_files, caplog):
+    longer, files = PROMPT + text(1, 500), iter(range(whole_files + 1))
+
+    def die_with_half_written(descriptor):
+        if next(files) == whole_files:
+            os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if not (child := os.fork()):
+        try:
+            os.fsync = die_with_half_written
+            rig = Rig(folder)
+            rig.serve(longer, 9)
+            rig.cache.close()
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    rig = Rig(folder)
+    assert {path.suffix for path in folder.iterdir()} == {".kv"}
+    assert rig.serve(PROMPT).cached == 1199 <= rig.serve(longer).cached
+    assert caplog.text == ""
+
+
+def test_foreign_files_are_skipped_with_one_warning_and_kept_until_room_is_needed(folder, caplog):
+    theirs = sizes(folder)
+    rig = Rig(folder, identity="f" * 32, limit=2 * sum(theirs.values()) + 2000)
+    assert rig.serve(PROMPT).cached == 0
+    (warning,) = caplog.messages
+    assert "foreign" in warning and "other model files" in warning
+    rig.restart()
+    assert theirs.keys() < sizes(folder).keys()
+    rig.serve(text(1, 1200))
+    rig.restart()
+    assert not theirs.keys() & sizes(folder).keys()
+    assert rig.serve(PROMPT).cached == 1199
+
+
+def test_a_later_format_is_foreign_and_other_files_are_left_alone(folder, caplog):
+    for path in list(folder.iterdir()):
+        content = path.read_bytes()
+        path.write_bytes(content[:VERSION_AT] + b"\2" + content[VERSION_AT + 1 :])
+    (folder / "notes.txt").write_text("mine")
+    os.mkfifo(folder / "pipe.kv")
+    before = sizes(folder)
+    Rig(folder).cache.close()
+    assert "format version 2" in caplog.text
+    assert sizes(folder) == before
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?")])
+def test_each_file_can_go_bad_under_a_running_server(folder, tmp_path, spoil, caplog):
+    warned = 0
+    for name in sizes(folder):
+        rig = Rig(shutil.copytree(folder, tmp_path / name))
+        spoil(tmp_path / name / name)
+        caplog.clear()
+        cached = rig.serve(PROMPT).cached
+        assert (cached < 1199) == ("Skipping a damaged snapshot file" in caplog.text)
+        warned += cached < 1199
+        rig.restart()
+        assert rig.serve(PROMPT).cached == 1199  # what was lost has been written again
+    assert warned == 6  # five blocks and the last snapshot
+
+
+def resealed(content):
+    """With a header's checksum that fits, so that the checks behind it are reached."""
+    end = TOKENS_AT + 4 * min(int.from_bytes(content[COUNT_AT : COUNT_AT + 4], "little"), 256)
+    return content[:end] + zlib.crc32(content[:end]).to_bytes(4, "little") + content[end + 4 :]
+
+
+@settings(SEEDED, max_examples=200)
+@given(
+    file=st.sampled_from(sorted(path.name for path in FIXTURE.glob("*"))),
+    at=st.integers(0, TOKENS_AT) | st.integers(0, 4000),
+    patch=st.binary(max_size=8) | st.sampled_from([b"\xff" * 4, b"\xff" * 8, b"\0" * 4, b"\0\1\0\0"]),
+    cut=st.none() | st.integers(0, 4000),
+    reseal=st.booleans(),
+)
+def test_no_change_to_a_file_raises_takes_memory_or_reaches_the_model(file, at, patch, cut, reseal):
+    with tempfile.TemporaryDirectory() as parent:
+        path = shutil.copytree(FIXTURE, Path(parent, "copy")) / file
+        content = path.read_bytes()
+        content = (content[:at] + patch + content[at + len(patch) :])[:cut]
+        path.write_bytes(resealed(content) if reseal else content)
+        tracemalloc.start()
+        try:
+            rig = Rig(path.parent, LEAST_PAGES)
+            rig.serve(FIXTURE_PROMPT)
+            rig.cache.close()
+            assert tracemalloc.get_traced_memory()[1] < 4 << 20
+        finally:
+            tracemalloc.stop()
+
+
+def test_the_identity_follows_the_weights_and_the_layout_but_not_the_path(synth_dir, tmp_path):
+    plan = PoolPlan(1024, 100, 10, 3, "packed")
+    original = open_checkpoint(synth_dir)
+    moved = open_checkpoint(shutil.copytree(synth_dir, tmp_path / "moved"))
+    other = open_checkpoint(write_checkpoint(tmp_path / "other", TINY, seed=1))
+    for theirs, ours in zip(other.files, original.files, strict=True):
+        shutil.copystat(ours, theirs)
+    identity = cache_identity(original, plan)
+    assert cache_identity(moved, replace(plan, pages=200, sequence_pages=20)) == identity
+    assert identity not in (cache_identity(other, plan), cache_identity(original, replace(plan, signature="FP16")))
+    os.utime(moved.files[0], (0, 0))
+    assert cache_identity(moved, plan) != identity
+
+
+def test_the_identity_is_the_same_in_every_release(tmp_path):
+    (path := tmp_path / "shard").write_bytes(bytes(range(256)) * 64)
+    os.utime(path, (0, 1000))
+    identity = cache_identity(SimpleNamespace(files=[path]), PoolPlan(1024, 100, 10, 3, "packed"))
+    assert identity == "2495df2b2af4838e46b0973af7d9a273"

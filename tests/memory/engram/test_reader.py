@@ -1,0 +1,276 @@
+import ctypes
+import errno
+import multiprocessing
+import os
+import platform
+import subprocess
+import threading
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from v41.checkpoint.files import open_checkpoint
+from v41.checks.bench.engram import file_as_table
+from v41.errors import FaultError
+from v41.memory.engram.reader import EngramColumns, EngramReader, engram_host_bytes
+from v41.ops.toolchain.host import host_folder, host_sources
+from v41.settings.paths import host_compiler
+
+FILE_BYTES = 16 << 20
+COLUMN = range(23, 24)  # of the longest n-grams
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(1000, size=count).tolist()
+
+
+def stored_blocks(hashing, table, columns, tokens, start, stop):
+    file = np.memmap(table.path, dtype=np.uint8, mode="r")
+    offsets = table.byte_offsets(hashing.rows(tokens, start, stop)[:, :, columns]).transpose(1, 0, 2)
+    return file[offsets[..., None] + np.arange(table.row_bytes)].reshape(len(offsets), stop - start, -1)
+
+
+def distinct_rows(hashing, columns, tokens):
+    return len(np.unique(hashing.rows(tokens, 0, len(tokens))[:, :, columns]))
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """The hash and the table of a file of random bytes, in the release's rows."""
+    path = tmp_path / "table"
+    path.write_bytes(np.random.default_rng(0).bytes(FILE_BYTES))
+    return file_as_table(path)
+
+
+@pytest.fixture
+def no_direct_io(monkeypatch):
+    real_open = os.open
+
+    def refusing_open(path, flags, *rest, **named):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        return real_open(path, flags, *rest, **named)
+
+    monkeypatch.setattr(os, "open", refusing_open)
+
+
+@pytest.fixture(params=["as the system allows", "buffered"])
+def either_way(request):
+    if request.param == "buffered":
+        request.getfixturevalue("no_direct_io")
+
+
+@pytest.mark.parametrize(("readers", "cache_bytes"), [(1, 0), (64, 1 << 15)])
+def test_a_rank_gets_the_bytes_of_its_own_columns(synth_dir, either_way, readers, cache_bytes):
+    checkpoint = open_checkpoint(synth_dir)
+    source = checkpoint.engram_hash, checkpoint.engram_table, range(3, 6)
+    tokens = [token % 5 for token in random_tokens(1100)]
+    with closing(EngramReader(*source, readers=readers, cache_bytes=cache_bytes)) as reader:
+        for start, stop in [(0, 1), (1, 7), (2, 1100), (1099, 1100)]:
+            assert np.array_equal(reader.read(tokens, start, stop), stored_blocks(*source, tokens, start, stop))
+
+
+def test_the_native_hash_finds_each_column_in_tables_that_lie_apart(stored):
+    hashing, table = stored
+    table = replace(table, parts=((0, 32), (hashing.layer_rows[0], FILE_BYTES)))
+    tokens = random_tokens(9)
+    for columns, start in (range(24), 0), (range(6, 12), 2), (range(15, 17), 5):
+        stated = table.byte_offsets(hashing.rows(tokens, start, len(tokens))[:, :, columns]).transpose(1, 0, 2)
+        assert np.array_equal(EngramColumns(hashing, table, columns).offsets(tokens, start), stated)
+    for token in (-1, len(hashing.token_map)):
+        with pytest.raises(ValueError, match="token ids must be from 0"):
+            EngramColumns(hashing, table, COLUMN).offsets([token, 1], 1)
+
+
+def test_a_row_comes_from_the_disk_once(stored):
+    tokens = [5, 9] * 20
+    distinct = distinct_rows(stored[0], COLUMN, tokens)
+    with closing(EngramReader(*stored, COLUMN)) as reader:
+        reader.read(tokens, 0, len(tokens))
+        assert reader.counters() == {"engram_reads": distinct, "engram_cache_hits": 0}
+        reader.read(tokens, 0, len(tokens))
+    assert reader.counters() == {"engram_reads": distinct, "engram_cache_hits": distinct}
+
+
+def test_a_sweep_flushes_only_rows_seen_once(stored):
+    frequent, rare, sweep = random_tokens(20, seed=1), random_tokens(20, seed=2), random_tokens(1000, seed=3)
+    with closing(EngramReader(*stored, COLUMN, cache_bytes=1 << 15)) as reader:
+
+        def disk_reads(tokens):
+            before = reader.counters()["engram_reads"]
+            reader.read(tokens, 0, len(tokens))
+            return reader.counters()["engram_reads"] - before
+
+        for tokens in (frequent, frequent, rare, sweep):
+            disk_reads(tokens)
+        assert disk_reads(frequent) == 0
+        assert disk_reads(rare) > len(rare)
+
+
+def test_a_prefetch_reads_in_the_background_and_is_taken(stored, monkeypatch):
+    tokens, returned = random_tokens(100), threading.Event()
+    with closing(EngramReader(*stored, COLUMN, cache_bytes=0)) as reader:
+        gather, gathers = reader.file.gather, []
+
+        def gather_after_return(offsets):
+            gathers.append(returned.wait(timeout=10))
+            return gather(offsets)
+
+        monkeypatch.setattr(reader.file, "gather", gather_after_return)
+        reader.prefetch(tokens, 50, 100)
+        returned.set()
+        assert np.array_equal(reader.read(tokens, 50, 100), stored_blocks(*stored, COLUMN, tokens, 50, 100))
+    assert gathers == [True]
+
+
+@pytest.mark.parametrize("changed", [47, 99], ids=["in the n-grams' reach", "last"])
+def test_a_prefetch_of_tokens_that_then_change_is_not_taken(stored, either_way, changed):
+    tokens = random_tokens(100)
+    with closing(EngramReader(*stored, COLUMN)) as reader:
+        reader.prefetch(tokens, 50, 100)
+        tokens[changed] += 1
+        assert np.array_equal(reader.read(tokens, 50, 100), stored_blocks(*stored, COLUMN, tokens, 50, 100))
+
+
+@pytest.mark.parametrize("next_call", ["read", "prefetch", "close"])
+def test_an_unwanted_prefetch_is_cancelled(stored, either_way, monkeypatch, next_call):
+    tokens, cancelled = random_tokens(100), threading.Event()
+    with closing(EngramReader(*stored, COLUMN)) as reader:
+        gather, set_cancelled = reader.file.gather, reader.file.set_cancelled
+        monkeypatch.setattr(reader.file, "gather", lambda offsets: (cancelled.wait(timeout=10), gather(offsets))[1])
+        monkeypatch.setattr(reader.file, "set_cancelled", lambda value: (set_cancelled(value), cancelled.set()))
+        reader.prefetch(tokens, 0, 100)
+        getattr(reader, next_call)(*() if next_call == "close" else (tokens, 100, 100))
+    assert reader.counters()["engram_reads"] == 0
+
+
+def test_a_table_cut_short_while_serving_is_a_fault(stored, either_way):
+    hashing, table = stored
+    tokens = [1, 2, 3]
+    last_row = table.byte_offsets(hashing.rows(tokens, 0, 3)[:, :, COLUMN]).max()
+    with closing(EngramReader(*stored, COLUMN)) as reader:
+        os.truncate(table.path, last_row + table.row_bytes)
+        assert np.array_equal(reader.read(tokens, 0, 3), stored_blocks(*stored, COLUMN, tokens, 0, 3))
+    with closing(EngramReader(*stored, COLUMN)) as reader:
+        os.truncate(table.path, last_row + table.row_bytes - 1)
+        reader.prefetch(tokens, 0, 3)
+        for _ in ("prefetched", "not prefetched"):
+            with pytest.raises(FaultError, match=f"{table.path}: it was cut short"):
+                reader.read(tokens, 0, 3)
+
+
+def test_a_read_that_the_system_refuses_is_a_fault(stored, either_way):
+    path = stored[1].path
+    with closing(EngramReader(*stored, COLUMN)) as reader, path.open("ab") as only_for_writing:
+        ours = (int(link.name) for link in Path("/proc/self/fd").iterdir() if link.resolve() == path)
+        (descriptor,) = set(ours) - {only_for_writing.fileno()}
+        os.dup2(only_for_writing.fileno(), descriptor)
+        with pytest.raises(FaultError, match=f"{path}: .*Bad file descriptor"):
+            reader.read([1, 2, 3], 0, 3)
+
+
+def test_a_direct_read_that_fails_once_started_is_a_fault(stored, monkeypatch):
+    """As a bad sector's would. Here it is for its alignment."""
+    monkeypatch.setattr("v41.memory.engram.row_file._smallest_sector", lambda descriptor: 1)
+    with closing(EngramReader(*stored, COLUMN)) as reader:
+        if reader.file.refusal or not os.major(stored[1].path.stat().st_dev):
+            pytest.skip("this file system may take a read of any alignment")
+        with pytest.raises(FaultError, match=f"{stored[1].path}: Invalid argument"):
+            reader.read([1, 2, 3], 0, 3)
+
+
+def test_a_missing_table_is_a_fault(stored):
+    stored[1].path.unlink()
+    with pytest.raises(FaultError, match=f"{stored[1].path}: No such file"):
+        EngramReader(*stored, COLUMN)
+
+
+def test_misuse_is_refused(stored):
+    with closing(EngramReader(*stored, COLUMN, max_tokens=2)) as reader, pytest.raises(ValueError, match="at most 2"):
+        reader.read([1, 2, 3], 0, 3)
+    with pytest.raises(ValueError, match="closed"):
+        reader.read([1], 0, 1)
+
+
+def test_buffered_reading_is_logged_with_its_cause(stored, no_direct_io, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("v41.memory.engram.reader.logger.warning", lambda text, *values: warnings.append(text % values))
+    EngramReader(*stored, COLUMN).close()
+    assert "refuses O_DIRECT" in warnings[0]
+
+
+def test_the_table_stays_out_of_the_page_cache(stored, either_way):
+    def cached_pages():
+        view = np.memmap(stored[1].path, dtype=np.uint8, mode="r")
+        pages = np.zeros(FILE_BYTES // os.sysconf("SC_PAGESIZE"), dtype=np.uint8)
+        assert ctypes.CDLL(None).mincore(view.ctypes, ctypes.c_size_t(FILE_BYTES), pages.ctypes) == 0
+        return np.count_nonzero(pages & 1)
+
+    with stored[1].path.open("rb") as file:
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_pages():
+        pytest.skip("this file system keeps files in RAM")
+    with closing(EngramReader(*stored, range(24))) as reader:
+        reader.read(random_tokens(10), 0, 10)
+    assert cached_pages() < reader.counters()["engram_reads"] // 10
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_makes_its_own_reader(stored):
+    tokens = random_tokens(10)
+
+    def check():
+        with closing(EngramReader(*stored, COLUMN)) as reader:
+            reader.prefetch(tokens, 0, 10)
+            assert np.array_equal(reader.read(tokens, 0, 10), stored_blocks(*stored, COLUMN, tokens, 0, 10))
+
+    check()
+    child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+    child.start()
+    child.join(timeout=60)
+    assert child.exitcode == 0
+
+
+def test_the_planned_bytes_cover_the_resident_memory(stored):
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    hashing, table = stored
+    longest, columns = 8192, range(6)
+    tokens = [5, 9] * longest
+    with closing(EngramReader(*stored, columns)) as reader:
+        held = reader.read(tokens, 0, 1)  # loads the code
+    before = peak = resident_bytes()
+    with closing(EngramReader(*stored, columns, readers=1, cache_bytes=0, max_tokens=longest)) as reader:
+        for count in (longest, 3000, 7000, longest, longest):
+            for start in (0, count):
+                blocks = reader.read(tokens, start, start + count)
+                peak = max(peak, resident_bytes())
+                held = blocks
+                reader.prefetch(tokens, count, 2 * count)
+    planned = engram_host_bytes(table.row_bytes, len(hashing.primes) * len(columns), longest, 1, 0)
+    assert held.nbytes < peak - before < planned < 3 * held.nbytes
+
+
+@pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
+def test_the_native_reader_is_clean_under_sanitizers(sanitizers, tmp_path):
+    program = tmp_path / "stress"
+    # As one translation unit, the standard headers are compiled once.
+    sources = [f"-include{source}" for source in host_sources("engram")]
+    flags = ["-std=c++17", "-pthread", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-Wl,--wrap=syscall"]
+    driver = Path(__file__).with_name("engram_stress.cpp")
+    subprocess.run(
+        [host_compiler(), *flags, f"-I{host_folder() / 'engram'}", *sources, driver, "-o", program], check=True
+    )
+    # Older sanitizer runtimes cannot place their shadow under a recent kernel's address randomisation.
+    fixed_addresses = ["setarch", platform.machine(), "-R"]
+    if subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode:
+        fixed_addresses = []  # a container may forbid it
+    result = subprocess.run(
+        [*fixed_addresses, program, tmp_path / "table"], capture_output=True, text=True, timeout=120
+    )
+    assert (result.returncode, result.stderr) == (0, "")

@@ -1,0 +1,56 @@
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import anthropic
+import pytest
+
+from tests.plugin.agents.scripted_model import ScriptedModel, real_tokenizer, write_checkpoint_with_real_tokenizer
+from tests.plugin.agents.scripted_runner import script_environment
+from tests.plugin.agents.shared_server import CONTEXT, KEY
+from tests.plugin.server.harness import PATIENCE_SECONDS, serving
+from v41.plugin.compat.torch_shim import apply_torch_shim
+
+
+@pytest.fixture(scope="session")
+def model(test_data):
+    return ScriptedModel(real_tokenizer(test_data))
+
+
+@pytest.fixture(scope="session")
+def real_tokenizer_dir(test_data, tmp_path_factory):
+    return write_checkpoint_with_real_tokenizer(tmp_path_factory.mktemp("real-tokenizer"), test_data)
+
+
+@pytest.fixture(scope="session")
+def agent_server(model, real_tokenizer_dir):
+    """Phase 3 with a key. It says what `model` is told to."""
+    with scripted(model, real_tokenizer_dir) as server:
+        yield server
+
+
+@pytest.fixture
+def claude(agent_server):
+    options = {"max_retries": 0, "timeout": PATIENCE_SECONDS}
+    direct = anthropic.DefaultHttpxClient(trust_env=False)
+    with anthropic.Anthropic(base_url=agent_server.url, api_key=KEY, http_client=direct, **options) as client:
+        yield client
+
+
+@contextmanager
+def scripted(model, checkpoint):
+    flags = ["--model", checkpoint, "--device", "cpu", "--tp", 1, "--max-model-len", CONTEXT]
+    with tempfile.TemporaryDirectory() as folder:  # short enough for a socket
+        socket_path = Path(folder, "script")
+        env = script_environment(Path(folder), socket_path)
+        with model.listening(socket_path), serving(*flags, env=env, key=KEY) as server:
+            yield server
+
+
+@pytest.fixture(scope="session")
+def vllm_tokenizer(test_data):
+    """With DeepSeek's encoder. Tests import the plugin only after this: vLLM is slow, and needs the shim."""
+    apply_torch_shim()
+    from vllm.tokenizers.deepseek_v41 import DeepseekV41Tokenizer
+
+    return DeepseekV41Tokenizer.from_pretrained(test_data / "data" / "tokenizer")

@@ -1,0 +1,61 @@
+"""A vLLM plugin for a test's server: the test chooses the tokens that are sampled, and no model runs."""
+
+import json
+import os
+import socket
+import time
+from pathlib import Path
+
+_NAME = "v41_test_script"
+_SOCKET = "V41_TEST_SCRIPT_SOCKET"
+FORBIDDEN = "the grammar forbids the scripted token"
+
+
+def script_environment(folder, socket_path):
+    """Installs the plugin in `folder`."""
+    info = folder / f"{_NAME}-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{_NAME} = {_NAME}:plant\n")
+    (folder / f"{_NAME}.py").write_text(Path(__file__).read_text())
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "VLLM_PLUGINS": _NAME, _SOCKET: str(socket_path)}
+
+
+def ask_the_test(request):
+    budget = request.sampling.thinking_budget
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.environ[_SOCKET])
+        connection.sendall(json.dumps([list(request.prompt), budget and budget.tokens]).encode() + b"\n")
+        return json.loads(connection.makefile().readline())
+
+
+def plant():
+    from v41.engine.runner import Runner, StepResult
+    from v41.engine.sampling.options import BrokenLogitsError
+
+    class ScriptedRunner:
+        def __init__(self, request):
+            self._prompt_length = len(request.prompt)
+            self._steps = iter(ask_the_test(request))
+            self._stop = 0
+
+        def forward(self, start, stop, drafts=()):
+            self._stop = stop
+
+        def sample(self, grammar_masks=None):
+            if self._stop < self._prompt_length:
+                return StepResult()
+            step = next(self._steps)
+            while isinstance(step, float):
+                time.sleep(step)
+                step = next(self._steps)
+            if isinstance(step, str):
+                return StepResult(failure=BrokenLogitsError(step))
+            if grammar_masks is not None:
+                words = grammar_masks.reshape(-1, grammar_masks.shape[-1])[0]
+                if not int(words[step // 32]) >> step % 32 & 1:
+                    return StepResult(failure=BrokenLogitsError(f"{FORBIDDEN} {step}"))
+            return StepResult(tokens=[step])
+
+    Runner.__new__ = lambda kind, request, *arguments, **options: ScriptedRunner(request)

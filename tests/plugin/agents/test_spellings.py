@@ -1,0 +1,57 @@
+"""The memory of first spellings, and its file."""
+
+import json
+import random
+
+from v41.plugin.api.chat.spelling_file import SpellingFile
+from v41.plugin.api.chat.spellings import Spellings
+
+WRITTEN, REPLAYED = {"b": 1.0, "a": "é\n"}, {"a": "é\n", "b": 1}
+STORED_V1 = b'\ndcc2c1ce a-key {"b": 1}'
+
+
+def spell(spellings, arguments):
+    return spellings.of_arguments("tool", arguments, {})
+
+
+def test_a_spelling_that_a_client_departs_from_outlives_a_restart(tmp_path):
+    spellings = Spellings(SpellingFile(tmp_path))
+    assert spell(spellings, WRITTEN) == spell(spellings, WRITTEN)
+    assert not list(tmp_path.iterdir())
+    assert spell(spellings, REPLAYED) == spell(spellings, REPLAYED) == json.dumps(WRITTEN)
+    assert len(list(SpellingFile(tmp_path).read())) == 1
+    assert spell(Spellings(SpellingFile(tmp_path)), REPLAYED) == json.dumps(WRITTEN)
+
+
+def test_the_first_version_of_the_file_is_read(tmp_path):
+    (tmp_path / "spellings-v1.txt").write_bytes(STORED_V1)
+    assert list(SpellingFile(tmp_path).read()) == [("a-key", '{"b": 1}')]
+
+
+def test_damage_loses_a_line_and_never_alters_one(tmp_path):
+    file, entries = SpellingFile(tmp_path), [(f"key{index}", json.dumps({"n": index})) for index in range(5)]
+    for entry in entries:
+        file.append(*entry)
+    (path,) = tmp_path.iterdir()
+    sound, draw = path.read_bytes(), random.Random(0)
+    for place in range(len(sound)):
+        path.write_bytes(sound[:place] + draw.randbytes(1) + sound[place + 1 :])
+        found = list(file.read())
+        assert set(found) <= set(entries) and len(found) >= len(entries) - 2
+
+
+def test_memory_and_file_keep_the_newest_within_their_bounds(tmp_path):
+    spellings = Spellings(SpellingFile(tmp_path, capacity_bytes=2000), capacity_bytes=2000)
+    for index in range(100):
+        spell(spellings, WRITTEN | {"n": index})
+        spell(spellings, REPLAYED | {"n": index})
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2000
+    for kept in (spellings, Spellings(SpellingFile(tmp_path))):
+        assert spell(kept, REPLAYED | {"n": 99}) == json.dumps(WRITTEN | {"n": 99})
+        assert spell(kept, REPLAYED | {"n": 0}) == json.dumps(REPLAYED | {"n": 0})
+
+
+def test_a_file_that_cannot_be_written_fails_no_request(tmp_path):
+    (tmp_path / "spellings-v1.txt").mkdir()
+    spellings = Spellings(SpellingFile(tmp_path))
+    assert spell(spellings, WRITTEN) == spell(spellings, REPLAYED)

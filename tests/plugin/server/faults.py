@@ -1,0 +1,90 @@
+"""A vLLM plugin that makes the real engine fail on cue, inside a test's server."""
+
+import math
+import os
+import time
+from pathlib import Path
+
+NAN_PROMPT = [0, 101, 101, 101]
+CRASH_PROMPT = [0, 102, 102, 102]
+STALLED_LANE_PROMPT = [0, 103, 103, 103]
+DEVICE_FAULT_PROMPT = [0, 104, 104, 104]
+HANG_PROMPT = [0, 105, 105, 105]
+DEAD_LANE_PROMPT = [0, 106, 106, 106]  # as STALLED_LANE_PROMPT, with the real waits
+CRASH_MESSAGE = "the planted crash"
+LOAD_MESSAGE = "the planted flaw in the checkpoint"
+STALL_MESSAGE = "the planted stall has begun"
+
+_NAME = "v41_test_faults"
+_SHORT_PATIENCE_NANOSECONDS = 100_000_000
+_AT_LOAD = "V41_TEST_FAULT_AT_LOAD"
+
+
+def fault_environment(folder, at_load=""):
+    """Installs the plugin in `folder`. `at_load` may be "refuse" or "stall"."""
+    info = folder / f"{_NAME}-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{_NAME} = {_NAME}:plant\n")
+    (folder / f"{_NAME}.py").write_text(Path(__file__).read_text())
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "VLLM_PLUGINS": _NAME, _AT_LOAD: at_load}
+
+
+def _fault_on(device):
+    """On a GPU the kernel fails later, and whatever next uses the device hears of it. A CPU has only torch's words."""
+    import torch
+
+    if device.type != "cuda":
+        raise torch.AcceleratorError(
+            "CUDA error: device-side assert triggered\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+        )
+    torch.zeros(1, device=device)[torch.tensor([1 << 20], device=device)]
+
+
+def plant():
+    from v41.engine.engine import Engine
+    from v41.errors import InputError
+    from v41.memory.experts.lane import Lane
+
+    load, decode, start_round = Engine.load, Engine.decode, Lane.start_round
+    is_last_rank = stalling = False
+
+    def faulty_load(checkpoint, group, *arguments, **options):
+        nonlocal is_last_rank
+        is_last_rank = group.rank == group.world_size - 1
+        if is_last_rank and os.environ[_AT_LOAD] == "refuse":
+            raise InputError(LOAD_MESSAGE)
+        if is_last_rank and os.environ[_AT_LOAD] == "stall":
+            print(STALL_MESSAGE, flush=True)
+            time.sleep(24 * 60 * 60)
+        return load(checkpoint, group, *arguments, **options)
+
+    def faulty_decode(engine, tokens, start):
+        nonlocal stalling
+        stalling = is_last_rank and tokens[: len(STALLED_LANE_PROMPT)] == STALLED_LANE_PROMPT
+        if is_last_rank and tokens[: len(CRASH_PROMPT)] == CRASH_PROMPT:
+            raise RuntimeError(CRASH_MESSAGE)
+        if is_last_rank and tokens[: len(DEVICE_FAULT_PROMPT)] == DEVICE_FAULT_PROMPT:
+            _fault_on(engine.device)
+        if is_last_rank and tokens[: len(HANG_PROMPT)] == HANG_PROMPT:
+            time.sleep(24 * 60 * 60)
+        if is_last_rank and tokens[: len(DEAD_LANE_PROMPT)] == DEAD_LANE_PROMPT:
+            engine.experts.lane.stop()
+            print(STALL_MESSAGE, flush=True)
+        if tokens[: len(NAN_PROMPT)] != NAN_PROMPT:
+            return decode(engine, tokens, start)
+        norm = engine.model.weights.norm  # changed in place, so that a CUDA graph sees it too
+        sound = norm.clone()
+        norm.fill_(math.nan)
+        logits = decode(engine, tokens, start)
+        norm.copy_(sound)
+        return logits
+
+    def faulty_start_round(lane):
+        if stalling:
+            lane.patience_nanoseconds = _SHORT_PATIENCE_NANOSECONDS
+            lane.stop()
+        start_round(lane)
+
+    Engine.load, Engine.decode, Lane.start_round = staticmethod(faulty_load), faulty_decode, faulty_start_round

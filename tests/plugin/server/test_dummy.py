@@ -1,0 +1,23 @@
+"""`v41 serve --dummy`, at the tiny geometry. test_full_size.py starts it at the release's."""
+
+import shutil
+
+from tests.plugin.server.harness import serving
+
+PROMPT = list(range(300, 400))
+
+
+def test_it_serves_from_headers_alone_and_leaves_nothing_behind(synth_dir, tmp_path):
+    model, state = shutil.copytree(synth_dir, tmp_path / "model"), tmp_path / "state"
+    flags = ["--model", model, "--device", "cpu", "--tp", 2, "--offload", 0.4, "--max-model-len", 1024]
+    with serving("--dummy", *flags, "--state-dir", state) as server:
+        shutil.rmtree(model)
+        first = server.complete(PROMPT, max_tokens=8, logprobs=1)
+        again = server.post_completion(PROMPT, max_tokens=8, logprobs=1).json()
+        metrics, status = server.metrics(), server.http.get("/v41/status").json()
+        assert "its text is nonsense" in server.log.partition("v41 is serving")[2]
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == len(PROMPT) - 1
+    assert again["choices"][0]["logprobs"] == first["logprobs"]
+    assert status["drafter"]["tokens_per_round"] >= 1
+    assert min(metrics["v41_engram_reads_total"], metrics["v41_expert_misses_total"]) > 0
+    assert list(state.iterdir()) == []

@@ -1,0 +1,90 @@
+"""The whole server at the release's size, where tiny models hide faults. A start takes minutes, and every card."""
+
+import random
+import re
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from tests.checkpoint.release import write_release, write_release_drafter
+from tests.plugin.server.harness import READY, launched, wait_until
+from v41.engine.plan.allowances import MARGIN_BYTES
+from v41.settings.machine import MIB
+
+pytestmark = [pytest.mark.gpu, pytest.mark.soak]
+
+TAKE_600_MIB = """
+import sys
+from v41.ops.toolchain.libcuda import call, driver, use_card
+use_card(0)
+call(driver.cuMemAlloc, 600 << 20)
+print(flush=True)
+sys.stdin.read()
+"""
+LONG_PROMPT_TOKENS = 131_072
+
+
+@pytest.fixture(scope="module")
+def sparse_release(test_data, tmp_path_factory):
+    """The release's headers and sizes. Every weight reads as zero."""
+    folder = tmp_path_factory.mktemp("sparse-release")
+    write_release(test_data, folder, "B")
+    write_release_drafter(test_data, folder)
+    return folder
+
+
+@contextmanager
+def another_program_on_the_card():
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", TAKE_600_MIB], **streams) as program:
+        assert program.stdout.readline()
+        yield
+
+
+@contextmanager
+def started(*flags, ranks, after_planning=ExitStack):
+    """With default settings, on its fast path, and with the planned margin free."""
+    began = time.monotonic()
+    with launched("--phase", 3, "--tp", ranks, *flags) as server:
+        wait_until(lambda: server.processes() is None or "Memory plan" in server.log)
+        if server.processes() is None and re.search("A card needs|The host needs", server.log):
+            pytest.skip(f"the release does not fit this machine at TP {ranks}")
+        with after_planning():
+            server.wait_for_log(READY)
+            print(f"{server.log}\nReady after {time.monotonic() - began:.0f} s")
+            assert "Backend: cuda" in server.log
+            assert "A decode step is one CUDA graph" in server.log
+            assert ("Decode's collectives use peer memory" in server.log) == (ranks > 1)
+            assert int(re.search(r"has (\d+) MiB free after the warm-up", server.log)[1]) * MIB >= MARGIN_BYTES
+            assert "regex" not in server.log
+            yield server
+
+
+def read_and_follow_up(server, length):
+    prompt = random.Random(length).choices(range(1000, 100_000), k=length)
+    reply = server.complete(prompt, max_tokens=64, logprobs=1)
+    follow_up = server.post_completion([*prompt, *reply["token_ids"], *prompt[:64]], max_tokens=8).json()
+    print(*server.log.splitlines()[-4:], sep="\n")
+    assert len(reply["token_ids"]) == 64
+    assert follow_up["usage"]["prompt_tokens_details"]["cached_tokens"] >= length
+    assert follow_up["usage"]["completion_tokens"] == 8
+    return reply
+
+
+@pytest.mark.parametrize(("ranks", "length"), [(4, 512), (1, LONG_PROMPT_TOKENS)])
+def test_the_dummy_starts_reads_and_answers_from_the_cache(ranks, length):
+    with started("--dummy", ranks=ranks) as server:
+        reply = read_and_follow_up(server, length)
+        assert len(set(reply["token_ids"])) > 32
+        assert server.metrics()["v41_engram_reads_total"] > 8 * length
+
+
+@pytest.mark.parametrize("ranks", [4, 1])
+def test_the_releases_files_load_though_memory_was_taken_after_planning(sparse_release, ranks):
+    with started("--model", sparse_release, ranks=ranks, after_planning=another_program_on_the_card) as server:
+        planned, held = map(float, re.findall(r"([\d.]+)% of the routed experts resident", server.log)[:2])
+        assert held < planned
+        read_and_follow_up(server, 512)

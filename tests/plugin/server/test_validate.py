@@ -1,0 +1,41 @@
+"""`v41 validate` and `v41 chat` against the real server, whose model has random weights."""
+
+import json
+import os
+import subprocess
+import sys
+
+from tests.plugin.server.shared_server import KEY, MAX_MODEL_LEN
+
+SIZES = ["--lengths", 128, "--tokens", 4, "--depths", 0.5, "--prompts", 1, "--follow-ups", 1, "--calls", 1]
+
+
+def run(server, *arguments):
+    command = [sys.executable, "-m", "v41", *map(str, arguments), "--url", server.url]
+    return subprocess.run(command, env=os.environ | {"VLLM_API_KEY": KEY}, capture_output=True, text=True)
+
+
+def test_only_the_checks_of_the_models_skill_fail(server, tmp_path):
+    page = tmp_path / "report.html"
+    result = run(server, "validate", "all", *SIZES, "--requests", 8, "--seed", 1, "--json", "--html", page)
+    assert result.stderr.endswith("v41: error: the server failed needle, tools\n"), result.stderr
+    assert result.returncode == 1
+    assert KEY not in result.stdout + result.stderr + page.read_text()
+
+    report = json.loads(result.stdout)
+    checks = report["checks"]
+    assert (report["server"]["context"], report["server"]["notes"]) == (MAX_MODEL_LEN, [])
+    (needle,) = checks["needle"]["rows"]
+    assert checks["needle"]["failures"] == [f"128 tokens, depth 50%: the reply is not {needle['expected']}"]
+    assert checks["tools"]["failures"] == ["one string: no tool was called"]
+    assert 96 < checks["ttft"]["rows"][0]["prompt_tokens"] <= 128
+    assert None not in checks["decode"]["summary"]["fresh"]["all"].values()
+    assert checks["turns"]["rows"][1]["cached_tokens"] > 64
+    assert checks["soak"]["summary"]["cancelled"] == 2
+    assert checks["soak"]["summary"]["largest_drift"] is not None
+
+
+def test_chat(server):
+    result = run(server, "chat", "Hello", "--max-tokens", 2, "--temperature", 0)
+    assert result.returncode == 0
+    assert "2 tokens" in result.stderr
