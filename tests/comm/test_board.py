@@ -27,7 +27,7 @@ def findings_of_rank(group):
     with pytest.raises(ValueError, match=f"{MOST_VALUES} values"):
         group.exchange([0] * (MOST_VALUES + 1))
 
-    impatient = Board(group.rank, RANKS, spin=True, patience_seconds=0.05)
+    impatient = Board(group.rank, RANKS, spin=True, timeout_seconds=0.05)
     if group.rank != 1:
         with pytest.raises(FaultError, match=rf"rank {group.rank} waited 0\.05 s for rank [^{group.rank}]"):
             impatient.exchange([])

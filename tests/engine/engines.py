@@ -56,14 +56,14 @@ def engine_for(plan, ops, checkpoint, group, switches, drafter=None, pool=None, 
 def reference_engine(
     checkpoint,
     chunk=MAX_LENGTH,
-    wide=torch.float32,
+    accum_dtype=torch.float32,
     group=ALONE,
     length=MAX_LENGTH,
     offload=0,
     drafter=None,
     **switches,
 ):
-    ops = ReferenceOps(checkpoint.geometry, group.device, wide)
+    ops = ReferenceOps(checkpoint.geometry, group.device, accum_dtype)
     return engine_on(ops, checkpoint, group, chunk, length, offload, Switches(**switches), drafter)
 
 

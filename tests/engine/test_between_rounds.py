@@ -99,7 +99,7 @@ def test_a_round_waits_for_late_engram_rows_and_fails_with_their_reader(synth, b
 
 @pytest.mark.parametrize("backend", ["reference", GPU])
 def test_a_silent_disk_fails_the_round_instead_of_hanging(synth, backend, monkeypatch):
-    monkeypatch.setattr("v41.memory.engram.round.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("v41.memory.engram.round.TIMEOUT_SECONDS", 0.5)
     answer = threading.Event()
     with closing(ENGINES[backend](synth, chunk=8)) as engine:
         monkeypatch.setattr(RowFile, "gather", lambda *_: answer.wait(timeout=60))

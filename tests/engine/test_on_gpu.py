@@ -74,7 +74,7 @@ def test_where_kv_lies_changes_no_bit(tiny):
 
 
 def test_a_stalled_lane_fails_the_step_instead_of_hanging(tiny, monkeypatch):
-    monkeypatch.setattr("v41.memory.experts.lane.PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("v41.memory.experts.lane.TIMEOUT_SECONDS", 1)
     engine = gpu_engine(tiny, offload=largest_offload(tiny.geometry))
     engine.experts.lane.stop()
     for _ in range(2):

@@ -35,11 +35,11 @@ def tokens(synth):
 @pytest.fixture(scope="module")
 def one_shot(synth, tokens):
     """The logits of every position, from a single pass that skips nothing."""
-    return prompt_logits(reference_engine(synth, wide=torch.float64, decoder_skip=False), tokens, len(tokens))
+    return prompt_logits(reference_engine(synth, accum_dtype=torch.float64, decoder_skip=False), tokens, len(tokens))
 
 
 def exact_engine(checkpoint):
-    return poison_kv(reference_engine(checkpoint, wide=torch.float64))
+    return poison_kv(reference_engine(checkpoint, accum_dtype=torch.float64))
 
 
 @pytest.mark.parametrize("name", ["p1", "p333"])
@@ -98,7 +98,7 @@ def test_chunks_of_one_token(synth, tokens, one_shot):
 
 def test_index_scores_in_tiles(synth):
     long = random_tokens(synth, 800)  # 800 x 400 scores are more than 1 MiB
-    tiled, whole = (reference_engine(synth, wide=torch.float64, index_tile_mb=size) for size in (1, 32))
+    tiled, whole = (reference_engine(synth, accum_dtype=torch.float64, index_tile_mb=size) for size in (1, 32))
     assert position_errors(prompt_logits(tiled, long, 800, 790), prompt_logits(whole, long, 800, 790)).max() < SAME
 
 

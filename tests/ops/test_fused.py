@@ -34,10 +34,10 @@ def test_advancing_is_updating_and_then_mixing(cuts, multiprocessors):
     ops, fused, apart = on_the_shim(AdvanceStream(tokens=41, width=288, extreme=True))
     with patch.object(ops.launcher, "multiprocessors", multiprocessors):
         for part in map(slice, cuts, cuts[1:]):
-            ops.advance_stream(fused["stream"][part], fused["y"][part], fused["mixer"], fused["entry"][part])
-    ops.update_stream(apart["stream"], apart["y"], apart["entry"].coefficients)
-    ops.mix_stream(apart["stream"], apart["mixer"], apart["entry"])
-    assert fused["entry"].x.isfinite().all()
+            ops.advance_stream(fused["stream"][part], fused["y"][part], fused["mixer"], fused["sublayer"][part])
+    ops.update_stream(apart["stream"], apart["y"], apart["sublayer"].coefficients)
+    ops.mix_stream(apart["stream"], apart["mixer"], apart["sublayer"])
+    assert fused["sublayer"].x.isfinite().all()
     assert differing(fused, apart) == []
 
 

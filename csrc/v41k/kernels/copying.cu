@@ -25,13 +25,13 @@ KERNEL(copy_parts, THREADS, 1)(void* target0, const void* source0, int words0, v
 }
 
 // One block. `waited` is in nanoseconds, and stays GAVE_UP once it is that.
-KERNEL(copy_when_ready, WAITERS, 1)(void* target, const void* source, int words, const int* ready, int64_t patience,
+KERNEL(copy_when_ready, WAITERS, 1)(void* target, const void* source, int words, const int* ready, int64_t timeout,
                                     int64_t* waited) {
   if (threadIdx.x == 0) {
     const volatile int* flag = ready;
     if (!*flag && *waited != GAVE_UP) {
       const int64_t start = nanoseconds();
-      while (!*flag && nanoseconds() - start < patience) {
+      while (!*flag && nanoseconds() - start < timeout) {
       }
       // A last look: a long pause, as when the GPU runs another process, is not the host's fault.
       *waited = *flag ? *waited + nanoseconds() - start : GAVE_UP;

@@ -18,7 +18,7 @@ constexpr int DEEP_AHEAD = COMPACT ? 4 : sizeof(FORMAT::Raw) <= 64 ? 2 : 1;
 constexpr int MANY_BLOCKS = COMPACT ? 4 : 1;
 constexpr int FEW_BLOCKS = sizeof(FORMAT::Raw) <= 64 ? 2 : 1;
 
-// Results go to `out` or to `narrow_out`, whichever is given.
+// Results go to `out` or to `half_out`, whichever is given.
 struct Product {
   TileInput input;
   int tokens;
@@ -26,7 +26,7 @@ struct Product {
   int part_rows, columns;
   const uint32_t* codebook;
   float* out;
-  half* narrow_out;
+  half* half_out;
   const uint8_t* second;
   int second_rows;
   float* second_out;
@@ -61,7 +61,7 @@ DEVICE void linear_gemv(Product p) {
     const int place = (first_token + token) * rows + first_row + lane_id();
     if (token >= tokens || lane_id() >= own_rows) return;
     if (p.out) p.out[place] = sum;
-    else p.narrow_out[place] = __float2half(sum);
+    else p.half_out[place] = __float2half(sum);
   };
   if (!cut) {
     for (int token = warp_id(); token < tokens; token += THIN_WARPS) store(token, tile.sum(token, lane_id()));
@@ -80,32 +80,32 @@ DEVICE void linear_gemv(Product p) {
 // When there are few blocks, each hides the latency of memory by itself.
 KERNEL(linear_gemv_deep, THIN_THREADS, FEW_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
-    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* narrow_out,
+    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out,
     const uint8_t* __restrict__ second, int second_rows, float* second_out, int segments, float* partial_sums,
     int* arrivals) {
   linear_gemv<FRAGMENT_TOKENS, DEEP_AHEAD>(
-      {{x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, narrow_out, second,
+      {{x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out, second,
        second_rows, second_out, segments, partial_sums, arrivals});
 }
 
 // When there are many, they hide one another's.
 KERNEL(linear_gemv_shallow, THIN_THREADS, MANY_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
-    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* narrow_out,
+    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out,
     const uint8_t* __restrict__ second, int second_rows, float* second_out, int segments, float* partial_sums,
     int* arrivals) {
   linear_gemv<FRAGMENT_TOKENS, 1>(
-      {{x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, narrow_out, second,
+      {{x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out, second,
        second_rows, second_out, segments, partial_sums, arrivals});
 }
 
 // For a short prompt.
 KERNEL(linear_gemv_wide, THIN_THREADS, FEW_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
-    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* narrow_out,
+    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out,
     const uint8_t* __restrict__ second, int second_rows, float* second_out, int segments, float* partial_sums,
     int* arrivals) {
   linear_gemv<WIDE_TOKENS, 1>(
-      {{x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, narrow_out, second,
+      {{x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out, second,
        second_rows, second_out, segments, partial_sums, arrivals});
 }

@@ -1,9 +1,9 @@
 // The routed experts of a prefill, a tile of them at a time: each multiplies the rows of the picks that chose it.
 // An expert's picks are cut into runs that fill a block's tokens, so a popular expert gets as many blocks as it needs.
 //
-// `order` lists the picks by expert, and `starts` and `slots` begin at the tile's first expert. `out` has a row for
-// each of the tile's picks, in that order. So has x, unless `k` is given: then it has a row for each token.
-// One build for each weight format.
+// `sorted_ids` lists the picks by expert, and `starts` and `slots` begin at the tile's first expert. `out` has a row
+// for each of the tile's picks, in that order. So has x, unless `k` is given: then it has a row for each token. One
+// build for each weight format.
 #include "thin_product.cuh"
 #include "tile_product.cuh"
 
@@ -32,7 +32,7 @@ DEVICE Run find_run(const int* starts, int experts, int length, int number) {
 
 // The grid is (tiles of weight rows, at least all the runs).
 KERNEL(expert_gemm_large, THREADS, GEMM_BLOCKS)(
-    const half* __restrict__ x, int k, int first_input, int inputs, const int* __restrict__ order,
+    const half* __restrict__ x, int k, int first_input, int inputs, const int* __restrict__ sorted_ids,
     const int* __restrict__ starts, int experts, const uint8_t* __restrict__ arena, const int64_t* __restrict__ slots,
     int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook, float* out) {
   using T = LargeTile;
@@ -40,9 +40,9 @@ KERNEL(expert_gemm_large, THREADS, GEMM_BLOCKS)(
   const Run run = find_run(starts, experts, T::TOKENS, blockIdx.y);
   if (run.count == 0) return;
   if (threadIdx.x < T::TOKENS) {
-    const int place = run.first + min(static_cast<int>(threadIdx.x), run.count - 1);
-    shared.out_rows[threadIdx.x] = place - starts[0];
-    shared.x_starts[threadIdx.x] = (k ? order[place] / k : place - starts[0]) * inputs;
+    const int row = run.first + min(static_cast<int>(threadIdx.x), run.count - 1);
+    shared.out_rows[threadIdx.x] = row - starts[0];
+    shared.x_starts[threadIdx.x] = (k ? sorted_ids[row] / k : row - starts[0]) * inputs;
   }
   const int first_row = blockIdx.x * T::ROWS;
   const TileWeights weights{{arena + slots[run.expert] + offset, rows * (columns / GROUP)},
@@ -55,7 +55,7 @@ KERNEL(expert_gemm_large, THREADS, GEMM_BLOCKS)(
 
 // For experts with few picks each. The blocks, however many, share out every run's tiles of weight rows.
 KERNEL(expert_gemm_thin, THIN_THREADS, THIN_BLOCKS)(
-    const half* __restrict__ x, int k, int first_input, int inputs, const int* __restrict__ order,
+    const half* __restrict__ x, int k, int first_input, int inputs, const int* __restrict__ sorted_ids,
     const int* __restrict__ starts, int experts, const uint8_t* __restrict__ arena, const int64_t* __restrict__ slots,
     int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook, float* out) {
   __shared__ ThinTile<THIN_TOKENS> tile;
@@ -65,7 +65,7 @@ KERNEL(expert_gemm_thin, THIN_THREADS, THIN_BLOCKS)(
     const Run run = find_run(starts, experts, THIN_TOKENS, item / row_tiles);
     if (run.count == 0) return;
     const int first_row = item % row_tiles * THIN_ROWS, first_out = run.first - starts[0];
-    const auto x_start = [&](int pick) { return (k ? order[run.first + pick] / k : first_out + pick) * inputs; };
+    const auto x_start = [&](int pick) { return (k ? sorted_ids[run.first + pick] / k : first_out + pick) * inputs; };
     const int stop_row = min(first_row + THIN_ROWS, rows), own_row = min(first_row + thin_row(), rows - 1);
     const WeightRow own = weight_row(arena + slots[run.expert] + offset, rows, columns, own_row);
     prefetch_groups<FORMAT, THIN_THREADS>(own.planes, first_row * own.groups, stop_row * own.groups);

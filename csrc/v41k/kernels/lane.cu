@@ -15,7 +15,7 @@ static_assert(THREADS == DECODE_ROWS * TOKEN_THREADS && MAX_PICKS <= THREADS);
 // `mailbox` and `host_arena` are addresses of mapped host memory. `table` [layers, experts] holds each expert's slot.
 struct Store {
   int layer, expert_count;
-  int64_t mailbox, patience_nanoseconds;
+  int64_t mailbox, timeout_nanoseconds;
   uint8_t* arena;
   int64_t host_arena;
   int64_t* table;
@@ -54,7 +54,7 @@ DEVICE int64_t await_word(const Store& store, const volatile int64_t* word, int6
     const int64_t waited = nanoseconds() - start, value = *word;
     if (value != UNWRITTEN) return value;
     if (waited > USUAL_REPLY_NANOSECONDS && mailbox->failure != HEALTHY) return UNWRITTEN;
-    if (waited > store.patience_nanoseconds) {
+    if (waited > store.timeout_nanoseconds) {
       mailbox->failure = NO_REPLY;
       return UNWRITTEN;
     }
@@ -140,11 +140,11 @@ DEVICE void fetch(const Store& store, const Request& request, int count) {
 // `route` for up to DECODE_ROWS tokens, after which their experts are resident.
 KERNEL(route_and_fetch, THREADS, 1)(const float* __restrict__ logits, const float* __restrict__ bias, int tokens,
                                     int expert_count, int k, float routed_scale, int* experts, float* weights,
-                                    int layer, int64_t mailbox, int64_t patience_nanoseconds, uint8_t* arena,
+                                    int layer, int64_t mailbox, int64_t timeout_nanoseconds, uint8_t* arena,
                                     int64_t host_arena, int64_t* table, int* block_counts) {
   __shared__ Ranking rankings[DECODE_ROWS];
   __shared__ Request request;
-  const Store store{layer, expert_count, mailbox, patience_nanoseconds, arena, host_arena, table, block_counts};
+  const Store store{layer, expert_count, mailbox, timeout_nanoseconds, arena, host_arena, table, block_counts};
   const int scored = threadIdx.x / TOKEN_THREADS, token = warp_id();
   if (scored < tokens) score_experts(logits + scored * expert_count, bias, expert_count, rankings[scored]);
   __syncthreads();
@@ -162,10 +162,10 @@ KERNEL(route_and_fetch, THREADS, 1)(const float* __restrict__ logits, const floa
 
 // The same for `count` picks that another backend made.
 KERNEL(fetch_experts, THREADS, 1)(const int* __restrict__ picks, int count, int expert_count, int layer,
-                                  int64_t mailbox, int64_t patience_nanoseconds, uint8_t* arena, int64_t host_arena,
+                                  int64_t mailbox, int64_t timeout_nanoseconds, uint8_t* arena, int64_t host_arena,
                                   int64_t* table, int* block_counts) {
   __shared__ Request request;
-  const Store store{layer, expert_count, mailbox, patience_nanoseconds, arena, host_arena, table, block_counts};
+  const Store store{layer, expert_count, mailbox, timeout_nanoseconds, arena, host_arena, table, block_counts};
   if (threadIdx.x < count) request.picks[threadIdx.x] = picks[threadIdx.x];
   note_absent(store, request, 0);
   __syncthreads();

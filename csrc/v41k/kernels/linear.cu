@@ -1,12 +1,12 @@
 // Dense products for many tokens. The grid is (tiles of weight rows, tiles of tokens, parts): part z multiplies its own
-// slice of x by its own `part_rows` rows. Results go to `out` or to `narrow_out`, whichever is given.
+// slice of x by its own `part_rows` rows. Results go to `out` or to `half_out`, whichever is given.
 // One build for each weight format.
 // And one for the drafter's MXFP8.
 #include "tile_product.cuh"
 
 template <class T>
 DEVICE void linear_gemm(const TileInput& input, int tokens, const uint8_t* weight, int part_rows, int columns,
-                        const uint32_t* codebook, float* out, half* narrow_out) {
+                        const uint32_t* codebook, float* out, half* half_out) {
   __shared__ typename T::Shared shared;
   const int first_token = blockIdx.y * T::TOKENS, rows = part_rows * gridDim.z;
   const int row_in_part = blockIdx.x * T::ROWS, first_row = blockIdx.z * part_rows + row_in_part;
@@ -22,19 +22,19 @@ DEVICE void linear_gemm(const TileInput& input, int tokens, const uint8_t* weigh
                            [&](int token, int row, float sum) {
                              const int64_t place = static_cast<int64_t>(token) * rows + first_row + row;
                              if (out) out[place] = sum;
-                             else narrow_out[place] = __float2half(sum);
+                             else half_out[place] = __float2half(sum);
                            });
 }
 
 KERNEL(linear_gemm_large, THREADS, GEMM_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
-    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* narrow_out) {
-  linear_gemm<LargeTile>({x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, narrow_out);
+    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out) {
+  linear_gemm<LargeTile>({x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out);
 }
 
 // Twice the blocks, for a product that would leave multiprocessors idle. The bits are the same.
 KERNEL(linear_gemm_small, THREADS, GEMM_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
-    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* narrow_out) {
-  linear_gemm<SmallTile>({x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, narrow_out);
+    int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out) {
+  linear_gemm<SmallTile>({x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out);
 }

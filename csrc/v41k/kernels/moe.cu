@@ -1,11 +1,11 @@
-// The mixture of experts, apart from its matrix products. Pick i = token x k + place is a token's choice of an expert.
+// The mixture of experts, apart from its matrix products. Pick i = token x k + j is a token's j-th choice of an expert.
 #include "swiglu.cuh"
 
 constexpr int THREADS = 256;
 
-// A stable sort of the picks by expert, so every rank finds the same `order`; `places` is its inverse. A block works
+// A stable sort of the picks by expert, so every rank finds the same `sorted_ids`; `rows` is its inverse. A block works
 // for one expert, and each of its warps for a run of picks.
-KERNEL(sort_picks, THREADS, 1)(const int* __restrict__ experts, int picks, int* order, int* places, int* starts) {
+KERNEL(sort_picks, THREADS, 1)(const int* __restrict__ experts, int picks, int* sorted_ids, int* rows, int* starts) {
   __shared__ int of_earlier_experts, of_warp[THREADS / WARP];
   const int expert = blockIdx.x, run = ceil_div(picks, THREADS) * WARP;
   const int start = warp_id() * run, stop = min(start + run, picks);
@@ -22,17 +22,17 @@ KERNEL(sort_picks, THREADS, 1)(const int* __restrict__ experts, int picks, int* 
   atomicAdd(&of_warp[warp_id()], own);
   __syncthreads();
 
-  int place = of_earlier_experts;
-  if (threadIdx.x == 0) starts[expert] = place;
+  int row = of_earlier_experts;
+  if (threadIdx.x == 0) starts[expert] = row;
   if (threadIdx.x == 0 && expert == gridDim.x - 1) starts[expert + 1] = picks;
-  for (int warp = 0; warp < warp_id(); ++warp) place += of_warp[warp];
+  for (int warp = 0; warp < warp_id(); ++warp) row += of_warp[warp];
 #pragma unroll 4
   for (int first = start; first < stop; first += WARP) {
     const int pick = first + lane_id();
     const bool chose = pick < stop && experts[pick] == expert;
     const uint32_t lanes = __ballot_sync(ALL_LANES, chose);
-    if (chose) order[places[pick] = place + __popc(lanes & ((1u << lane_id()) - 1))] = pick;
-    place += __popc(lanes);
+    if (chose) sorted_ids[rows[pick] = row + __popc(lanes & ((1u << lane_id()) - 1))] = pick;
+    row += __popc(lanes);
   }
 }
 
@@ -46,14 +46,14 @@ KERNEL(activate, THREADS, 1)(const float* __restrict__ gates, const float* __res
   }
 }
 
-// Adds a tile's `count` outputs, those from `first_place` on in sorted order, to their tokens' totals. A block for each
+// Adds a tile's `count` outputs, those from `first_row` on in sorted order, to their tokens' totals. A block for each
 // token. Tiles come by rising expert, so where they are cut changes no bit of a total.
-KERNEL(add_picks, THREADS, 1)(const float* __restrict__ outputs, int first_place, int count,
-                              const int* __restrict__ places, const float* __restrict__ weights, int k, int width,
+KERNEL(add_picks, THREADS, 1)(const float* __restrict__ outputs, int first_row, int count,
+                              const int* __restrict__ rows, const float* __restrict__ weights, int k, int width,
                               float* __restrict__ totals) {
   const int64_t token = blockIdx.x;
   for (int pick = token * k; pick < (token + 1) * k; ++pick) {
-    const int64_t row = places[pick] - first_place;
+    const int64_t row = rows[pick] - first_row;
     if (row < 0 || row >= count) continue;
 #pragma unroll 5
     for (int column = threadIdx.x; column < width; column += THREADS) {

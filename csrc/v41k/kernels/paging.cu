@@ -1,7 +1,7 @@
 // Global rows between the GPU and the host pool, which the kernels reach as mapped memory.
 //
 // A sequence's i-th page holds the rows of its i-th PAGE_TOKENS positions. A page that the pool lacks, or rows outside
-// the GPU's memory, are left alone, and `strayed` is set.
+// the GPU's memory, are left alone, and `out_of_bounds` is set.
 #include "common.cuh"
 
 constexpr int PAGE_TOKENS = 256;  // as in v41.ops.operands
@@ -19,10 +19,10 @@ struct Strip {
   int64_t offset, capacity, row_bytes, ratio, page_offset;
 };
 
-DEVICE int page_at(const int* pages, int index, int sequence_pages, int pool_pages, int* strayed) {
+DEVICE int page_at(const int* pages, int index, int sequence_pages, int pool_pages, int* out_of_bounds) {
   const int page = index < sequence_pages ? pages[index] : -1;
   if (page >= 0 && page < pool_pages) return page;
-  *strayed = 1;
+  *out_of_bounds = 1;
   return -1;
 }
 
@@ -45,18 +45,18 @@ DEVICE void copy_as(uint8_t* to, const uint8_t* from, int bytes) {
 // The grid is (pages from that of `start` on, strips). A ring is whole pages long, so no block's rows wrap.
 KERNEL(move_rows, MOVE_THREADS, 4)(uint8_t* memory, int64_t memory_bytes, const int64_t* __restrict__ strips,
                                    int strip_stride, uint8_t* pool, int pool_pages, int64_t page_bytes,
-                                   const int* __restrict__ pages, int sequence_pages, int* strayed, int start, int stop,
-                                   const int* __restrict__ origin, bool outward) {
+                                   const int* __restrict__ pages, int sequence_pages, int* out_of_bounds, int start,
+                                   int stop, const int* __restrict__ origin, bool outward) {
   if (origin) start += *origin, stop += *origin;
   const Strip strip = *reinterpret_cast<const Strip*>(strips + blockIdx.y * strip_stride);
   const int index = start / PAGE_TOKENS + blockIdx.x, ratio = strip.ratio, row_bytes = strip.row_bytes;
   const int first = max(start, index * PAGE_TOKENS) / ratio;
   const int bytes = (min(stop, (index + 1) * PAGE_TOKENS) / ratio - first) * row_bytes;
   if (bytes <= 0) return;
-  const int page = page_at(pages, index, sequence_pages, pool_pages, strayed);
+  const int page = page_at(pages, index, sequence_pages, pool_pages, out_of_bounds);
   const int64_t own = strip.offset + first % static_cast<int>(strip.capacity) * strip.row_bytes;
   if (page < 0 || own + bytes > memory_bytes) {
-    *strayed = 1;
+    *out_of_bounds = 1;
     return;
   }
   uint8_t* in_page = pool + page * page_bytes + strip.page_offset + first % (PAGE_TOKENS / ratio) * row_bytes;
@@ -81,12 +81,12 @@ struct Pick {
   int place = -1;  // -1 for a row in the hot ring
 
   DEVICE Pick(int pick, const int* indices, int k, const int* positions, const int* slots, int ratio, int hot_rows,
-              const int* pages, int sequence_pages, int pool_pages, int* strayed) {
+              const int* pages, int sequence_pages, int pool_pages, int* out_of_bounds) {
     const int token = blockIdx.y, page_rows = PAGE_TOKENS / ratio;
     if (pick < k) row = indices[token * k + pick];
     if (row < 0 || row >= (positions[token] + 1) / ratio - hot_rows) return;
     const int page =
-        page_at(pages + slots[token] * sequence_pages, row / page_rows, sequence_pages, pool_pages, strayed);
+        page_at(pages + slots[token] * sequence_pages, row / page_rows, sequence_pages, pool_pages, out_of_bounds);
     place = page * page_rows + row % page_rows;
     if (page < 0) row = place = -1;
   }
@@ -106,12 +106,12 @@ DEVICE void count_lanes(int64_t* counter, bool counted) {
 KERNEL(fill_latents, THREADS, 2)(const int* __restrict__ indices, int k, const int* __restrict__ positions,
                                  const int* __restrict__ slots, int ratio, int hot_rows, const uint8_t* pool,
                                  int pool_pages, int64_t page_bytes, const int* __restrict__ pages, int sequence_pages,
-                                 int* strayed, int page_offset, uint8_t* cache, int* tags, int lines,
+                                 int* out_of_bounds, int page_offset, uint8_t* cache, int* tags, int lines,
                                  int64_t* lookups) {
   __shared__ int won_places[BLOCK_PICKS], won_lines[BLOCK_PICKS];
   if (warp_id() == 0) {
     const Pick pick(lane_id() < BLOCK_PICKS ? blockIdx.x * BLOCK_PICKS + lane_id() : k, indices, k, positions, slots,
-                    ratio, hot_rows, pages, sequence_pages, pool_pages, strayed);
+                    ratio, hot_rows, pages, sequence_pages, pool_pages, out_of_bounds);
     bool won = false;
     if (pick.place >= 0) {
       int* tag = tags + pick.row % lines;
@@ -133,11 +133,11 @@ KERNEL(fill_latents, THREADS, 2)(const int* __restrict__ indices, int k, const i
 KERNEL(gather_latents, THREADS, 2)(const int* __restrict__ indices, int k, const int* __restrict__ positions,
                                    const int* __restrict__ slots, int ratio, int hot_rows, const uint8_t* pool,
                                    int pool_pages, int64_t page_bytes, const int* __restrict__ pages,
-                                   int sequence_pages, int* strayed, int page_offset, const uint8_t* cache, int* tags,
-                                   int lines, int64_t* lookups, const uint8_t* __restrict__ ring, int64_t slot_stride,
-                                   int capacity, uint8_t* out) {
+                                   int sequence_pages, int* out_of_bounds, int page_offset, const uint8_t* cache,
+                                   int* tags, int lines, int64_t* lookups, const uint8_t* __restrict__ ring,
+                                   int64_t slot_stride, int capacity, uint8_t* out) {
   const int own = blockIdx.x * BLOCK_PICKS + threadIdx.x / ROW_VECTORS, vector = threadIdx.x % ROW_VECTORS;
-  const Pick pick(own, indices, k, positions, slots, ratio, hot_rows, pages, sequence_pages, pool_pages, strayed);
+  const Pick pick(own, indices, k, positions, slots, ratio, hot_rows, pages, sequence_pages, pool_pages, out_of_bounds);
   const uint4* from = nullptr;
   bool unplaced = false;
   if (pick.place >= 0) {

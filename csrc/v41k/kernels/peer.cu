@@ -67,8 +67,8 @@ struct Exchange {
     return true;
   }
 
-  // False if a peer's chunk did not come within `patience` nanoseconds; then the host's `*fault` is 1 + that peer.
-  DEVICE bool swap(Piece piece, bool has_piece, int64_t patience, volatile int* fault) const {
+  // False if a peer's chunk did not come within `timeout` nanoseconds; then the host's `*fault` is 1 + that peer.
+  DEVICE bool swap(Piece piece, bool has_piece, int64_t timeout, volatile int* fault) const {
     if (has_piece) {
       for (int step = 1; step <= ranks; ++step) {
         const int receiver = rank + step < ranks ? rank + step : rank + step - ranks;  // all links busy at once
@@ -85,7 +85,7 @@ struct Exchange {
     __syncwarp();  // no lane may spin before its neighbours have stamped
     bool late = false;
     if (peer < ranks) {
-      late = !arrives(slot(rank, peer), patience);
+      late = !arrives(slot(rank, peer), timeout);
       if (late) {
         header().failed = 1;
         *fault = 1 + peer;
@@ -95,12 +95,12 @@ struct Exchange {
     return !__syncthreads_or(late);
   }
 
-  DEVICE bool arrives(const Slot& from, int64_t patience) const {
+  DEVICE bool arrives(const Slot& from, int64_t timeout) const {
 #pragma unroll 1
     for (int polls = 0; polls < EAGER_POLLS; ++polls) {
       if (from.stamp >= sequence) return true;
     }
-    const int64_t deadline = nanoseconds() + patience;
+    const int64_t deadline = nanoseconds() + timeout;
     while (from.stamp < sequence) {
       if (nanoseconds() > deadline) return from.stamp >= sequence;  // this process may have been off the GPU
     }
@@ -149,13 +149,13 @@ DEVICE void store_piece(uint16_t* rows, Piece piece, int offset, int length, int
 
 // Grid: the chunks of `x` [count]. Every rank adds in rank order, so all get the same bits.
 KERNEL(peer_all_reduce, THREADS, 4)(float* x, int count, const int64_t* mailboxes, int rank, int ranks,
-                                    int64_t patience, int64_t fault_address) {
+                                    int64_t timeout, int64_t fault_address) {
   Exchange exchange{mailboxes, rank, ranks};
   if (!exchange.open()) return;
   uint16_t* message = reinterpret_cast<uint16_t*>(x);
   const int offset = exchange.offset(), length = count * (sizeof(float) / sizeof(uint16_t));
   const Piece own = load_piece(message, offset, length);
-  if (!exchange.swap(own, offset < length, patience, reinterpret_cast<int*>(fault_address)) || offset >= length) return;
+  if (!exchange.swap(own, offset < length, timeout, reinterpret_cast<int*>(fault_address)) || offset >= length) return;
 
   Piece sum = exchange.received(0);
   for (int sender = 1; sender < ranks; ++sender) {
@@ -168,12 +168,12 @@ KERNEL(peer_all_reduce, THREADS, 4)(float* x, int count, const int64_t* mailboxe
 
 // Grid: the chunks of `x` [rows, width]; `joined` is [rows, ranks, width]. `width` is in 2-byte units.
 KERNEL(peer_gather, THREADS, 4)(const void* x, void* joined, int rows, int width, const int64_t* mailboxes, int rank,
-                                int ranks, int64_t patience, int64_t fault_address) {
+                                int ranks, int64_t timeout, int64_t fault_address) {
   Exchange exchange{mailboxes, rank, ranks};
   if (!exchange.open()) return;
   const int offset = exchange.offset(), length = rows * width;
   const Piece own = load_piece(static_cast<const uint16_t*>(x), offset, length);
-  if (!exchange.swap(own, offset < length, patience, reinterpret_cast<int*>(fault_address)) || offset >= length) return;
+  if (!exchange.swap(own, offset < length, timeout, reinterpret_cast<int*>(fault_address)) || offset >= length) return;
 
   for (int sender = 0; sender < ranks; ++sender) {
     uint16_t* columns = static_cast<uint16_t*>(joined) + sender * width;

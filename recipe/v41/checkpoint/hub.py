@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _CONNECTIONS = 4
 _PIECE_BYTES = 64 << 20  # each costs a request, of which the hub allows some thousands in five minutes
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60)  # before each new try at a piece, while no try brings a byte
 _QUOTE_CHARACTERS = 200
 _SHA256 = re.compile("[0-9a-f]{64}")
@@ -105,7 +105,7 @@ class RemoteFile:
     def _get(self, extent: range, **retries: Any) -> Iterator[httpx.Response]:
         """Always by way of the hub, as the CDN's addresses expire. The library waits out 429 and 5xx."""
         headers = self._headers | {"Range": f"bytes={extent[0]}-{extent[-1]}"}
-        with http_stream_backoff("GET", self._url, headers=headers, timeout=_PATIENCE_SECONDS, **retries) as response:
+        with http_stream_backoff("GET", self._url, headers=headers, timeout=_TIMEOUT_SECONDS, **retries) as response:
             hf_raise_for_status(response)
             yield response
 

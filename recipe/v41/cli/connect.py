@@ -22,7 +22,7 @@ from v41.settings.choices import Choices, gather
 logger = logging.getLogger(__name__)
 
 _KEY_VARIABLE = "VLLM_API_KEY"  # the settings name it, so that the key is in no file
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _LONGEST_REPLY = 32_000
 _REQUEST_TIMEOUT_MS = 60 * 60 * 1000  # a full context takes minutes to read, and may wait behind another
 
@@ -99,7 +99,7 @@ def _ask(url: str, key: str | None) -> Served:
         request.add_unredirected_header("Authorization", f"Bearer {key}")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(request, timeout=_PATIENCE_SECONDS) as reply:
+        with direct.open(request, timeout=_TIMEOUT_SECONDS) as reply:
             model = json.load(reply)["data"][0]
         return Served(url, str(model["id"]), int(model["max_model_len"]), key is not None)
     except (ValueError, LookupError, TypeError, HTTPException):

@@ -27,10 +27,10 @@ _NAP_SHARE_OF_WAIT = 0.02
 class Board:
     """Every rank constructs it together. A notice's turn is written last, and x86-64 keeps stores in order."""
 
-    def __init__(self, rank: int, world_size: int, spin: bool, patience_seconds: float) -> None:
+    def __init__(self, rank: int, world_size: int, spin: bool, timeout_seconds: float) -> None:
         self._rank = rank
         self._spin_seconds = _SPIN_SECONDS if spin else 0
-        self._patience_seconds = patience_seconds
+        self._timeout_seconds = timeout_seconds
         self._turn = 0
         shape = (_SIDES, world_size, _NOTICE_WORDS)
         self._sides = list(np.frombuffer(_shared(rank, np.zeros(shape, np.int64).nbytes), np.int64).reshape(shape))
@@ -51,11 +51,11 @@ class Board:
             waited = time.monotonic() - began
             if waited < self._spin_seconds:
                 os.sched_yield()
-            elif waited < self._patience_seconds:
+            elif waited < self._timeout_seconds:
                 time.sleep(min(max(_NAP_SHARE_OF_WAIT * waited, _NAP_SECONDS), _LONGEST_NAP_SECONDS))
             else:
                 late = seen.index(min(seen))
-                raise FaultError(f"rank {self._rank} waited {self._patience_seconds:g} s for rank {late}")
+                raise FaultError(f"rank {self._rank} waited {self._timeout_seconds:g} s for rank {late}")
 
 
 def _shared(rank: int, nbytes: int) -> mmap.mmap:

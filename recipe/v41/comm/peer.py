@@ -86,7 +86,7 @@ class PeerCollectives:
             mailboxes=self._mailboxes,
             rank=self.rank,
             ranks=self.world_size,
-            patience=int(self.wait_seconds * _NANOSECONDS),
+            timeout=int(self.wait_seconds * _NANOSECONDS),
             fault_address=self._fault_buffer.address,
             **arguments,
         )

@@ -21,7 +21,7 @@ from v41.engine.passes import Rounds, run_chunk
 from v41.engine.plan.footprint import LOGIT_ROWS
 from v41.engine.plan.planner import Plan, engram_readers
 from v41.engine.plan.room import allocating, fit_to_cards, report_margin
-from v41.engine.prefix.orders import Orders
+from v41.engine.prefix.commands import CacheCommands
 from v41.engine.round_clock import GapPart, RoundClock
 from v41.engine.sequence import SequenceState
 from v41.memory.engram.reader import EngramReader
@@ -78,7 +78,7 @@ class Engine:
         with allocating(plan, group):
             layouts, launcher = expert_layouts(source.slices, geometry), lane_launcher(ops, self.device)
             self.experts = ExpertStore(plan.ranks[group.rank].store, layouts, self.device, switches, launcher, profile)
-            kv = KvStore(geometry, plan.max_model_len, switches, self.device, ops.wide)
+            kv = KvStore(geometry, plan.max_model_len, switches, self.device, ops.accum_dtype)
             self._inputs = StepInputs(checkpoint, columns, most_tokens, self.device)
             self._embedding = HostBuffer(embedding_bytes(source.slices), self.device)
             loaders = [WeightLoader(source, self.experts, geometry, self.device)]
@@ -206,7 +206,7 @@ class Engine:
             self.experts.await_round()
             self._clock.stop()
         self._inputs.round_engram.check()
-        self._engram.end_stream()
+        self._engram.end_delivery()
         self.model.group.check()
         self._sequence.check()
 
@@ -219,16 +219,16 @@ class Engine:
 
     def expect_round(self, tokens: Sequence[int], start: int) -> None:
         """Starts on the Engram rows of the round that is likely to come next. Any other pass may come instead."""
-        self._engram.stream(tokens, start, len(tokens), self._inputs.round_engram)
+        self._engram.start_delivery(tokens, start, len(tokens), self._inputs.round_engram)
 
-    def apply(self, orders: Orders) -> None:
+    def apply(self, commands: CacheCommands) -> None:
         """Does what the prefix cache asks for ahead of a step."""
-        for save in orders.saves:
+        for save in commands.saves:
             self.save_snapshot(save.length, save.pages)
-        if orders.pages is not None:
-            self.map_pages(orders.pages)
-        if orders.resume is not None:
-            self.resume(orders.resume)
+        if commands.pages is not None:
+            self.map_pages(commands.pages)
+        if commands.resume is not None:
+            self.resume(commands.resume)
 
     def map_pages(self, pages: Sequence[int]) -> None:
         """The pool's page for each PAGE_TOKENS positions, as far as passes will reach. At first, 0, 1, 2 and so on."""

@@ -111,20 +111,20 @@ class Rounds:
             self._graphs[count] = graph, self.device_pass(count)
 
     def device_pass(self, count: int) -> Tensor:
-        model, drafter, ops, preferences = self._model, self._drafter, self._model.ops, self.sampling.preferences
+        model, drafter, ops, parameters = self._model, self._drafter, self._model.ops, self.sampling.parameters
         step = self._inputs.round_step(ops, count, self._max_model_len)
         ops.workspace.begin_pass(self._memory)
         self._copy(self._inputs.fetches(count) + self.sampling.fetches(count))
         with model.group.decoding():
             taps = None if drafter is None else drafter.taps(count)
             logits = model.logits(model.forward(step, taps))
-            chosen = ops.sample(logits, step.rows.positions, preferences, self.sampling.constraints[:count])
-            verdict = ops.accept_drafts(chosen, step.tokens, step.rows.positions)
+            chosen = ops.sample(logits, step.rows.positions, parameters, self.sampling.constraints[:count])
+            acceptance = ops.accept_drafts(chosen, step.tokens, step.rows.positions)
             block = None
             if drafter is not None and taps is not None:
-                drafter.remember(taps, step.rows)
-                block = drafter.draft(verdict.anchor, verdict.position, step.rows.slots[:1], preferences.draws)
-        self._copy(self.record.copies(model.kv.global_rows.lookups, verdict.accepted, chosen, block))
+                drafter.write_kv(taps, step.rows)
+                block = drafter.draft(acceptance.anchor, acceptance.position, step.rows.slots[:1], parameters.draws)
+        self._copy(self.record.copies(model.kv.global_rows.lookups, acceptance.accepted, chosen, block))
         return logits
 
     def close(self) -> None:
@@ -142,5 +142,5 @@ def run_chunk(model: Transformer, drafter: Drafter | None, step: Step) -> Tensor
         return model.forward(step)
     taps = drafter.taps(min(model.ops.geometry.window, step.tails[max(drafter.tap_layers)].window))
     hidden = model.forward(step, taps)
-    drafter.remember(taps, step.rows)
+    drafter.write_kv(taps, step.rows)
     return hidden

@@ -60,13 +60,13 @@ class SequenceState:
         self._ops = ops
         self._group = group
         self._writes = path is None or group.rank == 0
-        self._strayed = PinnedWords(1, group.device)
+        self._out_of_bounds = PinnedWords(1, group.device)
         self._pool: HostBuffer | None = None
         self._snapshots: Snapshots | None = None
         if plan.pages:
             self._pool = _pinned_pool(plan.nbytes, path, group)
             pool = self._pool.tensor.view(plan.pages, plan.page_bytes)
-            self._rows.attach(pool, self._strayed.tensor, self._writes, transfers)
+            self._rows.attach(pool, self._out_of_bounds.tensor, self._writes, transfers)
             self._snapshots = Snapshots(stores, pool, transfers, group.device)
 
     def map_pages(self, pages: Sequence[int]) -> None:
@@ -108,7 +108,7 @@ class SequenceState:
 
     def check(self) -> None:
         """For passes that have finished on the device."""
-        if self._strayed.array[0]:
+        if self._out_of_bounds.array[0]:
             raise FaultError("a pass reached KV rows for which the host pool has no page")
 
     def close(self) -> None:
@@ -116,4 +116,4 @@ class SequenceState:
             self._snapshots.close()
         if self._pool is not None:
             self._pool.close()
-        self._strayed.close()
+        self._out_of_bounds.close()

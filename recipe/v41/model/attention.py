@@ -6,7 +6,7 @@ from v41.comm.group import Group
 from v41.memory.kv.global_rows import GlobalRows
 from v41.memory.kv.latents import latents_for
 from v41.model import indexer
-from v41.model.indexer import Choices, Indexer
+from v41.model.indexer import Indexer, TopK
 from v41.model.step import Step, Tail, last
 from v41.model.weights import AttentionWeights
 from v41.ops.interface import Ops
@@ -22,7 +22,7 @@ class Attention:
         self._indexer = Indexer(ops, group, index_tile_bytes)
         self._new_rows = len(step.rows) - step.replayed
 
-    def remember(self, layer: int, w: AttentionWeights, x: Tensor, rows: Rows, window: Tensor, tail: Tail) -> Tensor:
+    def write_kv(self, layer: int, w: AttentionWeights, x: Tensor, rows: Rows, window: Tensor, tail: Tail) -> Tensor:
         """Stores the global rows that do not exist yet, and the tail's window rows. Gives u for the tail."""
         ops = self._ops
         if w.compressor is not None:
@@ -42,16 +42,16 @@ class Attention:
         return u[last(tail.full, tail.window)]
 
     def output(
-        self, layer: int, w: AttentionWeights, x: Tensor, u: Tensor, rows: Rows, window: Tensor, choices: Choices
+        self, layer: int, w: AttentionWeights, x: Tensor, u: Tensor, rows: Rows, window: Tensor, top_k: TopK
     ) -> Tensor:
         ops, geometry = self._ops, self._ops.geometry
         selection = None
         if (source_layer := geometry.kv_source(layer)) is not None:
             source = self._sources[source_layer]
             if w.indexer is not None:
-                self._indexer.select(layer, w.indexer, x, u, rows, w.frequencies, source.keys, choices)
-                self._latents.selected(source, choices.selection, rows)
-            selection = self._latents.selection(source, choices.selection)
+                self._indexer.select(layer, w.indexer, x, u, rows, w.frequencies, source.keys, top_k)
+                self._latents.selected(source, top_k.selection, rows)
+            selection = self._latents.selection(source, top_k.selection)
         q = ops.linear(u, w.wq_b).unflatten(1, (-1, geometry.head_dim))
         o = ops.attend(q, w.sinks, window, selection, rows, w.frequencies)
         t = ops.grouped_linear(o.reshape(len(o), w.wo_a.layout.rows // geometry.output_rank, -1), w.wo_a)

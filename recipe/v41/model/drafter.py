@@ -13,7 +13,7 @@ from v41.model.step import Step, last, whole_pass
 from v41.model.transformer import Transformer
 from v41.model.weights import DrafterWeights
 from v41.ops.interface import Ops
-from v41.ops.operands import Draws, Rounding, Rows, Stream
+from v41.ops.operands import Draws, ResidualStream, Rounding, Rows
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Taps:
         self._ops = ops
         self._layers = layers
         self._missing = set(layers)
-        self._values = ops.workspace.take((count, len(layers), ops.geometry.hidden_size), ops.wide)
+        self._values = ops.workspace.take((count, len(layers), ops.geometry.hidden_size), ops.accum_dtype)
 
     def __len__(self) -> int:
         return len(self._values)
 
-    def __call__(self, layer: int, stream: Stream) -> None:
+    def __call__(self, layer: int, stream: ResidualStream) -> None:
         if layer in self._layers and len(stream) >= len(self) > 0:
             self._ops.tap_stream(stream[last(len(self), len(stream))], self._values[:, self._layers.index(layer)])
             self._missing.discard(layer)
@@ -76,7 +76,7 @@ class Drafter:
             raise ValueError(f"the drafter's context is the last {window} tokens, not {count}")
         return Taps(self._stages.ops, self.tap_layers, count)
 
-    def remember(self, taps: Taps, rows: Rows) -> None:
+    def write_kv(self, taps: Taps, rows: Rows) -> None:
         """Stores the context rows of the tapped tokens, which are the last of `rows`."""
         if len(taps) == 0:
             return
@@ -92,7 +92,7 @@ class Drafter:
     def draft(self, anchor: Tensor, position: Tensor, slots: Tensor, draws: Draws) -> Drafts:
         """The B tokens after `anchor`, which stands at `position` of the sequence in `slots`; each is int32 [1].
 
-        The block's window rows stay in the rings from `position` on, until `remember` writes over them.
+        The block's window rows stay in the rings from `position` on, until `write_kv` writes over them.
         """
         ops, w = self._stages.ops, self.weights
         take = ops.workspace.take
@@ -112,7 +112,7 @@ class Drafter:
         """y_1 … y_B, and e_0 … e_{B-1}. A rank proposes a token with its embedding, so a draft costs one gather."""
         ops, group, markov = self._stages.ops, self._stages.group, self.weights.markov
         tokens = ops.workspace.take((self.block,), torch.int32)
-        e = ops.workspace.take((self.block + 1, self._geometry.markov_rank), ops.wide)
+        e = ops.workspace.take((self.block + 1, self._geometry.markov_rank), ops.accum_dtype)
         with ops.workspace.scope():
             e[:1].copy_(group.all_reduce(ops.embed(markov.embed, anchor, markov.first_token)))
             for i in range(self.block):

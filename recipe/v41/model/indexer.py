@@ -14,19 +14,19 @@ from v41.ops.operands import DECODE_ROWS, Rounding, Rows
 
 
 @dataclass(frozen=True)
-class Choices:
+class TopK:
     """The latest index source's selection and the candidate source's blocks, which later layers reuse."""
 
     selection: Tensor  # int32 [T, K]
     candidates: Tensor  # int32 [T, Kb]
 
     @classmethod
-    def empty(cls, ops: Ops, tokens: int) -> "Choices":
+    def empty(cls, ops: Ops, tokens: int) -> "TopK":
         widths = (ops.geometry.index_top_k, ops.geometry.candidate_blocks)
         return cls(*(ops.workspace.take((tokens, width), torch.int32) for width in widths))
 
-    def __getitem__(self, part: slice) -> "Choices":
-        return Choices(self.selection[part], self.candidates[part])
+    def __getitem__(self, part: slice) -> "TopK":
+        return TopK(self.selection[part], self.candidates[part])
 
 
 def compress(
@@ -59,23 +59,23 @@ class Indexer:
         rows: Rows,
         frequencies: Tensor,
         keys: Tensor,
-        choices: Choices,
+        top_k: TopK,
     ) -> None:
         """In a prefill the encoder's scores outgrow all other work, so there each rank takes a share of the tokens."""
         geometry, workspace, ranks = self._ops.geometry, self._ops.workspace, self._group.world_size
         has_candidates = layer == geometry.candidate_source_layer or geometry.reindexes(layer)
         with workspace.scope():
             if ranks == 1 or has_candidates or len(rows) <= DECODE_ROWS:
-                self._select(layer, w, x, u, rows, frequencies, keys, choices)
+                self._select(layer, w, x, u, rows, frequencies, keys, top_k)
                 return
             share = -(-len(rows) // ranks)
             own = slice(self._group.rank * share, (self._group.rank + 1) * share)
             selection = workspace.take((share, geometry.index_top_k), torch.int32)
             if count := len(rows[own]):
-                own_choices = Choices(selection[:count], choices.candidates[own])
-                self._select(layer, w, x[own], u[own], rows[own], frequencies, keys, own_choices)
+                own_top_k = TopK(selection[:count], top_k.candidates[own])
+                self._select(layer, w, x[own], u[own], rows[own], frequencies, keys, own_top_k)
             joined = self._group.gather_columns(selection.view(1, -1), workspace)
-            choices.selection.copy_(joined.view(ranks * share, -1)[: len(rows)])
+            top_k.selection.copy_(joined.view(ranks * share, -1)[: len(rows)])
 
     def _select(
         self,
@@ -86,7 +86,7 @@ class Indexer:
         rows: Rows,
         frequencies: Tensor,
         keys: Tensor,
-        choices: Choices,
+        top_k: TopK,
     ) -> None:
         ops, geometry = self._ops, self._ops.geometry
         ratio = geometry.compress_ratios[layer]
@@ -100,12 +100,12 @@ class Indexer:
         weights = ops.linear(x, w.weights_proj)
         # Never smaller at a greater depth, so that a workspace sized for the deepest pass holds every other.
         scratch_values = min(len(rows) * columns, max(self._tile_values, DECODE_ROWS * columns))
-        scratch = ops.workspace.take((scratch_values,), ops.wide)
+        scratch = ops.workspace.take((scratch_values,), ops.accum_dtype)
         for tile in tiles(len(rows), scratch_values // columns):
             tile_rows = rows[tile]
             scores = scratch[: len(tile_rows) * columns].view(-1, columns)
-            candidates = choices.candidates[tile] if reindexes else None
+            candidates = top_k.candidates[tile] if reindexes else None
             ops.index_scores(queries[tile], weights[tile], keys, tile_rows, ratio, candidates, scores)
             if layer == geometry.candidate_source_layer:
-                ops.pick_candidates(scores, tile_rows, ratio, choices.candidates[tile])
-            ops.select_rows(scores, tile_rows, ratio, candidates, choices.selection[tile])
+                ops.pick_candidates(scores, tile_rows, ratio, top_k.candidates[tile])
+            ops.select_rows(scores, tile_rows, ratio, candidates, top_k.selection[tile])

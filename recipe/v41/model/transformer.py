@@ -9,20 +9,20 @@ from v41.comm.group import Group
 from v41.memory.experts.store import ExpertSource
 from v41.memory.kv.store import KvStore
 from v41.model.attention import Attention
-from v41.model.indexer import Choices
+from v41.model.indexer import TopK
 from v41.model.moe import MixtureOfExperts
 from v41.model.step import Step, last, tiles
 from v41.model.weights import EngramWeights, ModelWeights
 from v41.ops.interface import Ops
 from v41.ops.matrix import Matrix
-from v41.ops.operands import COEFFICIENTS, Entry, Mixer, Stream
+from v41.ops.operands import COEFFICIENTS, Mixer, ResidualStream, SublayerInput
 from v41.settings.machine import MIB
 from v41.settings.switches import Switches
 
 TILE_TOKENS = 2048
 """The embedding, Engram and attention take a chunk in tiles of this many tokens, which bounds their scratch."""
 
-Tap = Callable[[int, Stream], None]
+Tap = Callable[[int, ResidualStream], None]
 """Is shown each layer's input."""
 
 
@@ -45,13 +45,15 @@ class Transformer:
             return stream.copies[:0, 0]
         return self.ops.collapse_stream(stream[last(step.outputs, len(stream))], self.weights.norm)
 
-    def run_layers(self, step: Step, tap: Tap | None = None) -> Stream:
+    def run_layers(self, step: Step, tap: Tap | None = None) -> ResidualStream:
         """The stream after the last layer, of the tokens that get so far."""
         ops, rows = self.ops, step.rows
         stream = self._embed(step.tokens)
         take = ops.workspace.take
-        entry = Entry(take(stream.copies[:, 0].shape, ops.narrow), take((len(stream), COEFFICIENTS), ops.wide))
-        choices = Choices.empty(ops, len(stream))
+        sublayer = SublayerInput(
+            take(stream.copies[:, 0].shape, ops.activation_dtype), take((len(stream), COEFFICIENTS), ops.accum_dtype)
+        )
+        top_k = TopK.empty(ops, len(stream))
         attention = Attention(step, self.kv.global_rows, ops, self.group, self._index_tile_bytes)
         entered = False
 
@@ -63,22 +65,22 @@ class Transformer:
             if tap is not None:
                 tap(layer, stream)
             if not entered:
-                ops.mix_stream(stream, w.attention_mixer, entry)
+                ops.mix_stream(stream, w.attention_mixer, sublayer)
 
             with ops.workspace.scope(), self.kv.windows.open(layer, step.span, tail.window, ops.workspace) as window:
-                u = attention.remember(layer, w.attention, entry.x, rows, window, tail)
+                u = attention.write_kv(layer, w.attention, sublayer.x, rows, window, tail)
                 # Only the tail goes on from here.
                 kept = last(tail.full, len(stream))
-                stream, entry, rows, choices = stream[kept], entry[kept], rows[kept], choices[kept]
+                stream, sublayer, rows, top_k = stream[kept], sublayer[kept], rows[kept], top_k[kept]
                 if tail.full == 0:
                     break
                 for tile in self._tiles(len(stream), TILE_TOKENS):
-                    y = attention.output(layer, w.attention, entry.x[tile], u[tile], rows[tile], window, choices[tile])
-                    ops.advance_stream(stream[tile], y, w.moe_mixer, entry[tile])
+                    y = attention.output(layer, w.attention, sublayer.x[tile], u[tile], rows[tile], window, top_k[tile])
+                    ops.advance_stream(stream[tile], y, w.moe_mixer, sublayer[tile])
 
             with ops.workspace.scope():
-                own = self._moe.own_output(layer, w.moe, entry.x, decoding=step.span is None)
-                entered = self._leave_experts(stream, own, entry, self._mixer_straight_after(layer))
+                own = self._moe.own_output(layer, w.moe, sublayer.x, decoding=step.span is None)
+                entered = self._leave_experts(stream, own, sublayer, self._mixer_straight_after(layer))
 
         attention.finish()
         return stream
@@ -97,25 +99,29 @@ class Transformer:
         """The next layer's, unless Engram or the head comes first."""
         return next((w.attention_mixer for w in self.weights.layers[layer + 1 :][:1] if w.engram is None), None)
 
-    def _leave_experts(self, stream: Stream, own: Tensor, entry: Entry, following: Mixer | None) -> bool:
+    def _leave_experts(
+        self, stream: ResidualStream, own: Tensor, sublayer: SublayerInput, following: Mixer | None
+    ) -> bool:
         """Says whether it has also entered `following`. Tiles do not, since their size must change no bit."""
         if following is not None and len(tiles(len(stream), self._update_tokens)) == 1:
-            self.ops.advance_stream(stream, self._moe.whole_output(own), following, entry)
+            self.ops.advance_stream(stream, self._moe.whole_output(own), following, sublayer)
             return True
         for tile in self._tiles(len(stream), self._update_tokens):
-            self.ops.update_stream(stream[tile], self._moe.whole_output(own[tile]), entry.coefficients[tile])
+            self.ops.update_stream(stream[tile], self._moe.whole_output(own[tile]), sublayer.coefficients[tile])
         return False
 
-    def _embed(self, tokens: Tensor) -> Stream:
+    def _embed(self, tokens: Tensor) -> ResidualStream:
         ops, weights = self.ops, self.weights
         shape = (len(tokens), STREAMS, ops.geometry.hidden_size)
-        stream = Stream(ops.workspace.take(shape, ops.wide), ops.workspace.take(shape[:2], ops.wide))
+        stream = ResidualStream(
+            ops.workspace.take(shape, ops.accum_dtype), ops.workspace.take(shape[:2], ops.accum_dtype)
+        )
         for tile in self._tiles(len(tokens), TILE_TOKENS):
             embedding = self.group.all_reduce(ops.embed(weights.embed, tokens[tile], weights.vocabulary.start))
             ops.expand_stream(embedding, stream[tile])
         return stream
 
-    def _engram(self, w: EngramWeights, stream: Stream, table_rows: Matrix) -> None:
+    def _engram(self, w: EngramWeights, stream: ResidualStream, table_rows: Matrix) -> None:
         ops = self.ops
         with ops.workspace.scope():
             v = ops.dequantize(table_rows)[last(len(stream), table_rows.layout.rows)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from v41.ops.matrix import Matrix
-from v41.ops.operands import Draws, Stream
+from v41.ops.operands import Draws, ResidualStream
 
 NO_DRAFT = -1
 
@@ -28,7 +28,7 @@ class Markov:
 
 class DraftingOps(ABC):
     @abstractmethod
-    def tap_stream(self, stream: Stream, out: Tensor) -> None:
+    def tap_stream(self, stream: ResidualStream, out: Tensor) -> None:
         """Writes the mean of the copies to `out` [T, D], whose rows may lie any distance apart."""
 
     @abstractmethod
@@ -50,6 +50,6 @@ class DraftingOps(ABC):
 
     @abstractmethod
     def judge_drafts(
-        self, stream: Stream, embeddings: Tensor, drafts: Tensor, projection: Tensor
+        self, stream: ResidualStream, embeddings: Tensor, drafts: Tensor, projection: Tensor
     ) -> tuple[Tensor, Tensor]:
         """h [B, D], and the confidence [B] in int32 `drafts`, from `embeddings` [B, R] and `projection` [D + R]."""

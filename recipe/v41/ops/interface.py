@@ -1,6 +1,6 @@
 """The ops of the forward pass. The letters are those of docs/model.md.
 
-Tensors are FP32 unless marked. *Narrow* ones are bounded by a norm or a clamp, so a backend may hold them in FP16.
+Tensors are FP32 unless marked. Activations marked FP16 are bounded by a norm or a clamp; the reference keeps them FP32.
 Results come from the backend's workspace, and last until the scope that was open at the call closes. A cache is
 FP16 [slots, capacity, n] with row j at j % capacity. One of global rows may be packed instead: uint8 [slots, capacity,
 packed bytes], which changes no bit of any result.
@@ -18,19 +18,19 @@ from v41.checkpoint.geometry import Geometry
 from v41.ops.drafting import DraftingOps
 from v41.ops.matrix import Matrix, RoutedExperts
 from v41.ops.operands import (
-    Entry,
     Experts,
     ExpertTile,
     Fetcher,
     HotLatents,
     Mixer,
     PagedPool,
+    ResidualStream,
     Rounding,
     Routing,
     Rows,
     Selection,
     SortedPicks,
-    Stream,
+    SublayerInput,
 )
 from v41.ops.sampling import SamplingOps
 from v41.ops.workspace import Workspace
@@ -41,8 +41,8 @@ GAVE_UP = -1
 class Ops(SamplingOps, DraftingOps):
     geometry: Geometry
     workspace: Workspace
-    wide: torch.dtype  # what "FP32" is: tests run the reference in FP64 too
-    narrow: torch.dtype
+    accum_dtype: torch.dtype  # what "FP32" is: tests run the reference in FP64 too
+    activation_dtype: torch.dtype
 
     def with_geometry(self, geometry: Geometry) -> Self:
         """The same backend and workspace, for another model."""
@@ -55,8 +55,8 @@ class Ops(SamplingOps, DraftingOps):
         """One to five contiguous parts, each of whole 32-bit words. Either side may be pinned host memory."""
 
     @abstractmethod
-    def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, patience: int, waited: Tensor) -> None:
-        """One such part, once another thread has set `ready`, int32 [1], or after `patience` nanoseconds.
+    def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, timeout: int, waited: Tensor) -> None:
+        """One such part, once another thread has set `ready`, int32 [1], or after `timeout` nanoseconds.
 
         `waited`, int64 [1], sums the waits in nanoseconds. If one runs out it becomes GAVE_UP, and none waits again.
         """
@@ -65,7 +65,7 @@ class Ops(SamplingOps, DraftingOps):
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """weight · x for narrow x [T, in]; gives [T, out]."""
+        """weight · x for FP16 x [T, in]; gives [T, out]."""
 
     @abstractmethod
     def linear_pair(self, x: Tensor, first: Matrix, second: Matrix) -> tuple[Tensor, Tensor]:
@@ -73,11 +73,11 @@ class Ops(SamplingOps, DraftingOps):
 
     @abstractmethod
     def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """For narrow x [T, groups, in], each group through its own rows of `weight`; gives narrow [T, out]."""
+        """For FP16 x [T, groups, in], each group through its own rows of `weight`; gives FP16 [T, out]."""
 
     @abstractmethod
     def dequantize(self, matrix: Matrix) -> Tensor:
-        """The whole matrix, narrow."""
+        """The whole matrix, FP16."""
 
     @abstractmethod
     def embed(self, table: Matrix, tokens: Tensor, first_token: int) -> Tensor:
@@ -89,38 +89,38 @@ class Ops(SamplingOps, DraftingOps):
     # The residual stream
 
     @abstractmethod
-    def expand_stream(self, embedding: Tensor, stream: Stream) -> None:
+    def expand_stream(self, embedding: Tensor, stream: ResidualStream) -> None:
         """Starts `stream` as four copies of `embedding` [T, D], with the mix (1, 0, 0, 0)."""
 
     @abstractmethod
-    def mix_stream(self, stream: Stream, mixer: Mixer, entry: Entry) -> None:
-        """Enters the sublayer of `mixer`: writes `entry`."""
+    def mix_stream(self, stream: ResidualStream, mixer: Mixer, sublayer: SublayerInput) -> None:
+        """Enters the sublayer of `mixer`: writes `sublayer`."""
 
     @abstractmethod
-    def update_stream(self, stream: Stream, y: Tensor, coefficients: Tensor) -> None:
+    def update_stream(self, stream: ResidualStream, y: Tensor, coefficients: Tensor) -> None:
         """Mixes the copies, adds a sublayer's output `y` [T, D], and makes `pre` the pending mix. In place."""
 
     @abstractmethod
-    def advance_stream(self, stream: Stream, y: Tensor, mixer: Mixer, entry: Entry) -> None:
-        """From one sublayer to the next: `update_stream` by `entry`, then `mix_stream` into it, with the same bits."""
+    def advance_stream(self, stream: ResidualStream, y: Tensor, mixer: Mixer, sublayer: SublayerInput) -> None:
+        """`update_stream` by the coefficients in `sublayer`, then `mix_stream` into it, with the same bits."""
 
     @abstractmethod
-    def collapse_stream(self, stream: Stream, norm: Tensor) -> Tensor:
-        """The head's narrow input [T, D]."""
+    def collapse_stream(self, stream: ResidualStream, norm: Tensor) -> Tensor:
+        """The head's FP16 input [T, D]."""
 
     @abstractmethod
-    def engram_update(self, stream: Stream, keys_and_value: Tensor, gate: Tensor) -> None:
+    def engram_update(self, stream: ResidualStream, keys_and_value: Tensor, gate: Tensor) -> None:
         """Adds the value of `keys_and_value` [T, 5, D] to each copy, gated by its key and `gate` [4, D]. In place."""
 
     # Norm, RoPE and rounding
 
     @abstractmethod
     def rms_norm(self, x: Tensor, norm: Tensor) -> Tensor:
-        """Norm(x) for x [T, n], narrow."""
+        """Norm(x) for x [T, n], FP16."""
 
     @abstractmethod
     def rotate(self, x: Tensor, rows: Rows, frequencies: Tensor, rounding: Rounding) -> Tensor:
-        """rounding(R_p(x)) for x [T, heads, n], narrow."""
+        """rounding(R_p(x)) for x [T, heads, n], FP16."""
 
     @abstractmethod
     def store_rows(
@@ -167,7 +167,7 @@ class Ops(SamplingOps, DraftingOps):
     ) -> None:
         """Writes the score of each token's columns to the start of its row of `out`, and leaves the rest alone.
 
-        `queries` is narrow [T, Hi, di], `weights` [T, Hi] is ω before its scaling, and `keys` is a cache.
+        `queries` is FP16 [T, Hi, di], `weights` [T, Hi] is ω before its scaling, and `keys` is a cache.
         """
 
     @abstractmethod
@@ -205,7 +205,7 @@ class Ops(SamplingOps, DraftingOps):
         rows: Rows,
         frequencies: Tensor,
     ) -> Tensor:
-        """R_p(`queries`) [T, heads, d] attend to the cache `window` and to `selection`; gives R_p⁻¹(o), narrow."""
+        """R_p(`queries`) [T, heads, d] attend to the cache `window` and to `selection`; gives R_p⁻¹(o), FP16."""
 
     # The mixture of experts
 
@@ -217,11 +217,11 @@ class Ops(SamplingOps, DraftingOps):
 
     @abstractmethod
     def experts_up(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
-        """The narrow SwiGLU outputs [T·k + T, F]: k rows for each token, then the shared expert's T rows."""
+        """The FP16 SwiGLU outputs [T·k + T, F]: k rows for each token, then the shared expert's T rows."""
 
     @abstractmethod
     def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
-        """For narrow `hidden` [T·k + T, F], the weighted sum [T, D]: by rising expert, the shared one last."""
+        """For FP16 `hidden` [T·k + T, F], the weighted sum [T, D]: by rising expert, the shared one last."""
 
     # A prefill's experts, a tile at a time. Where the tiles are cut changes no bit of the result.
 
@@ -230,11 +230,11 @@ class Ops(SamplingOps, DraftingOps):
 
     @abstractmethod
     def shared_up(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
-        """The shared expert's narrow SwiGLU output [T, F]."""
+        """The shared expert's FP16 SwiGLU output [T, F]."""
 
     @abstractmethod
     def tile_up(self, x: Tensor, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Tensor:
-        """The narrow SwiGLU outputs of the tile's picks, [places, F]."""
+        """The FP16 SwiGLU outputs of the tile's picks, [rows, F]."""
 
     @abstractmethod
     def tile_down(
@@ -246,4 +246,4 @@ class Ops(SamplingOps, DraftingOps):
         routed: RoutedExperts,
         total: Tensor,
     ) -> None:
-        """Adds the outputs for narrow `hidden` [places, F], times `weights` [T, k], to `total` [T, D], in order."""
+        """Adds the outputs for FP16 `hidden` [rows, F], times `weights` [T, k], to `total` [T, D], in order."""

@@ -59,26 +59,26 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Stream:
+class ResidualStream:
     copies: Tensor  # X, FP32 [T, 4, D]
     pending: Tensor  # m, FP32 [T, 4]
 
     def __len__(self) -> int:
         return self.copies.shape[0]
 
-    def __getitem__(self, part: slice) -> "Stream":
-        return Stream(self.copies[part], self.pending[part])
+    def __getitem__(self, part: slice) -> "ResidualStream":
+        return ResidualStream(self.copies[part], self.pending[part])
 
 
 @dataclass(frozen=True)
-class Entry:
+class SublayerInput:
     """What entering a sublayer takes from the stream."""
 
-    x: Tensor  # narrow [T, D], the sublayer's input
+    x: Tensor  # FP16 [T, D], the sublayer's input
     coefficients: Tensor  # FP32 [T, 24], with which its output joins the stream
 
-    def __getitem__(self, part: slice) -> "Entry":
-        return Entry(self.x[part], self.coefficients[part])
+    def __getitem__(self, part: slice) -> "SublayerInput":
+        return SublayerInput(self.x[part], self.coefficients[part])
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Strip(NamedTuple):
 class PagedPool:
     memory: Tensor  # uint8 [pages, page bytes], registered host memory
     pages: Tensor  # int32 [slots, n], the page of each PAGE_TOKENS positions of a sequence
-    strayed: Tensor  # int32 [1], set by an op that was sent outside either memory, and left those rows out
+    out_of_bounds: Tensor  # int32 [1], set by an op that was sent outside either memory, and left those rows out
 
 
 @dataclass(frozen=True)
@@ -155,17 +155,17 @@ class Routing:
 class SortedPicks:
     """A prefill's picks by expert, then by token. Pick t·k + i is token t's i-th expert."""
 
-    order: Tensor  # int32 [T·k], the pick at each place
-    places: Tensor  # int32 [T, k], the place of each pick
-    starts: Tensor  # int32 [E + 1], each expert's first place
+    sorted_ids: Tensor  # int32 [T·k], the pick in each row of the sorted order
+    rows: Tensor  # int32 [T, k], the inverse: the row of each pick
+    starts: Tensor  # int32 [E + 1], each expert's first row
 
 
 @dataclass(frozen=True)
 class ExpertTile:
-    """Consecutive experts, and the places of all their picks. There is at least one."""
+    """Consecutive experts, and the rows of all their picks. There is at least one."""
 
     experts: range
-    places: range
+    rows: range
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def mask_words(vocab_size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Preferences:
+class SamplingParameters:
     """What all rows of a request share. All of it is on the device, so one captured graph serves every request."""
 
     draws: Draws
@@ -48,7 +48,7 @@ class Constraints:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Acceptance:
     """Each is int32 [1]."""
 
     accepted: Tensor  # how many drafts
@@ -58,7 +58,9 @@ class Verdict:
 
 class SamplingOps(ABC):
     @abstractmethod
-    def sample(self, logits: Tensor, positions: Tensor, preferences: Preferences, constraints: Constraints) -> Tensor:
+    def sample(
+        self, logits: Tensor, positions: Tensor, parameters: SamplingParameters, constraints: Constraints
+    ) -> Tensor:
         """int32 [T]: the token that follows each of `positions`, or one of the two failures.
 
         In vLLM's order: mask, bias, penalties, temperature, min-p, top-k with its ties, top-p. Of what is left, the
@@ -66,7 +68,7 @@ class SamplingOps(ABC):
         """
 
     @abstractmethod
-    def accept_drafts(self, choices: Tensor, tokens: Tensor, positions: Tensor) -> Verdict:
+    def accept_drafts(self, choices: Tensor, tokens: Tensor, positions: Tensor) -> Acceptance:
         """For one sequence's rows: an anchor, then drafts. A draft is accepted if it is the choice of the row before.
 
         A draft whose own row has failed is not accepted, but becomes the anchor. So only a first row can fail a round.

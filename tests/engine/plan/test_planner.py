@@ -48,7 +48,7 @@ def test_the_reference_box_keeps_85_percent_resident(plan):
     assert plan.gpu_bytes["margin"] >= 256 * MIB
     assert BOX.gpu_bytes - GIB / 10 < sum(plan.gpu_bytes.values()) <= BOX.gpu_bytes
     assert sum(plan.host_bytes.values()) <= BOX.host_bytes
-    assert len(plan.ranks[0].store.pools) == 8
+    assert len(plan.ranks[0].store.size_classes) == 8
 
 
 def test_a_million_tokens_fit_and_the_prefix_cache_leaves_the_system_2_gib():

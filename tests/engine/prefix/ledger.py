@@ -11,8 +11,8 @@ import numpy as np
 from tests.engine.prefix.driver import IDENTITY, serve
 from v41.checkpoint.synth import TINY
 from v41.engine.prefix.cache import PrefixCache
+from v41.engine.prefix.commands import SCRATCH_PAGE
 from v41.engine.prefix.disk import DiskOptions
-from v41.engine.prefix.orders import SCRATCH_PAGE
 from v41.memory.kv.pages import PAGE_TOKENS, PoolPlan, pages_for
 from v41.model.step import decoder_start, replay_start
 

@@ -45,7 +45,7 @@ def choose(backend, logits, mask=None, prompt=(0,), reply=(), **options):
     ops, device = backend
     sampler, inputs = prepared(logits, mask, device, prompt, reply, **options)
     position = torch.tensor([len(prompt) + len(reply) - 1], dtype=torch.int32, device=device)
-    token = int(ops.sample(logits[None].to(device), position, inputs.preferences, inputs.constraints[:1]))
+    token = int(ops.sample(logits[None].to(device), position, inputs.parameters, inputs.constraints[:1]))
     if token < 0:
         raise sampler.failure(token)
     return token
@@ -57,12 +57,12 @@ def draws(backend, logits, rounds, **options):
     sampler.prepare([0] * 5, None)
     copy_now(inputs.fetches(6))
     rows, positions = logits.repeat(6, 1).to(device), torch.arange(6 * rounds, dtype=torch.int32, device=device)
-    return torch.cat([ops.sample(rows, six, inputs.preferences, inputs.constraints) for six in positions.split(6)])
+    return torch.cat([ops.sample(rows, six, inputs.parameters, inputs.constraints) for six in positions.split(6)])
 
 
 def scores(logits, mask=None, **options):
     _, inputs = prepared(logits, mask, **options)
-    return scores_of(logits, inputs.preferences, inputs.constraints.masks[0], inputs.constraints.drafts[0])
+    return scores_of(logits, inputs.parameters, inputs.constraints.masks[0], inputs.constraints.drafts[0])
 
 
 def kept(logits, mask=None, **options):

@@ -86,11 +86,11 @@ class RedrawingOps(ReferenceOps):
     """After a rejection it draws afresh from the target, which gives the rejected draft a second chance."""
 
     def accept_drafts(self, choices, tokens, positions):
-        verdict = super().accept_drafts(choices, tokens, positions)
-        if (row := int(verdict.accepted)) < len(choices) - 1:
+        acceptance = super().accept_drafts(choices, tokens, positions)
+        if (row := int(acceptance.accepted)) < len(choices) - 1:
             noise = gumbel_noise(99, int(positions[row]), torch.arange(VOCAB))
-            choices[row] = verdict.anchor[0] = (TARGET[tokens[row]] + noise).argmax()
-        return verdict
+            choices[row] = acceptance.anchor[0] = (TARGET[tokens[row]] + noise).argmax()
+        return acceptance
 
 
 @pytest.mark.parametrize("backend", [LenientOps, RedrawingOps])

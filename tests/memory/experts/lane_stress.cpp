@@ -6,7 +6,7 @@
 
 constexpr int LAYERS = 5, EXPERTS = 16, PICKS = 4, GPU_SLOTS = 40, HOST_SLOTS = 52, ROUNDS = 600;
 constexpr int64_t SLOT = sizeof(int64_t);  // an expert's bytes are its id
-constexpr std::chrono::seconds PATIENCE{30};
+constexpr std::chrono::seconds TIMEOUT{30};
 
 struct Mapped {
   Mailbox mailbox;
@@ -43,14 +43,14 @@ int main() {
     for (int layer = 0; layer < LAYERS; ++layer) {
       int picks[PICKS];
       for (int& pick : picks) pick = random() % EXPERTS;
-      fetch_experts(mapped.mailbox, layer, EXPERTS, picks, PICKS, PATIENCE, reinterpret_cast<char*>(gpu),
+      fetch_experts(mapped.mailbox, layer, EXPERTS, picks, PICKS, TIMEOUT, reinterpret_cast<char*>(gpu),
                     reinterpret_cast<char*>(host), table.data());
       for (int pick : picks) {
         if (gpu[table[layer * EXPERTS + pick] / SLOT] != layer * EXPERTS + pick) return 1;
       }
     }
-    make(lane.take_write_backs(PATIENCE));
-    if (lane.finish_round(PATIENCE) != HEALTHY || table != placement.gpu_offsets()) return 1;
+    make(lane.take_write_backs(TIMEOUT));
+    if (lane.finish_round(TIMEOUT) != HEALTHY || table != placement.gpu_offsets()) return 1;
     placement.finish_background();
   }
   std::printf("%ld\n", static_cast<long>(placement.counters().misses));

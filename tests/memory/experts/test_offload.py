@@ -71,7 +71,7 @@ def test_a_short_prompt_stages_only_what_it_routes_to(synth):
 
 @pytest.mark.parametrize("make_engine", [reference_engine, shim_engine])
 def test_a_stalled_lane_fails_this_step_and_every_later_one(synth, monkeypatch, make_engine):
-    monkeypatch.setattr("v41.memory.experts.lane.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("v41.memory.experts.lane.TIMEOUT_SECONDS", 0.2)
     engine = make_engine(synth, CHUNK, offload=largest_offload(synth.geometry))
     engine.experts.lane.stop()
     for _ in range(2):

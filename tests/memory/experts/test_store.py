@@ -107,7 +107,9 @@ class Rig:
                 picks = ReferenceOps(GEOMETRY, CPU).sort_picks(routing)
                 for tile, routed in self.store.tiles(layer, routing, picks):
                     workspace.fill_(0)
-                    own = routing.experts.flatten()[picks.order[tile.places.start : tile.places.stop]].unique().tolist()
+                    own = (
+                        routing.experts.flatten()[picks.sorted_ids[tile.rows.start : tile.rows.stop]].unique().tolist()
+                    )
                     self.check(layer, routed, own)
                     seen += own
                 assert seen == routing.experts.unique().tolist()

@@ -62,7 +62,7 @@ class Conversation:
     CHUNK = 301
 
     def __init__(self, checkpoint, **switches):
-        self.engine = reference_engine(checkpoint, chunk=self.CHUNK, wide=torch.float64, **switches)
+        self.engine = reference_engine(checkpoint, chunk=self.CHUNK, accum_dtype=torch.float64, **switches)
         self.tokens = random_tokens(checkpoint, LENGTH)
         self.pages = list(range(pages_for(LENGTH)))[::-1]
         self.snapshots = {}

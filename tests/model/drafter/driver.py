@@ -16,7 +16,7 @@ from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.loading import WeightLoader
 from v41.model.weights import ModelWeights
 from v41.ops.cuda.backend import CudaOps
-from v41.ops.operands import DECODE_ROWS, Draws, Rows, Stream
+from v41.ops.operands import DECODE_ROWS, Draws, ResidualStream, Rows
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.workspace import StackWorkspace
 from v41.settings.switches import Switches
@@ -69,13 +69,13 @@ class Driver:
     def draws(self, seed=0, temperature=0.0):
         return Draws(torch.tensor([seed], device=self.device), torch.tensor([temperature], device=self.device))
 
-    def remember(self, copies, positions):
+    def write_kv(self, copies, positions):
         """`copies` [T, 4, D] of each tapped layer ends at the last of `positions`."""
         with self.workspace.scope():
             taps = self.drafter.taps(len(positions))
             for layer, values in copies.items():
-                taps(layer, Stream(values, values[:, :, 0]))
-            self.drafter.remember(taps, Rows(self.integers(*positions), self.integers(*[0] * len(positions)), 1 << 20))
+                taps(layer, ResidualStream(values, values[:, :, 0]))
+            self.drafter.write_kv(taps, Rows(self.integers(*positions), self.integers(*[0] * len(positions)), 1 << 20))
 
     def draft(self, anchor, position, **draws):
         with self.workspace.scope():
@@ -84,7 +84,7 @@ class Driver:
 
 
 def random_streams(driver, count, size=1.0):
-    """For `Driver.remember`; the same on every device and rank."""
+    """For `Driver.write_kv`; the same on every device and rank."""
     shape, generator = (count, 4, len(driver.drafter.weights.main_norm)), torch.Generator().manual_seed(0)
     return {
         layer: torch.randn(shape, generator=generator).to(driver.device) * size for layer in driver.drafter.tap_layers
@@ -130,7 +130,7 @@ def golden_drafts(driver, recording, golden, count=32):
     driver.forget()
     positions, drafts = range(recording.first, length), []
     for position, anchor in enumerate(golden["greedy"][:count].tolist(), start=length):
-        driver.remember(recording.of(positions), positions)
+        driver.write_kv(recording.of(positions), positions)
         drafts.append(driver.draft(anchor, position))
         positions = range(position, min(position + DECODE_ROWS, length + count - 1))
     return {field.name: np.stack([getattr(each, field.name) for each in drafts]) for field in fields(Drafts)}

@@ -7,7 +7,7 @@ import torch
 
 from v41.comm.group import LoopbackGroup
 
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 
 
 class ThreadGroup(LoopbackGroup):
@@ -31,7 +31,7 @@ class ThreadGroup(LoopbackGroup):
 
 def on_ranks(world_size, work):
     """Each rank's `work(group)`."""
-    messages, barrier = [None] * world_size, Barrier(world_size, timeout=PATIENCE_SECONDS)
+    messages, barrier = [None] * world_size, Barrier(world_size, timeout=TIMEOUT_SECONDS)
 
     def run(rank):
         try:

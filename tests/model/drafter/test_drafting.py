@@ -32,7 +32,7 @@ def driver(request, model):
 
 
 def with_context(driver, positions=range(POSITION), size=1.0):
-    driver.remember(random_streams(driver, len(positions), size), positions)
+    driver.write_kv(random_streams(driver, len(positions), size), positions)
     return driver
 
 
@@ -104,6 +104,6 @@ def test_the_kernels_agree_past_fp16s_range_at_the_end_of_the_context(model):
 def test_taps_that_a_pass_did_not_fill_are_refused(model):
     driver = Driver(*model)
     with pytest.raises(ValueError, match=r"did not bring 3 tokens to layers \[3, 4, 5\]"):
-        driver.remember(random_streams(driver, 2), range(3))
+        driver.write_kv(random_streams(driver, 2), range(3))
     with pytest.raises(ValueError, match="the last 128 tokens, not 129"):
         driver.drafter.taps(129)

@@ -51,7 +51,7 @@ def test_the_fp16_rule_is_met(driver, goldens, recordings, prompt):
 
 
 def test_a_graph_drafts_for_other_inputs_and_nothing_is_allocated(driver):
-    driver.remember(random_streams(driver, 40), range(40))
+    driver.write_kv(random_streams(driver, 40), range(40))
     inputs, draws = driver.integers(9, 40, 0), driver.draws()
     arguments = (*inputs.split(1), draws)
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
@@ -86,7 +86,7 @@ def test_the_release_shapes_agree_with_the_reference_past_fp16s_range(release_mo
 
     def hidden(launcher):
         driver = Driver(checkpoint, files, launcher, LoopbackGroup(GPU, 0, world_size), down_rows=down_rows)
-        driver.amplify_experts().remember(random_streams(driver, len(context), size=1e8), context)
+        driver.amplify_experts().write_kv(random_streams(driver, len(context), size=1e8), context)
         drafts = [driver.draft(anchor, context.stop) for anchor in range(100, 108)]
         assert all(NO_DRAFT not in each.tokens for each in drafts)
         return torch.stack([each.hidden for each in drafts])

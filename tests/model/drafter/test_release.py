@@ -21,7 +21,7 @@ from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.weights import ModelWeights
 from v41.ops.cuda.backend import CudaOps, check_geometry
 from v41.ops.matrix import Layout, Matrix
-from v41.ops.operands import DECODE_ROWS, Draws, Rows, Stream
+from v41.ops.operands import DECODE_ROWS, Draws, ResidualStream, Rows
 from v41.ops.toolchain.launcher import DryLauncher
 from v41.ops.workspace import StackWorkspace
 from v41.settings.switches import Switches
@@ -131,8 +131,8 @@ def test_a_round_fits_the_kernels_and_the_peer_messages(drafters, form, world_si
     copies = torch.empty(DECODE_ROWS, 4, RELEASE.hidden_size, device=META)
     taps = drafter.taps(DECODE_ROWS)
     for layer in range(RELEASE.layers):
-        taps(layer, Stream(copies, copies[..., 0]))
-    drafter.remember(taps, Rows(rows, rows, RELEASE.context_length))
+        taps(layer, ResidualStream(copies, copies[..., 0]))
+    drafter.write_kv(taps, Rows(rows, rows, RELEASE.context_length))
     drafts = drafter.draft(rows[:1], rows[:1], rows[:1], Draws(rows[:1].long(), rows[:1].float()))
     assert drafts.logits.shape == (5, len(vocabulary))
     assert 0 < group.largest <= decode_message_bytes(RELEASE, world_size)

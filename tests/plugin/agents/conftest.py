@@ -8,7 +8,7 @@ import pytest
 from tests.plugin.agents.scripted_model import ScriptedModel, real_tokenizer, write_checkpoint_with_real_tokenizer
 from tests.plugin.agents.scripted_runner import script_environment
 from tests.plugin.agents.shared_server import CONTEXT, KEY
-from tests.plugin.server.harness import PATIENCE_SECONDS, serving
+from tests.plugin.server.harness import TIMEOUT_SECONDS, serving
 from v41.plugin.compat.torch_shim import apply_torch_shim
 
 
@@ -31,7 +31,7 @@ def agent_server(model, real_tokenizer_dir):
 
 @pytest.fixture
 def claude(agent_server):
-    options = {"max_retries": 0, "timeout": PATIENCE_SECONDS}
+    options = {"max_retries": 0, "timeout": TIMEOUT_SECONDS}
     direct = anthropic.DefaultHttpxClient(trust_env=False)
     with anthropic.Anthropic(base_url=agent_server.url, api_key=KEY, http_client=direct, **options) as client:
         yield client

@@ -13,7 +13,7 @@ import threading
 from contextlib import suppress
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
-_PATIENCE_SECONDS = 900
+_TIMEOUT_SECONDS = 900
 
 
 def run_isolated(command, port, folder, environment):
@@ -30,7 +30,7 @@ def run_isolated(command, port, folder, environment):
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
 
 

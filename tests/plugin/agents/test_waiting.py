@@ -11,7 +11,7 @@ import pytest
 
 from tests.plugin.agents.apis import Answer, Chat, Messages, Responses
 from tests.plugin.agents.scripted_model import calls, invoke
-from tests.plugin.server.harness import MODEL, PATIENCE_SECONDS
+from tests.plugin.server.harness import MODEL, TIMEOUT_SECONDS
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 99}
 SIGNS = {  # by route: a request, and what marks a heartbeat
@@ -26,7 +26,7 @@ def test_headers_and_heartbeats_come_before_any_token_and_the_official_clients_t
     heard = threading.Event()
 
     def reply_to(prompt):
-        heard.wait(PATIENCE_SECONDS)
+        heard.wait(TIMEOUT_SECONDS)
         return "Hm.</think>So." + calls(invoke("read", path="a.py"))
 
     model.answer_with(reply_to)

@@ -16,7 +16,7 @@ LOAD_MESSAGE = "the planted flaw in the checkpoint"
 STALL_MESSAGE = "the planted stall has begun"
 
 _NAME = "v41_test_faults"
-_SHORT_PATIENCE_NANOSECONDS = 100_000_000
+_SHORT_TIMEOUT_NANOSECONDS = 100_000_000
 _AT_LOAD = "V41_TEST_FAULT_AT_LOAD"
 
 
@@ -83,7 +83,7 @@ def plant():
 
     def faulty_start_round(lane):
         if stalling:
-            lane.patience_nanoseconds = _SHORT_PATIENCE_NANOSECONDS
+            lane.timeout_nanoseconds = _SHORT_TIMEOUT_NANOSECONDS
             lane.stop()
         start_round(lane)
 

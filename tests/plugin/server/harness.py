@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.plugin.server.warm_start import start_warm, stop_with_parent
 
 MODEL = "deepseek-v4.1-flash"
-PATIENCE_SECONDS = 900  # only so that a hang ends; no test is about speed
+TIMEOUT_SECONDS = 900  # only so that a hang ends; no test is about speed
 LOG_TAIL = 6000  # characters, which hold a traceback
 READY = "v41 is serving"
 
@@ -31,7 +31,7 @@ def free_port():
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.1)
@@ -77,12 +77,12 @@ class Server:
         with self._log.open("w") as log:
             self.process = (start_warm if on_cpu and not cold else start_cold)(arguments, environment, log)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_SECONDS, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False)
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=key or "unused",
             max_retries=0,
-            timeout=PATIENCE_SECONDS,
+            timeout=TIMEOUT_SECONDS,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
 

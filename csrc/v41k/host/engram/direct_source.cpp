@@ -13,7 +13,7 @@ namespace v41k::engram {
 namespace {
 
 // Twice the NVMe driver's own timeout, after which it resets the controller and tries again.
-constexpr std::chrono::seconds kPatience{60};
+constexpr std::chrono::seconds kTimeout{60};
 
 // Reads for each system call. The kernel holds a batch back until all of it is prepared, so with the whole queue as one
 // batch the disk and this thread would take turns.
@@ -86,15 +86,15 @@ size_t DirectSource::submit(const RowRequest& request, size_t next) {
 
 // Waits for at least one read. Returns how many of `events_` it filled; their buffers last until the next submit.
 size_t DirectSource::await_completions() {
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    const auto deadline = std::chrono::steady_clock::now() + kTimeout;
     do {
-        timespec timeout{kPatience.count(), 0};
-        const long count = syscall(SYS_io_getevents, context_, 1L, events_.size(), events_.data(), &timeout);
+        timespec limit{kTimeout.count(), 0};
+        const long count = syscall(SYS_io_getevents, context_, 1L, events_.size(), events_.data(), &limit);
         if (count < 0 && errno != EINTR) throw std::system_error(errno, std::generic_category(), "io_getevents");
         for (long i = 0; i < count; ++i) idle_.push_back(read_of(events_[i]));
         if (count > 0) return count;
     } while (std::chrono::steady_clock::now() < deadline);
-    throw std::runtime_error("the disk has not answered for " + std::to_string(kPatience.count()) + " s");
+    throw std::runtime_error("the disk has not answered for " + std::to_string(kTimeout.count()) + " s");
 }
 
 void DirectSource::deliver(const RowRequest& request, const io_event& event) const {

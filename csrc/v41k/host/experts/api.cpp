@@ -27,12 +27,12 @@ extern "C" {
 
 const char* v41k_experts_error() { return last_error.c_str(); }
 
-int v41k_placement_create(int layers, int experts, int round_experts, const int64_t* layer_pools, int pools,
-                          const int64_t* slot_bytes, int gpu_slot_count, const SlotSpec* gpu_slots, int host_slot_count,
-                          const SlotSpec* host_slots, const float* profile, Placement** out) {
+int v41k_placement_create(int layers, int experts, int round_experts, const int64_t* layer_size_classes,
+                          int size_classes, const int64_t* slot_bytes, int gpu_slot_count, const SlotSpec* gpu_slots,
+                          int host_slot_count, const SlotSpec* host_slots, const float* profile, Placement** out) {
   return guarded([&] {
-    *out = new Placement({layers, experts, round_experts, {layer_pools, layer_pools + layers},
-                          {slot_bytes, slot_bytes + pools}, {gpu_slots, gpu_slots + gpu_slot_count},
+    *out = new Placement({layers, experts, round_experts, {layer_size_classes, layer_size_classes + layers},
+                          {slot_bytes, slot_bytes + size_classes}, {gpu_slots, gpu_slots + gpu_slot_count},
                           {host_slots, host_slots + host_slot_count}},
                          profile);
     return 0;
@@ -92,12 +92,12 @@ void v41k_lane_start_round(Lane* lane, int most_write_backs) { lane->start_round
 const LaneCounters* v41k_lane_counters(Lane* lane) { return &lane->counters(); }
 
 // `out` has room for the round's `most_write_backs`.
-int v41k_lane_take_write_backs(Lane* lane, int64_t patience_nanoseconds, Move* out) {
-  return guarded([&] { return copied(lane->take_write_backs(std::chrono::nanoseconds(patience_nanoseconds)), out); });
+int v41k_lane_take_write_backs(Lane* lane, int64_t timeout_nanoseconds, Move* out) {
+  return guarded([&] { return copied(lane->take_write_backs(std::chrono::nanoseconds(timeout_nanoseconds)), out); });
 }
 
-int v41k_lane_finish_round(Lane* lane, int64_t patience_nanoseconds) {
-  return lane->finish_round(std::chrono::nanoseconds(patience_nanoseconds));
+int v41k_lane_finish_round(Lane* lane, int64_t timeout_nanoseconds) {
+  return lane->finish_round(std::chrono::nanoseconds(timeout_nanoseconds));
 }
 
 // The first `count` picks of each layer in the last round.
@@ -107,8 +107,8 @@ void v41k_mailbox_picks(Mailbox* mailbox, int layers, int count, int* out) {
 }
 
 void v41k_fetch_experts(Mailbox* mailbox, int layer, int experts, const int* picks, int count,
-                        int64_t patience_nanoseconds, char* arena, char* host_arena, int64_t* table) {
-  fetch_experts(*mailbox, layer, experts, picks, count, std::chrono::nanoseconds(patience_nanoseconds), arena,
+                        int64_t timeout_nanoseconds, char* arena, char* host_arena, int64_t* table) {
+  fetch_experts(*mailbox, layer, experts, picks, count, std::chrono::nanoseconds(timeout_nanoseconds), arena,
                 host_arena, table);
 }
 }

@@ -8,7 +8,7 @@
 
 // Afterwards the picks are resident and `table` [layers, experts] has their slots, unless the lane has failed.
 inline void fetch_experts(Mailbox& mailbox, int layer, int experts, const int* picks, int count,
-                          Clock::duration patience, char* arena, char* host_arena, int64_t* table) {
+                          Clock::duration timeout, char* arena, char* host_arena, int64_t* table) {
   Exchange& exchange = exchange_of(mailbox, layer);
   int misses = 0;
   for (const int* pick = picks; pick < picks + count; ++pick) {
@@ -20,7 +20,7 @@ inline void fetch_experts(Mailbox& mailbox, int layer, int experts, const int* p
 
   exchange.asked = nanoseconds_since({});
   const auto failed = [&] { return acquire(mailbox.failure) != HEALTHY; };
-  if (!poll({}, patience, [&] { return all_written(exchange.reply, misses * MOVE_WORDS) || failed(); })) {
+  if (!poll({}, timeout, [&] { return all_written(exchange.reply, misses * MOVE_WORDS) || failed(); })) {
     release<int>(mailbox.failure, NO_REPLY);
   }
   if (failed()) return;

@@ -41,20 +41,20 @@ void Lane::start_round(int most_write_backs) {
   changed_.notify_all();
 }
 
-std::vector<Move> Lane::take_write_backs(Clock::duration patience) {
+std::vector<Move> Lane::take_write_backs(Clock::duration timeout) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, patience, [&] { return write_backs_ || stopping_ || acquire(mailbox_.failure) != HEALTHY; });
+  changed_.wait_for(lock, timeout, [&] { return write_backs_ || stopping_ || acquire(mailbox_.failure) != HEALTHY; });
   if (!write_backs_) return {};
   write_backs_taken_ = true;
   return *std::exchange(write_backs_, std::nullopt);
 }
 
-Failure Lane::finish_round(Clock::duration patience) {
+Failure Lane::finish_round(Clock::duration timeout) {
   std::unique_lock lock(mutex_);
   open_ = false;
   const auto idle = [&] { return finished_ == started_; };
   const auto healthy = [&] { return acquire(mailbox_.failure) == HEALTHY; };
-  const bool done = healthy() && write_backs_taken_ && changed_.wait_for(lock, patience, idle);
+  const bool done = healthy() && write_backs_taken_ && changed_.wait_for(lock, timeout, idle);
   if (!done && healthy()) release<int>(mailbox_.failure, NO_REQUEST);
   changed_.wait_for(lock, std::chrono::seconds(1), idle);  // after a failure, a thread that lives gives up at once
   for (int layer = 0; layer < placement_.layers(); ++layer) {

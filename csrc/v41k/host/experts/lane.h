@@ -38,13 +38,13 @@ struct Polling {
   Clock::duration nap;    // between its looks. Zero spins; sched_yield would still use up a cgroup's CPU quota
 };
 
-// Polls until `done`. Gives up after `patience`.
+// Polls until `done`. Gives up after `timeout`.
 template <class Done>
-bool poll(Polling polling, Clock::duration patience, Done done) {
+bool poll(Polling polling, Clock::duration timeout, Done done) {
   constexpr std::chrono::microseconds SHORTEST_NAP{200}, LONGEST_NAP{5000};
   for (const Clock::time_point start = Clock::now(); !done();) {
     const Clock::duration waited = Clock::now() - start;
-    if (waited > patience) return done();
+    if (waited > timeout) return done();
     const Clock::duration overdue = waited - polling.eager;
     if (overdue.count() > 0)
       std::this_thread::sleep_for(std::clamp<Clock::duration>(overdue / 4, SHORTEST_NAP, LONGEST_NAP));
@@ -71,10 +71,10 @@ class Lane {
   void start_round(int most_write_backs);
 
   // That plan, which the caller must carry out. A round fails unless it has been taken.
-  std::vector<Move> take_write_backs(Clock::duration patience);
+  std::vector<Move> take_write_backs(Clock::duration timeout);
 
   // Call once the stream has run the round. Afterwards the thread is idle, even if the round failed.
-  Failure finish_round(Clock::duration patience);
+  Failure finish_round(Clock::duration timeout);
 
   void stop();
   const LaneCounters& counters() const { return counters_; }

@@ -1,7 +1,7 @@
 // Where each of a rank's experts lies, and the moves that change that. It moves no bytes itself, and has no threads.
 //
-// An expert has a GPU slot, a host slot or both, always in its layer's pool. One with both is *clean*: evicting it is
-// free. Callers make the returned moves before anything reads the slots that they name.
+// An expert has a GPU slot, a host slot or both, always in its layer's size class. One with both is *clean*: evicting
+// it is free. Callers make the returned moves before anything reads the slots that they name.
 #pragma once
 
 #include <cstddef>
@@ -14,13 +14,13 @@
 #include "policy.h"
 
 struct SlotSpec {
-  int64_t offset, pool;
+  int64_t offset, size_class;
 };
 
 struct PlacementSpec {
   int layers, experts;
-  int round_experts;  // the most that a layer can pick in a round; each pool keeps this many slots usable
-  std::vector<int64_t> layer_pools, slot_bytes;
+  int round_experts;  // the most that a layer can pick in a round; each size class keeps this many slots usable
+  std::vector<int64_t> layer_size_classes, slot_bytes;
   std::vector<SlotSpec> gpu_slots, host_slots;
 };
 
@@ -66,7 +66,7 @@ class Placement {
  private:
   enum class Transit : uint8_t { NONE, LEAVING, ARRIVING };
 
-  struct Pool {
+  struct SizeClass {
     int64_t slot_bytes = 0;
     std::vector<int> layers;
     std::set<int64_t> free_gpu;
@@ -75,32 +75,32 @@ class Placement {
     int transit_limit = 0, in_transit = 0;
   };
 
-  Pool& pool_of(int id) { return pools_[layer_pools_[id / experts_]]; }
+  SizeClass& size_class_of(int id) { return size_classes_[layer_size_classes_[id / experts_]]; }
   bool colder(int a, int b) const { return policy_.colder(a, b); }
   template <class Eligible>
-  std::vector<int> coldest_residents(const Pool& pool, size_t count, Eligible eligible) const;
+  std::vector<int> coldest_residents(const SizeClass& size_class, size_t count, Eligible eligible) const;
   template <class Eligible>
-  int coldest_evictable(const Pool& pool, Eligible eligible) const;
+  int coldest_evictable(const SizeClass& size_class, Eligible eligible) const;
   template <class Eligible>
-  int hottest(const Pool& pool, Eligible eligible) const;
-  static int64_t take_gpu_slot(Pool& pool);
+  int hottest(const SizeClass& size_class, Eligible eligible) const;
+  static int64_t take_gpu_slot(SizeClass& size_class);
   template <class Eligible>
-  int64_t take_host_slot(Pool& pool, Eligible may_lose_its_copy);
+  int64_t take_host_slot(SizeClass& size_class, Eligible may_lose_its_copy);
   Move load(int id, const std::vector<int>& pinned);
   Move write_back(int id, int64_t gpu_slot, int64_t host_slot);
-  void clean_coldest(Pool& pool, size_t limit);
+  void clean_coldest(SizeClass& size_class, size_t limit);
   void admit(int id);
-  void lend(Pool& pool, int64_t offset, int idle_layer, std::vector<Move>& moves);
+  void lend(SizeClass& size_class, int64_t offset, int idle_layer, std::vector<Move>& moves);
 
   int layers_, experts_;
-  std::vector<int64_t> layer_pools_;
-  std::vector<Pool> pools_;
+  std::vector<int64_t> layer_size_classes_;
+  std::vector<SizeClass> size_classes_;
   Policy policy_;
   std::vector<int64_t> gpu_, host_;  // by expert, or NOWHERE
   std::vector<Transit> transit_;
   std::vector<Move> background_;
   std::deque<int> wanted_;  // by the last prompt
   bool prompt_is_new_ = false;
-  size_t next_pool_ = 0;  // background work goes round the pools
+  size_t next_size_class_ = 0;  // background work goes round the size classes
   PlacementCounters counters_{};
 };

@@ -28,7 +28,7 @@ class Policy {
     return scores_[a] != scores_[b] ? scores_[a] < scores_[b] : tie_places_[a] > tie_places_[b];
   }
 
-  // The layer's experts, from the coldest up. With these a miss need not look at every expert of a pool.
+  // The layer's experts, from the coldest up. With these a miss need not look at every expert of a size class.
   const int* ranking(int layer) const { return &rankings_[layer * experts_]; }
 
  private:

@@ -69,7 +69,10 @@ class _Rig:
     """A rank's KV without a model, on a shared pool whose pages are shuffled."""
 
     def __init__(self, ops: Ops, drafter: Geometry, device: torch.device, tokens: int, switches: Switches) -> None:
-        stores = [KvStore(ops.geometry, tokens, switches, device, ops.wide), KvStore.windows_only(drafter, device)]
+        stores = [
+            KvStore(ops.geometry, tokens, switches, device, ops.accum_dtype),
+            KvStore.windows_only(drafter, device),
+        ]
         plan = least_pool(stores, prefix_cache=True)
         self.transfers = Transfers(device)
         with shared_pool(plan.nbytes) as path:
@@ -99,7 +102,7 @@ class _Rig:
             ends = buffer.tensor, rows.arena[: self.row_bytes]
             at_once = partial(copy_now, [ends if outward else (ends[1], ends[0])])
             turns = [[self._job_seconds(queue, work) for work in (by_blocks, at_once)] for _ in range(repeats + 1)]
-        if pool.strayed.item():
+        if pool.out_of_bounds.item():
             raise FaultError("the block transfer left rows out, so its time means nothing")
         return Direction(*(self.row_bytes / median(times) / _GIGABYTE for times in zip(*turns[1:], strict=True)))
 

@@ -114,8 +114,8 @@ class DryRank:
         self._rounds = Rounds(self._model, self._inputs, self._memory, max_model_len, self._drafter)
         self._pool = least_pool([kv] if self._drafter is None else [kv, self._drafter.kv], switches.session_prefix)
         if self._pool.pages:
-            strayed = torch.empty(1, dtype=torch.int32, device=META)
-            kv.global_rows.attach(_bytes(self._pool.pages, self._pool.page_bytes), strayed, True, Transfers(META))
+            out_of_bounds = torch.empty(1, dtype=torch.int32, device=META)
+            kv.global_rows.attach(_bytes(self._pool.pages, self._pool.page_bytes), out_of_bounds, True, Transfers(META))
 
     def footprint(self) -> Footprint:
         deepest = self._max_model_len

@@ -1,4 +1,4 @@
-"""Takes one request at a time through the cache. It runs beside the scheduler; the ranks only follow its orders.
+"""Takes one request at a time through the cache. It runs beside the scheduler; the ranks only follow its commands.
 
 A request is `begin`, then `before_step` and `after_step` round each step, then `end` and a last `after_step`.
 """
@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from v41.checkpoint.geometry import Geometry
+from v41.engine.prefix.commands import SCRATCH_PAGE, CacheCommands, Save
 from v41.engine.prefix.disk import Disk, DiskOptions
 from v41.engine.prefix.index import Index
-from v41.engine.prefix.orders import SCRATCH_PAGE, Orders, Save
 from v41.engine.prefix.reuse import Reuse, best_reuse
 from v41.engine.prefix.tree import TOKEN_BYTES, Entry, Kind, pack, root_name
 from v41.engine.prefix.usage import Conversation, Usage
@@ -90,7 +90,7 @@ class PrefixCache:
         reason = chosen.explain(from_disk=from_disk) if reuse else "prompt log-probabilities need every token"
         return Lookup(chosen.start, reason)
 
-    def before_step(self, stop: int, following: Prompt | None = None) -> Orders:
+    def before_step(self, stop: int, following: Prompt | None = None) -> CacheCommands:
         """The step computes the positions up to `stop`. `following` is the queue's first request."""
         sequence = self._running
         missing = max(pages_for(stop) - len(sequence.pages), 0)
@@ -104,10 +104,10 @@ class PrefixCache:
         sequence.computed = stop
         first = not sequence.steps
         pages = tuple(sequence.pages) if missing or first else None
-        return Orders(sequence.saves, pages, sequence.resume if first else None)
+        return CacheCommands(sequence.saves, pages, sequence.resume if first else None)
 
-    def end(self, tokens: Sequence[int], following: Prompt | None = None, *, sound: bool = True) -> Orders:
-        """`tokens` are the prompt and what was kept of the reply. The orders need a step of their own.
+    def end(self, tokens: Sequence[int], following: Prompt | None = None, *, sound: bool = True) -> CacheCommands:
+        """`tokens` are the prompt and what was kept of the reply. The commands need a step of their own.
 
         Without `sound`, the model has produced NaN, and what may have caused that is dropped.
         """
@@ -115,9 +115,9 @@ class PrefixCache:
         sequence.ended = True
         if not sound:
             self._index.drop_unproven(self._index.tree.match(sequence.prompt.root, sequence.prompt.tokens))
-            return Orders()
+            return CacheCommands()
         if not sequence.steps:
-            return Orders()
+            return CacheCommands()
         kept = pack(tokens[: min(sequence.computed, len(tokens) - 1)])
         self._keep(kept)
         if sequence.computed > sequence.prompt.logits_from:
@@ -125,7 +125,7 @@ class PrefixCache:
             self._order_save(Kind.SNAPSHOT, kept, following)
         else:
             self._order_partial_save(following)
-        return Orders(sequence.saves)
+        return CacheCommands(sequence.saves)
 
     def after_step(self) -> None:
         sequence = self._running

@@ -11,7 +11,7 @@ from v41.engine.sampling.options import SamplingOptions
 from v41.memory.host_buffer import PinnedWords
 from v41.memory.transfers import Copy
 from v41.ops.operands import DECODE_ROWS, Draws
-from v41.ops.sampling import MOST_DRAFTS, PROMPT_USE, REPLY_USE, Constraints, Preferences, mask_words
+from v41.ops.sampling import MOST_DRAFTS, PROMPT_USE, REPLY_USE, Constraints, SamplingParameters, mask_words
 
 ALL_ALLOWED = -1
 """A word of a mask."""
@@ -27,7 +27,7 @@ class SamplingInputs:
         self.vocab_size = vocab_size
         self._numbers = torch.zeros(6, device=device)
         temperature, log_min_p, top_p, penalties = self._numbers.split([1, 1, 1, 3])
-        self.preferences = Preferences(
+        self.parameters = SamplingParameters(
             Draws(seed=torch.zeros(1, dtype=torch.int64, device=device), temperature=temperature),
             bias=torch.zeros(vocab_size, device=device),
             uses=torch.zeros(vocab_size, dtype=torch.int32, device=device),
@@ -48,21 +48,21 @@ class SamplingInputs:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (self.preferences.bias, self.preferences.uses, self.constraints.masks))
+        return sum(tensor.nbytes for tensor in (self.parameters.bias, self.parameters.uses, self.constraints.masks))
 
     def write_options(self, options: SamplingOptions, seed: int) -> None:
-        preferences, sampled = self.preferences, options.temperature > 0
+        parameters, sampled = self.parameters, options.temperature > 0
         log_min_p = math.log(options.min_p) if options.min_p > 0 else -math.inf
         top_p = max(options.top_p, _LEAST_TOP_P) if sampled else 1.0
         penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
         self._numbers.copy_(torch.tensor([options.temperature, log_min_p, top_p, *penalties]))
-        preferences.top_k.fill_(options.top_k if sampled and options.top_k < self.vocab_size else 0)
+        parameters.top_k.fill_(options.top_k if sampled and options.top_k < self.vocab_size else 0)
         half = 1 << (_SEED_BITS - 1)
-        preferences.draws.seed.fill_((seed + half) % (2 * half) - half)  # the int64 with the same bits
-        preferences.bias.zero_()
+        parameters.draws.seed.fill_((seed + half) % (2 * half) - half)  # the int64 with the same bits
+        parameters.bias.zero_()
         if bias := options.logit_bias:
-            values = torch.tensor(list(bias.values()), dtype=torch.float32, device=preferences.bias.device)
-            preferences.bias[self._ids(list(bias))] = values
+            values = torch.tensor(list(bias.values()), dtype=torch.float32, device=parameters.bias.device)
+            parameters.bias[self._ids(list(bias))] = values
         self.post_masks(None)
 
     def post_masks(self, masks: np.ndarray | None) -> None:
@@ -86,11 +86,11 @@ class SamplingInputs:
     # These three matter only to a request with a penalty.
 
     def write_prompt(self, prompt: Sequence[int]) -> None:
-        self.preferences.uses.zero_().index_fill_(0, self._ids(list(set(prompt))), PROMPT_USE)
+        self.parameters.uses.zero_().index_fill_(0, self._ids(list(set(prompt))), PROMPT_USE)
 
     def add_to_reply(self, tokens: Sequence[int]) -> None:
         ids = self._ids(tokens)
-        self.preferences.uses.index_add_(0, ids, torch.full_like(ids, REPLY_USE, dtype=torch.int32))
+        self.parameters.uses.index_add_(0, ids, torch.full_like(ids, REPLY_USE, dtype=torch.int32))
 
     def post_drafts(self, drafts: Sequence[int]) -> None:
         rows = [[*drafts[:row], *[-1] * (MOST_DRAFTS - row)] for row in range(len(drafts) + 1)]

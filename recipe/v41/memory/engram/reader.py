@@ -104,7 +104,7 @@ class _Prefetch(NamedTuple):
     blocks: Future[NDArray[np.uint8]]
 
 
-class _Stream(NamedTuple):
+class _Delivery(NamedTuple):
     excerpt: _Excerpt
     sink: RowSink
     done: Future[None]
@@ -131,7 +131,7 @@ class EngramReader:
         self.file = RowFile(table.path, table.row_bytes, depth=readers, cache_bytes=cache_bytes, max_rows=max_rows)
         self._background = ThreadPoolExecutor(1, thread_name_prefix="engram")
         self._prefetch: _Prefetch | None = None
-        self._stream: _Stream | None = None  # never beside a prefetch
+        self._delivery: _Delivery | None = None  # never beside a prefetch
         if self.file.refusal:
             logger.warning("Reading %s through the page cache, which is slower: %s", table.path, self.file.refusal)
         elif columns.start == 0:  # one rank speaks for all
@@ -159,21 +159,21 @@ class EngramReader:
         self._cancel()
         self._prefetch = _Prefetch(excerpt, self._background.submit(self._gather, excerpt))
 
-    def stream(self, tokens: Sequence[int], start: int, stop: int, sink: RowSink) -> None:
+    def start_delivery(self, tokens: Sequence[int], start: int, stop: int, sink: RowSink) -> None:
         """Starts handing those rows to `sink`, unless that has begun. Any call for other rows cancels it."""
         excerpt = self._excerpt(tokens, start, stop)
-        if self._stream and (self._stream.excerpt, self._stream.sink) == (excerpt, sink):
+        if self._delivery and (self._delivery.excerpt, self._delivery.sink) == (excerpt, sink):
             return
         self._cancel()
         sink.expect()
-        self._stream = _Stream(excerpt, sink, self._background.submit(self._hand_over, excerpt, sink))
+        self._delivery = _Delivery(excerpt, sink, self._background.submit(self._hand_over, excerpt, sink))
 
-    def end_stream(self) -> None:
+    def end_delivery(self) -> None:
         """Waits for it, and raises its failure."""
-        assert self._stream is not None
-        done = self._stream.done
+        assert self._delivery is not None
+        done = self._delivery.done
         done.exception()
-        self._stream = None
+        self._delivery = None
         done.result()
 
     def counters(self) -> dict[str, int]:
@@ -194,11 +194,11 @@ class EngramReader:
         return _Excerpt(list(tokens[first:stop]), start - first)
 
     def _cancel(self) -> None:
-        if job := (self._prefetch and self._prefetch.blocks) or (self._stream and self._stream.done):
+        if job := (self._prefetch and self._prefetch.blocks) or (self._delivery and self._delivery.done):
             self.file.set_cancelled(True)
             job.exception()
             self.file.set_cancelled(False)
-            self._prefetch = self._stream = None
+            self._prefetch = self._delivery = None
 
     def _hand_over(self, excerpt: _Excerpt, sink: RowSink) -> None:
         try:

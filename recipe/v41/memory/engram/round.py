@@ -13,7 +13,7 @@ from v41.ops.interface import GAVE_UP, Ops
 from v41.ops.matrix import Layout, Matrix
 from v41.ops.operands import DECODE_ROWS
 
-PATIENCE_SECONDS = 70.0
+TIMEOUT_SECONDS = 70.0
 """Longer than the reader waits for the disk, and shorter than the other ranks wait for this one."""
 
 _NANOSECONDS = 10**9
@@ -54,14 +54,14 @@ class RoundEngram:
             rows.data,
             self._words.tensor.view(torch.uint8).view(len(self._layers), -1)[index, : len(rows.data)],
             self._ready.tensor[index : index + 1],
-            int(PATIENCE_SECONDS * _NANOSECONDS),
+            int(TIMEOUT_SECONDS * _NANOSECONDS),
             self._waited.tensor.view(torch.int64),
         )
 
     def check(self) -> None:
         """For a pass that has finished on the device. After one failure, every pass fails."""
         if self._waited_nanoseconds[0] == GAVE_UP:
-            raise FaultError(f"a round waited {PATIENCE_SECONDS:g} s for rows of the Engram table; check its disk")
+            raise FaultError(f"a round waited {TIMEOUT_SECONDS:g} s for rows of the Engram table; check its disk")
 
     def counters(self) -> dict[str, float]:
         return {"round_engram_wait_seconds": int(self._waited_nanoseconds[0]) / _NANOSECONDS}

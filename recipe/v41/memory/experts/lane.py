@@ -13,7 +13,7 @@ from v41.memory.host_buffer import HostBuffer
 from v41.ops.operands import Fetcher
 from v41.ops.toolchain.launcher import Launcher
 
-PATIENCE_SECONDS = 10.0
+TIMEOUT_SECONDS = 10.0
 
 _GPU_EAGER_NANOSECONDS = 20_000_000  # a GPU's next request is microseconds away; a CPU needs the core itself
 _NAP_NANOSECONDS = 20_000  # between eager looks, if waits do not spin. Linux adds up to 50 microseconds
@@ -27,7 +27,7 @@ _FAILURES = {
 class Lane:
     def __init__(self, placement: Placement, device: torch.device, spin_waits: bool) -> None:
         self._layers = len(placement.gpu_offsets)
-        self.patience_nanoseconds = int(PATIENCE_SECONDS * 1e9)
+        self.timeout_nanoseconds = int(TIMEOUT_SECONDS * 1e9)
         self.mailbox = HostBuffer(call("mailbox_bytes", self._layers), device)
         polling = _GPU_EAGER_NANOSECONDS if device.type == "cuda" else 0, 0 if spin_waits else _NAP_NANOSECONDS
         self._handle = Handle("lane", placement.handle, self.mailbox.address, *polling, needs=(placement, self.mailbox))
@@ -40,12 +40,12 @@ class Lane:
 
     def take_write_backs(self) -> np.ndarray:
         """The moves that the thread planned as the round began. They last until the next call."""
-        count = call("lane_take_write_backs", self._handle, self.patience_nanoseconds, self._write_backs)
+        count = call("lane_take_write_backs", self._handle, self.timeout_nanoseconds, self._write_backs)
         return self._write_backs[:count]
 
     def finish_round(self) -> None:
         """Call once the stream has run the round. A failure is sticky."""
-        self._failure = call("lane_finish_round", self._handle, self.patience_nanoseconds)
+        self._failure = call("lane_finish_round", self._handle, self.timeout_nanoseconds)
         self.check()
 
     def check(self) -> None:
@@ -105,7 +105,7 @@ class LaneClient:
                 experts,
                 picks.int().numpy(),
                 count,
-                self._lane.patience_nanoseconds,
+                self._lane.timeout_nanoseconds,
                 self._arena.numpy(),
                 self._host_arena.address,
                 self._table.numpy(),
@@ -115,7 +115,7 @@ class LaneClient:
         return {
             "layer": layer,
             "mailbox": self._lane.mailbox.address,
-            "patience_nanoseconds": self._lane.patience_nanoseconds,
+            "timeout_nanoseconds": self._lane.timeout_nanoseconds,
             "arena": self._arena,
             "host_arena": self._host_arena.address,
             "table": self._table,

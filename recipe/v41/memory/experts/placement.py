@@ -34,16 +34,16 @@ class Placement:
 
     def __init__(self, plan: StorePlan, profile: np.ndarray | None = None) -> None:
         shape = self._shape = len(plan.expert_bytes), plan.experts
-        layer_pools = np.empty(shape[0], dtype=np.int64)
-        for index, pool in enumerate(plan.pools):
-            layer_pools[list(pool.layers)] = index
+        layer_size_classes = np.empty(shape[0], dtype=np.int64)
+        for index, size_class in enumerate(plan.size_classes):
+            layer_size_classes[list(size_class.layers)] = index
         self.handle = Handle(
             "placement",
             *shape,
             plan.round_experts,
-            layer_pools,
-            len(plan.pools),
-            np.array([pool.slot_bytes for pool in plan.pools], dtype=np.int64),
+            layer_size_classes,
+            len(plan.size_classes),
+            np.array([size_class.slot_bytes for size_class in plan.size_classes], dtype=np.int64),
             len(plan.gpu_layout),
             plan.gpu_layout,
             len(plan.host_layout),

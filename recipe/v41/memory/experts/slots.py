@@ -1,8 +1,8 @@
 """How a rank's two arenas are cut into expert slots.
 
 The GPU arena is a part set aside for good, then the slots. A prefill's workspace and staging ring start at its first
-byte, and borrow the slots that they reach into. So the pools' slots are interleaved: any loan takes an equal share of
-each.
+byte, and borrow the slots that they reach into. So the slots of all size classes are interleaved: any loan takes an
+equal share of each.
 """
 
 import math
@@ -25,7 +25,7 @@ _SLACK = 1e-9  # lets a share such as 1 - 0.8 of ten experts count as two
 
 
 @dataclass(frozen=True)
-class Pool:
+class SizeClass:
     """The layers whose experts share one size of slot."""
 
     layers: tuple[int, ...]
@@ -39,17 +39,17 @@ class StorePlan:
     expert_bytes: tuple[int, ...]  # by layer
     experts: int  # of a layer
     round_experts: int
-    pools: tuple[Pool, ...]
+    size_classes: tuple[SizeClass, ...]
     dedicated_bytes: int
     ring_slots: int  # at most; none if every expert always stays on the GPU
 
     @property
     def gpu_slot_bytes(self) -> int:
-        return sum(pool.gpu_slots * pool.slot_bytes for pool in self.pools)
+        return sum(size_class.gpu_slots * size_class.slot_bytes for size_class in self.size_classes)
 
     @property
     def host_bytes(self) -> int:
-        return sum(pool.host_slots * pool.slot_bytes for pool in self.pools)
+        return sum(size_class.host_slots * size_class.slot_bytes for size_class in self.size_classes)
 
     @property
     def ring_slot_bytes(self) -> int:
@@ -63,25 +63,25 @@ class StorePlan:
     def resident_fraction(self) -> float:
         """By bytes, in decode."""
         resident = sum(
-            pool.gpu_slots * sum(self.expert_bytes[layer] for layer in pool.layers) / len(pool.layers)
-            for pool in self.pools
+            size_class.gpu_slots * sum(self.expert_bytes[layer] for layer in size_class.layers) / len(size_class.layers)
+            for size_class in self.size_classes
         )
         return resident / (self.experts * sum(self.expert_bytes))
 
     @cached_property
     def gpu_layout(self) -> NDArray[np.int64]:
-        """[slots, (offset, pool)]."""
-        return self._layout([pool.gpu_slots for pool in self.pools], self.dedicated_bytes)
+        """[slots, (offset, size class)]."""
+        return self._layout([size_class.gpu_slots for size_class in self.size_classes], self.dedicated_bytes)
 
     @cached_property
     def host_layout(self) -> NDArray[np.int64]:
-        return self._layout([pool.host_slots for pool in self.pools], 0)
+        return self._layout([size_class.host_slots for size_class in self.size_classes], 0)
 
     def _layout(self, counts: list[int], start: int) -> NDArray[np.int64]:
         places = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
-        pools = np.repeat(np.arange(len(counts)), counts)[np.argsort(places, kind="stable")]
-        sizes = np.array([pool.slot_bytes for pool in self.pools])[pools]
-        return np.stack([start + sizes.cumsum() - sizes, pools], axis=1).astype(np.int64)
+        size_classes = np.repeat(np.arange(len(counts)), counts)[np.argsort(places, kind="stable")]
+        sizes = np.array([size_class.slot_bytes for size_class in self.size_classes])[size_classes]
+        return np.stack([start + sizes.cumsum() - sizes, size_classes], axis=1).astype(np.int64)
 
 
 def round_experts(geometry: Geometry) -> int:
@@ -111,22 +111,22 @@ def plan_store(
             f"--offload is {offload:g}, but a decode round needs {round_experts(geometry)} experts on the GPU at once. "
             f"This model takes 0 to {largest_offload(geometry):g}, or auto"
         )
-    pools = _pools(geometry, expert_bytes, 1 - offload)
+    size_classes = _size_classes(geometry, expert_bytes, 1 - offload)
     ring_slots = ring_size(geometry, stage_slots) if offload else 0
-    plan = StorePlan(tuple(expert_bytes), geometry.experts, round_experts(geometry), pools, 0, ring_slots)
+    plan = StorePlan(tuple(expert_bytes), geometry.experts, round_experts(geometry), size_classes, 0, ring_slots)
     loan = plan.loan_bytes(prefill_bytes, ring_slots)
     lendable = plan.gpu_slot_bytes if lend and offload else 0
     plan = replace(plan, dedicated_bytes=aligned(max(decode_bytes, loan - lendable)))
 
     offsets, owners = plan.gpu_layout.T
-    lent = np.bincount(owners[offsets < loan], minlength=len(pools))
+    lent = np.bincount(owners[offsets < loan], minlength=len(size_classes))
 
-    def with_host_slots(pool: Pool, lent_slots: int) -> Pool:
-        members = len(pool.layers) * geometry.experts
-        needed = members - pool.gpu_slots + lent_slots
-        return replace(pool, host_slots=min(members, needed + math.ceil(spare_share * members)) if needed else 0)
+    def with_host_slots(size_class: SizeClass, lent_slots: int) -> SizeClass:
+        members = len(size_class.layers) * geometry.experts
+        needed = members - size_class.gpu_slots + lent_slots
+        return replace(size_class, host_slots=min(members, needed + math.ceil(spare_share * members)) if needed else 0)
 
-    return replace(plan, pools=tuple(map(with_host_slots, pools, lent.tolist())))
+    return replace(plan, size_classes=tuple(map(with_host_slots, size_classes, lent.tolist())))
 
 
 def ring_size(geometry: Geometry, stage_slots: int) -> int:
@@ -134,17 +134,17 @@ def ring_size(geometry: Geometry, stage_slots: int) -> int:
     return min(stage_slots, 2 * geometry.experts)
 
 
-def _pools(geometry: Geometry, expert_bytes: Sequence[int], resident_share: float) -> tuple[Pool, ...]:
-    """A pool for each size of expert. One that would be too small for a round joins the pool nearest in size."""
+def _size_classes(geometry: Geometry, expert_bytes: Sequence[int], resident_share: float) -> tuple[SizeClass, ...]:
+    """One for each size of expert. A class that would be too small for a round joins the one nearest in size."""
 
-    def pool_of(layers: Sequence[int]) -> Pool:
+    def size_class_of(layers: Sequence[int]) -> SizeClass:
         slots = math.floor(resident_share * len(layers) * geometry.experts + _SLACK)
-        return Pool(tuple(sorted(layers)), max(expert_bytes[layer] for layer in layers), slots)
+        return SizeClass(tuple(sorted(layers)), max(expert_bytes[layer] for layer in layers), slots)
 
     sizes = sorted(set(expert_bytes))
-    pools = [pool_of([layer for layer, own in enumerate(expert_bytes) if own == size]) for size in sizes]
-    while (small := min(pools, key=lambda pool: pool.gpu_slots)).gpu_slots < round_experts(geometry):
-        pools.remove(small)
-        nearest = min(pools, key=lambda pool: abs(pool.slot_bytes - small.slot_bytes))
-        pools[pools.index(nearest)] = pool_of(small.layers + nearest.layers)
-    return tuple(pools)
+    size_classes = [size_class_of([layer for layer, own in enumerate(expert_bytes) if own == size]) for size in sizes]
+    while (small := min(size_classes, key=lambda size_class: size_class.gpu_slots)).gpu_slots < round_experts(geometry):
+        size_classes.remove(small)
+        nearest = min(size_classes, key=lambda size_class: abs(size_class.slot_bytes - small.slot_bytes))
+        size_classes[size_classes.index(nearest)] = size_class_of(small.layers + nearest.layers)
+    return tuple(size_classes)

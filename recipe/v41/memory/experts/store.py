@@ -212,7 +212,7 @@ class ExpertStore:
         routed = replace(self.layers[layer], slots=self._staged_table)
         for tile in tiles:
             staging.acquire()
-            if tile.places:
+            if tile.rows:
                 yield tile, routed
             staging.release()
 

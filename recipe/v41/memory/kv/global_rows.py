@@ -43,7 +43,7 @@ class GlobalRows:
     """Of one sequence. They have no pool until `attach` gives them one."""
 
     def __init__(
-        self, geometry: Geometry, length: int, switches: Switches, device: torch.device, wide: torch.dtype
+        self, geometry: Geometry, length: int, switches: Switches, device: torch.device, accum_dtype: torch.dtype
     ) -> None:
         self.packed = switches.packed_kv
         self.sequence_pages = pages_for(length)
@@ -74,7 +74,7 @@ class GlobalRows:
         self._pages = torch.arange(self.sequence_pages, dtype=torch.int32, device=device)[None]
         self.lookups = torch.zeros(2, dtype=torch.int64, device=device)  # as `RowCache.lookups`
         self.sources = {
-            layer: self._source(2 * index, strips[2 * index], strips[2 * index + 1], geometry.head_dim, wide)
+            layer: self._source(2 * index, strips[2 * index], strips[2 * index + 1], geometry.head_dim, accum_dtype)
             for index, layer in enumerate(geometry.kv_source_layers)
         }
 
@@ -82,9 +82,9 @@ class GlobalRows:
     def nbytes(self) -> int:
         return self.arena.nbytes + self._pages.nbytes + sum(source.own_bytes for source in self.sources.values())
 
-    def attach(self, memory: Tensor, strayed: Tensor, mirrors: bool, transfers: Transfers) -> None:
+    def attach(self, memory: Tensor, out_of_bounds: Tensor, mirrors: bool, transfers: Transfers) -> None:
         """`memory` is uint8 [pages, page bytes]."""
-        self.pool = PagedPool(memory, self._pages, strayed)
+        self.pool = PagedPool(memory, self._pages, out_of_bounds)
         self.mirrors = mirrors
         self.transfers = transfers
 
@@ -150,7 +150,7 @@ class GlobalRows:
     def _row_bytes(self, width: int, rounding: Rounding) -> int:
         return packed_bytes(width, rounding) if self.packed else width * torch.float16.itemsize
 
-    def _source(self, first_strip: int, latents: Strip, keys: Strip, width: int, wide: torch.dtype) -> Source:
+    def _source(self, first_strip: int, latents: Strip, keys: Strip, width: int, accum_dtype: torch.dtype) -> Source:
         device, older = self.arena.device, None
         if self.spills:
             lines = self.hot_positions // latents.ratio
@@ -161,7 +161,7 @@ class GlobalRows:
             ratio=latents.ratio,
             latents=self.as_cache(self.arena[latents.offset :], latents.capacity, latents.row_bytes),
             keys=self.as_cache(self.arena[keys.offset :], keys.capacity, keys.row_bytes),
-            waiting=torch.zeros((1, WAITING_ROWS, 2, width), dtype=wide, device=device),
+            waiting=torch.zeros((1, WAITING_ROWS, 2, width), dtype=accum_dtype, device=device),
             older=older,
             strips=self.strips[first_strip : first_strip + 2],
             borrowed_strip=torch.tensor([in_order], dtype=torch.int64, device=device),

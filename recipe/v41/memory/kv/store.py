@@ -19,10 +19,10 @@ SLOT = 0
 
 class KvStore:
     def __init__(
-        self, geometry: Geometry, length: int, switches: Switches, device: torch.device, wide: torch.dtype
+        self, geometry: Geometry, length: int, switches: Switches, device: torch.device, accum_dtype: torch.dtype
     ) -> None:
         self.windows = Windows(geometry, 1, device, 0 if switches.window_ring else length)
-        self.global_rows = GlobalRows(geometry, length, switches, device, wide)
+        self.global_rows = GlobalRows(geometry, length, switches, device, accum_dtype)
 
     @classmethod
     def windows_only(cls, geometry: Geometry, device: torch.device) -> "KvStore":

@@ -40,7 +40,7 @@ class AttentionOps(KernelOps):
         ):
             block_heads //= 2
         head_tiles = -(-heads // block_heads)
-        out = self._narrow(tokens, heads, width)
+        out = self._halves(tokens, heads, width)
         with self.workspace.scope():
             self.launcher.launch(
                 "attend",
@@ -66,8 +66,8 @@ class AttentionOps(KernelOps):
                 pairs=len(frequencies),
                 frequencies=frequencies,
                 out=out,
-                averages=self._narrow(tokens, heads, splits, width) if splits > 1 else None,
-                sizes=self._wide(tokens, heads, splits, 2) if splits > 1 else None,
+                averages=self._halves(tokens, heads, splits, width) if splits > 1 else None,
+                sizes=self._floats(tokens, heads, splits, 2) if splits > 1 else None,
                 arrivals=self._counters(tokens * head_tiles) if splits > 1 else None,
             )
         return out

@@ -23,8 +23,8 @@ _DEFAULTS = Switches()
 
 
 class KernelOps(Ops):
-    wide = torch.float32
-    narrow = torch.float16
+    accum_dtype = torch.float32
+    activation_dtype = torch.float16
 
     def __init__(
         self,
@@ -48,11 +48,11 @@ class KernelOps(Ops):
         other._tiling = tiling
         return other
 
-    def _wide(self, *shape: int) -> Tensor:
+    def _floats(self, *shape: int) -> Tensor:
         return self.workspace.take(shape, torch.float32)
 
-    def _narrow(self, *shape: int) -> Tensor:
-        return self.workspace.take(shape, self.narrow)
+    def _halves(self, *shape: int) -> Tensor:
+        return self.workspace.take(shape, self.activation_dtype)
 
     def _integers(self, *shape: int) -> Tensor:
         return self.workspace.take(shape, torch.int32)

@@ -22,7 +22,7 @@ class CopyingOps(KernelOps):
             arguments |= {f"target{part}": target, f"source{part}": source, f"words{part}": words or 0}
         self.launcher.launch("copy_parts", (self._blocks(max(counts), "copy_parts"), len(counts)), **arguments)
 
-    def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, patience: int, waited: Tensor) -> None:
+    def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, timeout: int, waited: Tensor) -> None:
         self.launcher.launch(
             "copy_when_ready",
             (1,),
@@ -30,7 +30,7 @@ class CopyingOps(KernelOps):
             source=source,
             words=_words(target, source),
             ready=packed(ready, 1),
-            patience=patience,
+            timeout=timeout,
             waited=packed(waited, 1),
         )
 

@@ -7,11 +7,11 @@ from v41.checkpoint.geometry import STREAMS
 from v41.ops.cuda.base import KernelOps, packed, vectors
 from v41.ops.drafting import PROPOSAL_HEADER, Markov
 from v41.ops.matrix import Layout, Matrix
-from v41.ops.operands import Draws, Stream
+from v41.ops.operands import Draws, ResidualStream
 
 
 class CudaDraftingOps(KernelOps):
-    def tap_stream(self, stream: Stream, out: Tensor) -> None:
+    def tap_stream(self, stream: ResidualStream, out: Tensor) -> None:
         tokens, width = out.shape
         self.launcher.launch(
             "tap_stream",
@@ -26,10 +26,10 @@ class CudaDraftingOps(KernelOps):
         self, logits: Tensor, embedding: Tensor, markov: Markov, position: Tensor, draws: Draws
     ) -> Tensor:
         count, rank = len(logits), len(embedding)
-        proposal, blocks = self._wide(PROPOSAL_HEADER + rank), self._blocks(count, "score_drafts")
+        proposal, blocks = self._floats(PROPOSAL_HEADER + rank), self._blocks(count, "score_drafts")
         with self.workspace.scope():
             shared: dict[str, Tensor | int] = {
-                "best_scores": self._wide(blocks),
+                "best_scores": self._floats(blocks),
                 "best_tokens": self._integers(blocks),
                 "rank": rank,
                 "first_token": markov.first_token,
@@ -63,10 +63,10 @@ class CudaDraftingOps(KernelOps):
         )
 
     def judge_drafts(
-        self, stream: Stream, embeddings: Tensor, drafts: Tensor, projection: Tensor
+        self, stream: ResidualStream, embeddings: Tensor, drafts: Tensor, projection: Tensor
     ) -> tuple[Tensor, Tensor]:
         (tokens, _, width), rank = stream.copies.shape, embeddings.shape[1]
-        hidden, confidence = self._wide(tokens, width), self._wide(tokens)
+        hidden, confidence = self._floats(tokens, width), self._floats(tokens)
         self.launcher.launch(
             "judge_drafts",
             (tokens,),

@@ -20,7 +20,7 @@ def kernel_for(stem: str, layout: Layout) -> str:
 
 class MatrixOps(KernelOps):
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return self._linear_into(self._wide(len(x), weight.layout.rows), x[:, None], weight)
+        return self._linear_into(self._floats(len(x), weight.layout.rows), x[:, None], weight)
 
     def linear_pair(self, x: Tensor, first: Matrix, second: Matrix) -> tuple[Tensor, Tensor]:
         one, other = (
@@ -29,17 +29,17 @@ class MatrixOps(KernelOps):
         )
         if len(x) > GEMV_TOKENS or one != other:
             return self.linear(x, first), self.linear(x, second)
-        second_out = self._wide(len(x), second.layout.rows)
+        second_out = self._floats(len(x), second.layout.rows)
         return self._linear_into(
-            self._wide(len(x), first.layout.rows), x[:, None], first, (second, second_out)
+            self._floats(len(x), first.layout.rows), x[:, None], first, (second, second_out)
         ), second_out
 
     def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return self._linear_into(self._narrow(len(x), weight.layout.rows), x, weight)
+        return self._linear_into(self._halves(len(x), weight.layout.rows), x, weight)
 
     def dequantize(self, matrix: Matrix) -> Tensor:
         layout, kernel = matrix.layout, kernel_for("dequantize", matrix.layout)
-        out = self._narrow(layout.rows, layout.columns)
+        out = self._halves(layout.rows, layout.columns)
         groups = out.numel() // self.launcher.constant(kernel, "GROUP")
         self.launcher.launch(
             kernel,
@@ -53,7 +53,7 @@ class MatrixOps(KernelOps):
 
     def embed(self, table: Matrix, tokens: Tensor, first_token: int) -> Tensor:
         layout = table.layout
-        out = self._wide(len(tokens), layout.columns)
+        out = self._floats(len(tokens), layout.columns)
         self.launcher.launch(
             kernel_for("embed", layout),
             (len(tokens),),
@@ -83,8 +83,8 @@ class MatrixOps(KernelOps):
             "part_rows": part_rows,
             "columns": weight.layout.columns,
             "codebook": self._codebooks.get(weight.layout.type),
-            "out": out if out.dtype == self.wide else None,
-            "narrow_out": None if out.dtype == self.wide else out,
+            "out": out if out.dtype == self.accum_dtype else None,
+            "half_out": None if out.dtype == self.accum_dtype else out,
         }
         if tokens > GEMV_TOKENS:
             self._for_many_tokens(weight.layout, tokens, parts, operands)
@@ -126,7 +126,7 @@ class MatrixOps(KernelOps):
                 second_rows=second_rows,
                 second_out=None if second is None else second[1],
                 segments=segments,
-                partial_sums=self._wide(*grid, self.launcher.kernels[kernel].threads) if segments > 1 else None,
+                partial_sums=self._floats(*grid, self.launcher.kernels[kernel].threads) if segments > 1 else None,
                 arrivals=self._counters(row_tiles * parts) if segments > 1 else None,
             )
 

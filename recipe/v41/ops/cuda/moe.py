@@ -34,7 +34,7 @@ class MoeOps(MatrixOps):
 
     def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
         part, tokens = experts.routed.layout.down_part, len(routing.experts)
-        outputs = self._wide(len(hidden), part.layout.rows)
+        outputs = self._floats(len(hidden), part.layout.rows)
         if _run_beside(part, experts.shared_down):
             return self.routed_down(hidden, routing, experts.routed, outputs, experts.shared_down)
         self._linear_into(outputs[-tokens:], hidden[-tokens:, None], experts.shared_down)
@@ -46,7 +46,7 @@ class MoeOps(MatrixOps):
         """`experts_up`'s launch. Without the shared expert's `gate` and `up`, it leaves those rows unwritten."""
         part, picks = routed.layout.gate_up_part, routing.experts.numel()
         kernel, rows = kernel_for("expert_up_gemv", part.layout), part.layout.rows
-        hidden = self._narrow(picks + len(x), rows // 2)
+        hidden = self._halves(picks + len(x), rows // 2)
         shared_blocks = 0 if gate is None else self._blocks(rows, kernel, "THIN_ROWS")
         self.launcher.launch(
             kernel,
@@ -66,7 +66,7 @@ class MoeOps(MatrixOps):
         """`experts_down`'s launch. Without the shared expert's `down`, the last rows of `outputs` hold its results."""
         part, (tokens, k) = routed.layout.down_part, routing.experts.shape
         kernel, rows, picks = kernel_for("expert_down_gemv", part.layout), part.layout.rows, tokens * k
-        out, tiles = self._wide(tokens, rows), self._gemv_tiles(rows, kernel, "DOWN_LANES")
+        out, tiles = self._floats(tokens, rows), self._gemv_tiles(rows, kernel, "DOWN_LANES")
         shared_blocks = 0 if down is None else self.launcher.constant(kernel, "DOWN_SHARED_BLOCKS")
         self.launcher.launch(
             kernel,
@@ -91,18 +91,18 @@ class MoeOps(MatrixOps):
             (experts,),
             experts=packed(routing.experts, tokens, k),
             picks=tokens * k,
-            order=picks.order,
-            places=picks.places,
+            sorted_ids=picks.sorted_ids,
+            rows=picks.rows,
             starts=picks.starts,
         )
         return picks
 
     def shared_up(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
-        return self._shared_up_into(self._narrow(len(x), gate.layout.rows), x, gate, up)
+        return self._shared_up_into(self._halves(len(x), gate.layout.rows), x, gate, up)
 
     def tile_up(self, x: Tensor, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Tensor:
-        (tokens, k), part = picks.places.shape, routed.layout.gate_up_part
-        hidden = self._narrow(len(tile.places), part.layout.rows // 2)
+        (tokens, k), part = picks.rows.shape, routed.layout.gate_up_part
+        hidden = self._halves(len(tile.rows), part.layout.rows // 2)
         with self.workspace.scope():
             gate_up = self._gemm(vectors(x, tokens, len(part.inputs)), k, picks, tile, routed, part)
             self._swiglu(hidden, *gate_up.chunk(2, dim=1))
@@ -117,15 +117,15 @@ class MoeOps(MatrixOps):
         routed: RoutedExperts,
         total: Tensor,
     ) -> None:
-        (tokens, k), part = picks.places.shape, routed.layout.down_part
+        (tokens, k), part = picks.rows.shape, routed.layout.down_part
         with self.workspace.scope():
             self.launcher.launch(
                 "add_picks",
                 (tokens,),
-                outputs=self._gemm(vectors(hidden, len(tile.places), len(part.inputs)), 0, picks, tile, routed, part),
-                first_place=tile.places.start,
-                count=len(tile.places),
-                places=packed(picks.places, tokens, k),
+                outputs=self._gemm(vectors(hidden, len(tile.rows), len(part.inputs)), 0, picks, tile, routed, part),
+                first_row=tile.rows.start,
+                count=len(tile.rows),
+                rows=packed(picks.rows, tokens, k),
                 weights=packed(weights, tokens, k),
                 k=k,
                 width=part.layout.rows,
@@ -174,16 +174,16 @@ class MoeOps(MatrixOps):
         kernel, rows = kernel_for("expert_gemm_thin", part.layout), part.layout.rows
 
         def most_runs(tokens: str) -> int:
-            return len(tile.places) // self.launcher.constant(kernel, tokens) + min(len(tile.experts), len(tile.places))
+            return len(tile.rows) // self.launcher.constant(kernel, tokens) + min(len(tile.experts), len(tile.rows))
 
         # The two kernels add in different orders, so the whole chunk decides, and not the tile.
-        if len(picks.order) <= self.launcher.constant(kernel, "THIN_MEAN_PICKS") * self.geometry.experts:
+        if len(picks.sorted_ids) <= self.launcher.constant(kernel, "THIN_MEAN_PICKS") * self.geometry.experts:
             items = self._blocks(rows, kernel, "THIN_ROWS") * most_runs("THIN_TOKENS")
             grid = min(items, self._on_card(self._tiling.thin_expert_blocks)), 1
         else:
             kernel = kernel_for("expert_gemm_large", part.layout)
             grid = self._blocks(rows, kernel, "GEMM_ROWS"), most_runs("LARGE_TOKENS")
-        out = self._wide(len(tile.places), part.layout.rows)
+        out = self._floats(len(tile.rows), part.layout.rows)
         self.launcher.launch(
             kernel,
             grid,
@@ -191,7 +191,7 @@ class MoeOps(MatrixOps):
             k=k,
             first_input=part.inputs.start,
             inputs=len(part.inputs),
-            order=picks.order,
+            sorted_ids=picks.sorted_ids,
             starts=packed(picks.starts, self.geometry.experts + 1)[tile.experts.start :],
             experts=len(tile.experts),
             slots=packed(routed.slots, self.geometry.experts)[tile.experts.start :],

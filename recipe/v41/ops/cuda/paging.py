@@ -64,5 +64,5 @@ def _operands(pool: PagedPool) -> dict[str, Tensor | int]:
         "page_bytes": page_bytes,
         "pages": packed(pool.pages, *pool.pages.shape),
         "sequence_pages": pool.pages.shape[1],
-        "strayed": pool.strayed,
+        "out_of_bounds": pool.out_of_bounds,
     }

@@ -10,7 +10,7 @@ from v41.ops.toolchain.arguments import Argument
 class RoutingOps(KernelOps):
     def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
         (tokens, count), k = logits.shape, self.geometry.experts_per_token
-        routing = Routing(self._integers(tokens, k), self._wide(tokens, k))
+        routing = Routing(self._integers(tokens, k), self._floats(tokens, k))
         arguments: dict[str, Argument] = {
             "logits": packed(logits, tokens, self.geometry.experts),
             "bias": packed(bias, count),

@@ -9,7 +9,7 @@ from v41.ops.operands import Rounding, Rows
 class RowOps(KernelOps):
     def rms_norm(self, x: Tensor, norm: Tensor) -> Tensor:
         tokens, width = x.shape
-        out = self._narrow(tokens, width)
+        out = self._halves(tokens, width)
         self.launcher.launch(
             "rms_norm",
             (tokens,),
@@ -23,7 +23,7 @@ class RowOps(KernelOps):
 
     def rotate(self, x: Tensor, rows: Rows, frequencies: Tensor, rounding: Rounding) -> Tensor:
         tokens, heads, width = x.shape
-        out = self._narrow(tokens, heads, width)
+        out = self._halves(tokens, heads, width)
         self.launcher.launch(
             "rotate",
             (tokens, self._blocks(heads * width, "rotate", "BLOCK_COLUMNS")),
@@ -56,7 +56,7 @@ class RowOps(KernelOps):
         other_norm: Tensor,
     ) -> Tensor:
         tokens, width = len(rows), other.shape[1]
-        out = self._narrow(tokens, width)
+        out = self._halves(tokens, width)
         beside = vectors(other, tokens, width), vectors(other_norm, width), out
         self._store(cache, x, norm, rows, ratio, frequencies, rounding, beside)
         return out
@@ -64,7 +64,7 @@ class RowOps(KernelOps):
     def pool_pairs(self, values: Tensor, gates: Tensor, rows: Rows, waiting: Tensor) -> Tensor:
         tokens, width = len(rows), values.shape[1]
         slots, capacity, *_ = waiting.shape
-        out = self._wide(tokens, width)
+        out = self._floats(tokens, width)
         operands: dict[str, Tensor | int] = {
             "values": packed(values, tokens, width),
             "gates": packed(gates, tokens, width),

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from v41.ops.cuda.base import KernelOps, packed
-from v41.ops.sampling import MOST_DRAFTS, Constraints, Preferences, Verdict, mask_words
+from v41.ops.sampling import MOST_DRAFTS, Acceptance, Constraints, SamplingParameters, mask_words
 
 
 class CudaSamplingOps(KernelOps):
-    def sample(self, logits: Tensor, positions: Tensor, preferences: Preferences, constraints: Constraints) -> Tensor:
+    def sample(
+        self, logits: Tensor, positions: Tensor, parameters: SamplingParameters, constraints: Constraints
+    ) -> Tensor:
         launch, constants = self.launcher.launch, self.launcher.kernels["score_tokens"].constants
         rows, vocab_size = logits.shape
         if vocab_size > (most := 1 << constants["TOKEN_BITS"]):
@@ -16,13 +18,13 @@ class CudaSamplingOps(KernelOps):
         chunks = self._blocks(vocab_size, "score_tokens", "CHUNK")
         out = self._integers(rows)
         with self.workspace.scope():
-            scores, peaks = self._wide(rows, chunks * constants["CHUNK"]), self._wide(rows, chunks)
+            scores, peaks = self._floats(rows, chunks * constants["CHUNK"]), self._floats(rows, chunks)
             tallies = self.workspace.take((rows, constants["TALLY_WORDS"]), torch.int64)
             shared = {
                 "scores": scores,
                 "peaks": peaks,
                 "tallies": tallies,
-                "temperature": preferences.draws.temperature,
+                "temperature": parameters.draws.temperature,
             }
             launch(
                 "score_tokens",
@@ -32,24 +34,24 @@ class CudaSamplingOps(KernelOps):
                 vocab_size=vocab_size,
                 masks=packed(constraints.masks, rows, mask_words(vocab_size)),
                 drafts=packed(constraints.drafts, rows, MOST_DRAFTS),
-                bias=packed(preferences.bias, vocab_size),
-                uses=packed(preferences.uses, vocab_size),
-                penalties=packed(preferences.penalties, 3),
+                bias=packed(parameters.bias, vocab_size),
+                uses=packed(parameters.uses, vocab_size),
+                penalties=packed(parameters.penalties, 3),
                 **shared,
             )
-            shared["log_min_p"] = preferences.log_min_p
-            truncation = {"top_k": preferences.top_k, "top_p": preferences.top_p}
+            shared["log_min_p"] = parameters.log_min_p
+            truncation = {"top_k": parameters.top_k, "top_p": parameters.top_p}
             launch("weigh_tokens", (chunks, rows), **shared, **truncation)
             launch("cut_tokens", (rows,), chunks=chunks, members=self._integers(*scores.shape), **shared, **truncation)
             launch(
-                "race_tokens", (chunks, rows), seed=preferences.draws.seed, positions=packed(positions, rows), **shared
+                "race_tokens", (chunks, rows), seed=parameters.draws.seed, positions=packed(positions, rows), **shared
             )
             launch("name_winners", (rows,), peaks=peaks, chunks=chunks, tallies=tallies, out=out)
         return out
 
-    def accept_drafts(self, choices: Tensor, tokens: Tensor, positions: Tensor) -> Verdict:
+    def accept_drafts(self, choices: Tensor, tokens: Tensor, positions: Tensor) -> Acceptance:
         rows = len(choices)
-        verdict = Verdict(self._integers(1), self._integers(1), self._integers(1))
+        acceptance = Acceptance(self._integers(1), self._integers(1), self._integers(1))
         self.launcher.launch(
             "accept_drafts",
             (1,),
@@ -57,6 +59,6 @@ class CudaSamplingOps(KernelOps):
             tokens=packed(tokens, rows),
             positions=packed(positions, rows),
             rows=rows,
-            **vars(verdict),
+            **vars(acceptance),
         )
-        return verdict
+        return acceptance

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from v41.checkpoint.geometry import STREAMS
 from v41.ops.cuda.base import KernelOps, packed, vectors
-from v41.ops.operands import COEFFICIENTS, DECODE_ROWS, Entry, Mixer, Stream
+from v41.ops.operands import COEFFICIENTS, DECODE_ROWS, Mixer, ResidualStream, SublayerInput
 from v41.ops.toolchain.arguments import Argument
 
 DECODE_TILE_TOKENS = 3
@@ -16,19 +16,19 @@ MULTIPROCESSOR_BLOCKS = 2
 
 
 class StreamOps(KernelOps):
-    def expand_stream(self, embedding: Tensor, stream: Stream) -> None:
+    def expand_stream(self, embedding: Tensor, stream: ResidualStream) -> None:
         tokens, _, width = stream.copies.shape
         self.launcher.launch(
             "expand_stream", (tokens,), embedding=packed(embedding, tokens, width), **_operands(stream)
         )
 
-    def mix_stream(self, stream: Stream, mixer: Mixer, entry: Entry) -> None:
-        self._mix(stream, None, mixer, entry)
+    def mix_stream(self, stream: ResidualStream, mixer: Mixer, sublayer: SublayerInput) -> None:
+        self._mix(stream, None, mixer, sublayer)
 
-    def advance_stream(self, stream: Stream, y: Tensor, mixer: Mixer, entry: Entry) -> None:
-        self._mix(stream, packed(y, *entry.x.shape), mixer, entry)
+    def advance_stream(self, stream: ResidualStream, y: Tensor, mixer: Mixer, sublayer: SublayerInput) -> None:
+        self._mix(stream, packed(y, *sublayer.x.shape), mixer, sublayer)
 
-    def update_stream(self, stream: Stream, y: Tensor, coefficients: Tensor) -> None:
+    def update_stream(self, stream: ResidualStream, y: Tensor, coefficients: Tensor) -> None:
         tokens, _, width = stream.copies.shape
         self.launcher.launch(
             "update_stream",
@@ -38,9 +38,9 @@ class StreamOps(KernelOps):
             coefficients=vectors(coefficients, tokens, COEFFICIENTS),
         )
 
-    def collapse_stream(self, stream: Stream, norm: Tensor) -> Tensor:
+    def collapse_stream(self, stream: ResidualStream, norm: Tensor) -> Tensor:
         tokens, _, width = stream.copies.shape
-        out = self._narrow(tokens, width)
+        out = self._halves(tokens, width)
         self.launcher.launch(
             "collapse_stream",
             (tokens,),
@@ -51,7 +51,7 @@ class StreamOps(KernelOps):
         )
         return out
 
-    def engram_update(self, stream: Stream, keys_and_value: Tensor, gate: Tensor) -> None:
+    def engram_update(self, stream: ResidualStream, keys_and_value: Tensor, gate: Tensor) -> None:
         tokens, _, width = stream.copies.shape
         self.launcher.launch(
             "engram_update",
@@ -63,7 +63,7 @@ class StreamOps(KernelOps):
             eps=self.geometry.norm_eps,
         )
 
-    def _mix(self, stream: Stream, y: Tensor | None, mixer: Mixer, entry: Entry) -> None:
+    def _mix(self, stream: ResidualStream, y: Tensor | None, mixer: Mixer, sublayer: SublayerInput) -> None:
         tokens, _, width = stream.copies.shape
         segments = self._blocks(width, "mix_stream", "SEGMENT")
         steps = self._blocks(tokens, "mix_stream", "STEP_TOKENS")
@@ -72,16 +72,16 @@ class StreamOps(KernelOps):
         tiles = -(-tokens // tile_tokens)
         with self.workspace.scope():
             finishing: dict[str, Argument] = {
-                "segment_sums": self._wide(tokens, segments, self.launcher.constant("mix_stream", "SEGMENT_SUMS")),
-                "weighted": self._wide(tokens, width),
+                "segment_sums": self._floats(tokens, segments, self.launcher.constant("mix_stream", "SEGMENT_SUMS")),
+                "weighted": self._floats(tokens, width),
                 "base": packed(mixer.base, COEFFICIENTS),
                 "scale": packed(mixer.scale, 3),
                 "tokens": tokens,
                 "eps": self.geometry.norm_eps,
                 "iterations": self.geometry.sinkhorn_iterations,
                 "eta": self.geometry.mixing_eps,
-                "x": vectors(entry.x, tokens, width),
-                "coefficients": packed(entry.coefficients, tokens, COEFFICIENTS),
+                "x": vectors(sublayer.x, tokens, width),
+                "coefficients": packed(sublayer.coefficients, tokens, COEFFICIENTS),
             }
             self.launcher.launch(
                 "mix_stream",
@@ -104,7 +104,7 @@ class StreamOps(KernelOps):
         return -(-steps // (at_once * waves)) * self.launcher.constant("mix_stream", "STEP_TOKENS")
 
 
-def _operands(stream: Stream) -> dict[str, Tensor | int]:
+def _operands(stream: ResidualStream) -> dict[str, Tensor | int]:
     tokens, _, width = stream.copies.shape
     return {
         "copies": vectors(stream.copies, tokens, STREAMS, width),

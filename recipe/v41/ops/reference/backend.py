@@ -14,17 +14,17 @@ from v41.ops.interface import GAVE_UP
 from v41.ops.matrix import ExpertPart, Matrix, RoutedExperts
 from v41.ops.operands import (
     DECODE_ROWS,
-    Entry,
     Experts,
     ExpertTile,
     Fetcher,
     Mixer,
+    ResidualStream,
     Rounding,
     Routing,
     Rows,
     Selection,
     SortedPicks,
-    Stream,
+    SublayerInput,
 )
 from v41.ops.reference.attention import attended
 from v41.ops.reference.dequantized import DequantizedWeights
@@ -46,62 +46,64 @@ _NAP_SECONDS = 1e-4
 
 
 class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOps):
-    def __init__(self, geometry: Geometry, device: torch.device, wide: torch.dtype = torch.float32) -> None:
+    def __init__(self, geometry: Geometry, device: torch.device, accum_dtype: torch.dtype = torch.float32) -> None:
         self.geometry = geometry
         self.workspace = HeapWorkspace(device)
-        self.wide = self.narrow = wide
-        self._dequantized = DequantizedWeights(wide)
+        self.accum_dtype = self.activation_dtype = accum_dtype
+        self._dequantized = DequantizedWeights(accum_dtype)
 
     def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
 
-    def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, patience: int, waited: Tensor) -> None:
+    def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, timeout: int, waited: Tensor) -> None:
         if not ready and waited != GAVE_UP:
             start = time.monotonic_ns()
-            while not ready and time.monotonic_ns() - start < patience:
+            while not ready and time.monotonic_ns() - start < timeout:
                 time.sleep(_NAP_SECONDS)
             waited.fill_(int(waited) + time.monotonic_ns() - start if ready else GAVE_UP)
         target.copy_(source)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return _product(x.to(self.wide), self._weight(weight))
+        return _product(x.to(self.accum_dtype), self._weight(weight))
 
     def linear_pair(self, x: Tensor, first: Matrix, second: Matrix) -> tuple[Tensor, Tensor]:
         return self.linear(x, first), self.linear(x, second)
 
     def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         groups = self._weight(weight).view(x.shape[1], -1, x.shape[2])
-        return _by_row(lambda rows: (rows.transpose(0, 1) @ groups.mT).transpose(0, 1).flatten(1), x.to(self.wide))
+        return _by_row(
+            lambda rows: (rows.transpose(0, 1) @ groups.mT).transpose(0, 1).flatten(1), x.to(self.accum_dtype)
+        )
 
     def dequantize(self, matrix: Matrix) -> Tensor:
-        return dequantize(matrix.layout, matrix.data).to(self.wide)
+        return dequantize(matrix.layout, matrix.data).to(self.accum_dtype)
 
     def embed(self, table: Matrix, tokens: Tensor, first_token: int) -> Tensor:
         wanted = tokens.long() - first_token
         held = wanted.clamp(0, table.layout.rows - 1)
-        values = dequantize(table.layout, table.data, held.to(table.data.device)).to(tokens.device, self.wide)
+        values = dequantize(table.layout, table.data, held.to(table.data.device)).to(tokens.device, self.accum_dtype)
         return torch.where((held == wanted)[:, None], values, 0)
 
-    def expand_stream(self, embedding: Tensor, stream: Stream) -> None:
+    def expand_stream(self, embedding: Tensor, stream: ResidualStream) -> None:
         stream.copies.copy_(embedding[:, None])
         stream.pending.zero_()
         stream.pending[:, 0] = 1
 
-    def mix_stream(self, stream: Stream, mixer: Mixer, entry: Entry) -> None:
+    def mix_stream(self, stream: ResidualStream, mixer: Mixer, sublayer: SublayerInput) -> None:
         eta = self.geometry.mixing_eps
         flat = stream.copies.flatten(1)
-        z = _product(flat, mixer.fn.to(self.wide)) / self._rms(flat)
+        z = _product(flat, mixer.fn.to(self.accum_dtype)) / self._rms(flat)
         parts = [STREAMS, STREAMS, STREAMS * STREAMS]
         pre, post, matrix = (
             scale * part + base
             for scale, part, base in zip(mixer.scale, z.split(parts, dim=1), mixer.base.split(parts), strict=True)
         )
         matrix = _sinkhorn(matrix.unflatten(1, (STREAMS, STREAMS)), self.geometry.sinkhorn_iterations, eta)
-        entry.coefficients.copy_(torch.cat([_sigmoid(pre) + eta, 2 * _sigmoid(post), matrix.flatten(1)], dim=1))
-        entry.x.copy_(self.collapse_stream(stream, mixer.norm))
+        sublayer.coefficients.copy_(torch.cat([_sigmoid(pre) + eta, 2 * _sigmoid(post), matrix.flatten(1)], dim=1))
+        sublayer.x.copy_(self.collapse_stream(stream, mixer.norm))
 
-    def update_stream(self, stream: Stream, y: Tensor, coefficients: Tensor) -> None:
+    def update_stream(self, stream: ResidualStream, y: Tensor, coefficients: Tensor) -> None:
         pre, post, matrix = coefficients.split([STREAMS, STREAMS, STREAMS * STREAMS], dim=1)
         updated = post[:, :, None] * y[:, None]
         # Not a matrix product, whose bits could depend on how many tokens are updated together.
@@ -110,14 +112,14 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         stream.copies.copy_(updated)
         stream.pending.copy_(pre)
 
-    def advance_stream(self, stream: Stream, y: Tensor, mixer: Mixer, entry: Entry) -> None:
-        self.update_stream(stream, y, entry.coefficients)
-        self.mix_stream(stream, mixer, entry)
+    def advance_stream(self, stream: ResidualStream, y: Tensor, mixer: Mixer, sublayer: SublayerInput) -> None:
+        self.update_stream(stream, y, sublayer.coefficients)
+        self.mix_stream(stream, mixer, sublayer)
 
-    def collapse_stream(self, stream: Stream, norm: Tensor) -> Tensor:
+    def collapse_stream(self, stream: ResidualStream, norm: Tensor) -> Tensor:
         return self.rms_norm((stream.pending[:, :, None] * stream.copies).sum(1), norm)
 
-    def engram_update(self, stream: Stream, keys_and_value: Tensor, gate: Tensor) -> None:
+    def engram_update(self, stream: ResidualStream, keys_and_value: Tensor, gate: Tensor) -> None:
         keys, value = keys_and_value.split([STREAMS, 1], dim=1)
         copies = stream.copies
         match = (copies * gate * keys).sum(2, keepdim=True)
@@ -204,7 +206,7 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         seen = values_of(keys[:, : (int(rows.positions.max()) + 1) // ratio], Rounding.INDEX)
         for tile in _tiles(rows, columns.shape[1] * (heads if same_keys else width)):
             tile_keys = seen[rows.slots[0]] if same_keys else seen[rows.slots[tile, None], columns[tile]]
-            matches = (queries[tile].to(self.wide) @ tile_keys.to(self.wide).mT).relu()
+            matches = (queries[tile].to(self.accum_dtype) @ tile_keys.to(self.accum_dtype).mT).relu()
             scores = (weights[tile, :, None] / math.sqrt(width * heads) * matches).sum(1)
             written = out[tile, : columns.shape[1]]
             written.copy_(torch.where(live[tile], scores, written))
@@ -234,7 +236,7 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         frequencies: Tensor,
     ) -> Tensor:
         queries = self.rotate(queries, rows, frequencies, Rounding.NONE)
-        outputs = attended(queries.to(self.wide), sinks, window, selection, rows, self.geometry.window)
+        outputs = attended(queries.to(self.accum_dtype), sinks, window, selection, rows, self.geometry.window)
         return _rotated(outputs, -rows.positions[:, None], frequencies)
 
     def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
@@ -251,14 +253,14 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
     def experts_up(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
         routed, picks = experts.routed, routing.experts.flatten()
         inputs = x.repeat_interleave(routing.experts.shape[1], dim=0)
-        hidden = x.new_full((len(picks), routed.layout.gate_up.rows // 2), math.nan, dtype=self.wide)
+        hidden = x.new_full((len(picks), routed.layout.gate_up.rows // 2), math.nan, dtype=self.accum_dtype)
         for slot, chose in _present(picks, routed.slots):
             hidden[chose] = self._expert_up(inputs[chose], routed, slot)
         return torch.cat([hidden, self.shared_up(x, experts.shared_gate, experts.shared_up)])
 
     def experts_down(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
         routed, picks = experts.routed, routing.experts.flatten()
-        outputs = hidden.new_full((len(picks), routed.layout.down.rows), math.nan, dtype=self.wide)
+        outputs = hidden.new_full((len(picks), routed.layout.down.rows), math.nan, dtype=self.accum_dtype)
         for slot, chose in _present(picks, routed.slots):
             outputs[chose] = self._expert_linear(hidden[: len(picks)][chose], routed, slot, routed.layout.down_part)
         weighted = routing.weights[..., None] * outputs.view(*routing.weights.shape, -1)
@@ -273,7 +275,7 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         return self._swiglu(self.linear(x, gate), self.linear(x, up))
 
     def tile_up(self, x: Tensor, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Tensor:
-        k = picks.places.shape[1]
+        k = picks.rows.shape[1]
         return torch.cat([self._expert_up(x[own // k], routed, slot) for slot, own in _in_tile(picks, tile, routed)])
 
     def tile_down(
@@ -286,7 +288,7 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         total: Tensor,
     ) -> None:
         for slot, own in _in_tile(picks, tile, routed):
-            own_hidden = hidden[picks.places.flatten()[own] - tile.places.start]
+            own_hidden = hidden[picks.rows.flatten()[own] - tile.rows.start]
             outputs = self._expert_linear(own_hidden, routed, slot, routed.layout.down_part)
             total[own // weights.shape[1]] += weights.flatten()[own, None] * outputs
 
@@ -295,7 +297,7 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
 
     def _expert_linear(self, x: Tensor, routed: RoutedExperts, slot: int, part: ExpertPart) -> Tensor:
         weight = self._dequantized.of_slot(part.layout, routed.arena[slot + part.offset :][: part.layout.nbytes])
-        return _product(x.to(self.wide), weight[:, part.inputs.start : part.inputs.stop])
+        return _product(x.to(self.accum_dtype), weight[:, part.inputs.start : part.inputs.stop])
 
     def _expert_up(self, x: Tensor, routed: RoutedExperts, slot: int) -> Tensor:
         return self._swiglu(*self._expert_linear(x, routed, slot, routed.layout.gate_up_part).chunk(2, dim=1))
@@ -331,7 +333,7 @@ def _in_tile(picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Ite
     starts, slots = picks.starts.tolist(), routed.slots.tolist()
     for expert in tile.experts:
         if starts[expert] < starts[expert + 1]:
-            yield slots[expert], picks.order[starts[expert] : starts[expert + 1]]
+            yield slots[expert], picks.sorted_ids[starts[expert] : starts[expert + 1]]
 
 
 def _by_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from v41.ops.drafting import NO_CONFIDENCE, NO_DRAFT, PROPOSAL_HEADER, Markov
 from v41.ops.interface import Ops
-from v41.ops.operands import Draws, Stream
+from v41.ops.operands import Draws, ResidualStream
 from v41.ops.reference.noise import gumbel_noise
 
 
 class ReferenceDraftingOps(Ops):
-    def tap_stream(self, stream: Stream, out: Tensor) -> None:
+    def tap_stream(self, stream: ResidualStream, out: Tensor) -> None:
         out.copy_(stream.copies.mean(1))
 
     def propose_draft(
@@ -32,7 +32,7 @@ class ReferenceDraftingOps(Ops):
         embedding.copy_(best[PROPOSAL_HEADER:].masked_fill(failed, math.nan))
 
     def judge_drafts(
-        self, stream: Stream, embeddings: Tensor, drafts: Tensor, projection: Tensor
+        self, stream: ResidualStream, embeddings: Tensor, drafts: Tensor, projection: Tensor
     ) -> tuple[Tensor, Tensor]:
         hidden = (stream.pending[:, :, None] * stream.copies).sum(1)
         confidence = (torch.cat([hidden, embeddings], dim=1) * projection).sum(1)

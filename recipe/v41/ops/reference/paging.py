@@ -23,7 +23,7 @@ class ReferencePagingOps(Ops):
                 if nbytes <= 0:
                     continue
                 if index >= len(pages) or not 0 <= pages[index] < len(pool.memory) or own + nbytes > len(memory):
-                    pool.strayed.fill_(1)
+                    pool.out_of_bounds.fill_(1)
                     continue
                 ends = memory[own : own + nbytes], pool.memory[pages[index], in_page : in_page + nbytes]
                 target, source = reversed(ends) if outward else ends
@@ -47,7 +47,7 @@ class ReferencePagingOps(Ops):
 
         pages = pool.pages[slots[old], indices[old] // page_rows]
         if ((pages < 0) | (pages >= len(pool.memory))).any():
-            pool.strayed.fill_(1)
+            pool.out_of_bounds.fill_(1)
             return
         places, lines = pages * page_rows + indices[old] % page_rows, indices[old] % len(cache.tags)
         missed = cache.tags[lines] != places

@@ -12,35 +12,37 @@ from v41.ops.sampling import (
     MASK_WORD_BITS,
     NO_TOKEN_ALLOWED,
     REPLY_USE,
+    Acceptance,
     Constraints,
-    Preferences,
-    Verdict,
+    SamplingParameters,
 )
 
 
 class ReferenceSamplingOps(Ops):
-    def sample(self, logits: Tensor, positions: Tensor, preferences: Preferences, constraints: Constraints) -> Tensor:
+    def sample(
+        self, logits: Tensor, positions: Tensor, parameters: SamplingParameters, constraints: Constraints
+    ) -> Tensor:
         rows = zip(logits, positions.tolist(), constraints.masks, constraints.drafts, strict=True)
-        choices = [_choose(row, position + 1, preferences, mask, drafts) for row, position, mask, drafts in rows]
+        choices = [_choose(row, position + 1, parameters, mask, drafts) for row, position, mask, drafts in rows]
         return torch.tensor(choices, dtype=torch.int32, device=logits.device)
 
-    def accept_drafts(self, choices: Tensor, tokens: Tensor, positions: Tensor) -> Verdict:
+    def accept_drafts(self, choices: Tensor, tokens: Tensor, positions: Tensor) -> Acceptance:
         accepted = ((choices[:-1] == tokens[1:]) & (choices[1:] >= 0)).cumprod(0).sum(0, keepdim=True)
-        return Verdict(accepted.int(), choices[accepted].clamp(min=0), positions[accepted] + 1)
+        return Acceptance(accepted.int(), choices[accepted].clamp(min=0), positions[accepted] + 1)
 
 
-def scores_of(logits: Tensor, preferences: Preferences, mask: Tensor, drafts: Tensor) -> Tensor:
+def scores_of(logits: Tensor, parameters: SamplingParameters, mask: Tensor, drafts: Tensor) -> Tensor:
     """One row after every option: its softmax is what `sample` draws from."""
-    scores = _penalised(logits.float() + preferences.bias, preferences, drafts)
+    scores = _penalised(logits.float() + parameters.bias, parameters, drafts)
     bits = mask[:, None] >> torch.arange(MASK_WORD_BITS, dtype=torch.int32, device=mask.device) & 1
     scores = scores.masked_fill(bits.flatten()[: len(scores)] == 0, -math.inf)
-    if preferences.draws.temperature == 0:
+    if parameters.draws.temperature == 0:
         return scores
-    scores = scores / preferences.draws.temperature
-    scores = scores.masked_fill(scores < scores.max() + preferences.log_min_p, -math.inf)
-    if 0 < (top_k := int(preferences.top_k)) < len(scores):
+    scores = scores / parameters.draws.temperature
+    scores = scores.masked_fill(scores < scores.max() + parameters.log_min_p, -math.inf)
+    if 0 < (top_k := int(parameters.top_k)) < len(scores):
         scores = scores.masked_fill(scores < scores.topk(top_k, sorted=False).values.min(), -math.inf)
-    if (top_p := float(preferences.top_p)) < 1:
+    if (top_p := float(parameters.top_p)) < 1:
         ordered, tokens = scores.sort(descending=True, stable=True)
         masses = (ordered - ordered[0]).double().exp()
         beyond = masses.cumsum(0) - masses >= top_p * masses.sum()
@@ -48,20 +50,20 @@ def scores_of(logits: Tensor, preferences: Preferences, mask: Tensor, drafts: Te
     return scores
 
 
-def _penalised(scores: Tensor, preferences: Preferences, drafts: Tensor) -> Tensor:
+def _penalised(scores: Tensor, parameters: SamplingParameters, drafts: Tensor) -> Tensor:
     """Repetition counts the prompt and the reply; frequency and presence count the reply alone."""
-    repetition, frequency, presence = preferences.penalties.split(1)
-    uses = preferences.uses + REPLY_USE * torch.bincount(drafts[drafts >= 0], minlength=len(scores))
+    repetition, frequency, presence = parameters.penalties.split(1)
+    uses = parameters.uses + REPLY_USE * torch.bincount(drafts[drafts >= 0], minlength=len(scores))
     scores = torch.where(uses > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
     return torch.where(uses >= REPLY_USE, scores - frequency * (uses // REPLY_USE) - presence, scores)
 
 
-def _choose(logits: Tensor, position: int, preferences: Preferences, mask: Tensor, drafts: Tensor) -> int:
+def _choose(logits: Tensor, position: int, parameters: SamplingParameters, mask: Tensor, drafts: Tensor) -> int:
     if not logits.isfinite().all():
         return BROKEN_LOGITS
-    scores = scores_of(logits, preferences, mask, drafts)
-    if preferences.draws.temperature > 0:
+    scores = scores_of(logits, parameters, mask, drafts)
+    if parameters.draws.temperature > 0:
         tokens = torch.arange(len(scores), device=scores.device)
-        scores = scores + gumbel_noise(int(preferences.draws.seed), position, tokens)
+        scores = scores + gumbel_noise(int(parameters.draws.seed), position, tokens)
     best, token = scores.max(0)
     return int(token) if best.isfinite() else NO_TOKEN_ALLOWED

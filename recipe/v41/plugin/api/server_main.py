@@ -22,14 +22,14 @@ def _main() -> None:
     lead_process_tree()  # ahead of the slow imports, during which Ctrl-C would print a traceback
 
     from v41.plugin.common.handover import Handover
-    from v41.plugin.common.liveness import RollCall
+    from v41.plugin.common.liveness import Liveness
     from v41.plugin.common.run_folder import RunFolder
 
     handover = Handover.model_validate_json(sys.stdin.buffer.read())
     folder = RunFolder(handover.run_folder)
     folder.die_with_launcher()
-    roll_call = RollCall(folder.processes)
-    roll_call.sign_in("The API server")
+    liveness = Liveness(folder.processes)
+    liveness.register("The API server")
     try:
         gc.disable()  # it would search the imports' objects again and again, for seconds in all
         _prepare_for_vllm()
@@ -40,7 +40,7 @@ def _main() -> None:
         gc.enable()
         run_api_server(handover)
     finally:
-        roll_call.sign_out()
+        liveness.unregister()
 
 
 if __name__ == "__main__":

@@ -13,27 +13,27 @@ import psutil
 STOPPED_SECONDS = 10  # a profiler stops a process for a moment
 
 
-class RollCall:
+class Liveness:
     """A folder with a file for each process, named by its id."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._stopped_since: dict[int, float] = {}
 
-    def sign_in(self, role: str) -> None:
+    def register(self, role: str) -> None:
         """A process with two roles goes by the first."""
         with suppress(FileExistsError):
             (self._folder / str(os.getpid())).symlink_to(role)  # a link, as it is written whole or not at all
 
-    def sign_out(self) -> None:
+    def unregister(self) -> None:
         """Before an end that is wanted, or has been explained."""
         (self._folder / str(os.getpid())).unlink(missing_ok=True)
 
-    def complaint(self) -> str | None:
+    def failure(self) -> str | None:
         """For the launcher, which asks several times a second."""
         for entry in self._folder.iterdir():
             if trouble := self._trouble(int(entry.name)):
-                with suppress(FileNotFoundError):  # it has signed out since
+                with suppress(FileNotFoundError):  # it has unregistered since
                     return f"{entry.readlink()} {trouble}"
         return None
 

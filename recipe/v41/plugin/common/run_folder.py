@@ -48,7 +48,7 @@ class RunFolder:
 
     @property
     def processes(self) -> Path:
-        """The folder of the `RollCall`."""
+        """The folder of the `Liveness`."""
         return self.path / "processes"
 
     @property

@@ -13,14 +13,14 @@ from vllm.v1.request import Request, RequestStatus
 
 from v41.engine.plan.planner import Plan
 from v41.engine.prefix.cache import Lookup, Prompt
-from v41.engine.prefix.orders import Orders
-from v41.plugin.common.liveness import RollCall
+from v41.engine.prefix.commands import CacheCommands
+from v41.plugin.common.liveness import Liveness
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import StatusFile
 from v41.plugin.common.worker_config import WorkerConfig
 from v41.plugin.core.cpus import renew_thread_pool
 from v41.plugin.core.status_board import StatusBoard
-from v41.plugin.core.step_output import StepOutput, attach_orders
+from v41.plugin.core.step_output import StepOutput, attach_commands
 
 _NO_CACHE = Lookup(0, "the prefix cache is off")
 
@@ -35,8 +35,8 @@ class Scheduler(VllmScheduler):
         super().__init__(vllm_config=vllm_config, **arguments)
         config = WorkerConfig.model_validate(vllm_config.additional_config)
         folder = RunFolder(config.run_folder)
-        self._roll_call = RollCall(folder.processes)
-        self._roll_call.sign_in("The scheduler")
+        self._liveness = Liveness(folder.processes)
+        self._liveness.register("The scheduler")
         plan = Plan.model_validate_json(folder.plan.read_bytes())
         self._cache = config.open_prefix_cache(plan.pool)
         self._board = StatusBoard(
@@ -49,7 +49,7 @@ class Scheduler(VllmScheduler):
         self._stop = 0  # of its latest step
         self._sound = True
         self._prompts: dict[str, Prompt] = {}  # of the queue, in its order
-        self._closing: Orders | None = None  # what is left to do for a request that has ended
+        self._closing: CacheCommands | None = None  # what is left to do for a request that has ended
 
     def add_request(self, request: Request) -> None:
         grammar = request.structured_output_request
@@ -80,11 +80,11 @@ class Scheduler(VllmScheduler):
         output = super().schedule(throttle_prefills)
         self.max_num_active_reqs, self.num_spec_tokens = limits
         if self._closing is not None:
-            attach_orders(output, self._closing)
+            attach_commands(output, self._closing)
         elif self._current is not None:
             self._stop = self._current.num_computed_tokens
             if self._cache is not None:
-                attach_orders(output, self._cache.before_step(self._stop, self._following()))
+                attach_commands(output, self._cache.before_step(self._stop, self._following()))
         return output
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
@@ -108,7 +108,7 @@ class Scheduler(VllmScheduler):
         return outputs
 
     def shutdown(self) -> None:
-        self._roll_call.sign_out()
+        self._liveness.unregister()
         if self._cache is not None:
             self._cache.close()
         super().shutdown()

@@ -1,4 +1,4 @@
-"""A step's messages between the scheduler and the workers: the cache's orders out, and the result back."""
+"""A step's messages between the scheduler and the workers: the cache's commands out, and the result back."""
 
 from dataclasses import dataclass, field
 
@@ -7,12 +7,12 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from v41.engine.prefix.orders import Orders
+from v41.engine.prefix.commands import CacheCommands
 from v41.engine.runner import StepResult
 from v41.engine.sampling.options import BrokenLogitsError, NoTokenAllowedError
 
-_ORDERS = "v41_orders"
-_NO_ORDERS = Orders()
+_COMMANDS = "v41_commands"
+_NO_COMMANDS = CacheCommands()
 _FOR_THE_STATUS = ("expert_hits", "expert_misses")
 
 
@@ -24,13 +24,13 @@ class StepOutput(ModelRunnerOutput):
     counters: dict[str, float] = field(default_factory=dict)  # those of rank 0's running totals that the status shows
 
 
-def attach_orders(step: SchedulerOutput, orders: Orders) -> None:
-    if orders != _NO_ORDERS:
-        setattr(step, _ORDERS, orders)
+def attach_commands(step: SchedulerOutput, commands: CacheCommands) -> None:
+    if commands != _NO_COMMANDS:
+        setattr(step, _COMMANDS, commands)
 
 
-def orders_of(step: SchedulerOutput) -> Orders:
-    return getattr(step, _ORDERS, _NO_ORDERS)
+def commands_of(step: SchedulerOutput) -> CacheCommands:
+    return getattr(step, _COMMANDS, _NO_COMMANDS)
 
 
 def step_output(request_id: str, result: StepResult, totals: dict[str, float]) -> StepOutput:

@@ -26,20 +26,20 @@ from v41.checks.dummy.engine import DummyEngine
 from v41.checks.selftest.run import check_kernels
 from v41.comm.group import join
 from v41.engine.engine import Engine
-from v41.engine.prefix.orders import SCRATCH_ORDERS
+from v41.engine.prefix.commands import SCRATCH_COMMANDS
 from v41.engine.runner import Request, Runner
 from v41.errors import FaultError, InputError
 from v41.memory.experts.profile import ProfileSaver, profile_path, read_profile
 from v41.memory.experts.trace import TraceRecorder
 from v41.ops.toolchain.driver import DriverLauncher, sleep_in_synchronize
-from v41.plugin.common.liveness import RollCall
+from v41.plugin.common.liveness import Liveness
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import LoadingReporter, StatusFile
 from v41.plugin.common.worker_config import WorkerConfig
 from v41.plugin.core.cpus import renew_thread_pool, share_cpus
 from v41.plugin.core.metrics import Metrics
 from v41.plugin.core.sampling_fields import prompt_logprob_options, reply_logprob_options, sampling_options
-from v41.plugin.core.step_output import orders_of, step_output
+from v41.plugin.core.step_output import commands_of, step_output
 from v41.plugin.core.step_timer import StepTimer
 from v41.settings.switches import Switches
 
@@ -53,8 +53,8 @@ class Worker(WorkerBase):
         self._config = WorkerConfig.model_validate(self.vllm_config.additional_config)
         self._folder = RunFolder(self._config.run_folder)
         self._folder.die_with_launcher()
-        self._roll_call = RollCall(self._folder.processes)
-        self._roll_call.sign_in(f"Rank {self.rank}")
+        self._liveness = Liveness(self._folder.processes)
+        self._liveness.register(f"Rank {self.rank}")
         self._timer = StepTimer(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, self._end_a_hang)
         self._resources = ExitStack()
         self._running: tuple[str, Runner] | None = None  # with its request's id
@@ -97,7 +97,7 @@ class Worker(WorkerBase):
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         """None asks vLLM to call `sample_tokens`. That costs a round trip, which only a grammar's masks need."""
         with self._failures_end_the_server():
-            self._engine.apply(orders_of(scheduler_output))
+            self._engine.apply(commands_of(scheduler_output))
             if self._running is not None and self._running[0] in scheduler_output.finished_req_ids:
                 self._running = None
                 if self._saver is not None:
@@ -131,7 +131,7 @@ class Worker(WorkerBase):
             return None
         with self._failures_end_the_server():
             if self._config.cache is not None:
-                self._engine.apply(SCRATCH_ORDERS)
+                self._engine.apply(SCRATCH_COMMANDS)
             probe = Runner(Request([self._checkpoint.bos_token_id]), self._engine, self._group, self.vocab_size)
             probe.forward(0, 1)
             failure = probe.sample().failure
@@ -139,7 +139,7 @@ class Worker(WorkerBase):
             return None if failure is None else str(failure)
 
     def shutdown(self) -> None:
-        self._roll_call.sign_out()
+        self._liveness.unregister()
         self._resources.close()
 
     def get_supported_tasks(self) -> tuple[SupportedTask, ...]:
@@ -233,7 +233,7 @@ class Worker(WorkerBase):
     def _end_with(self, error: Exception) -> NoReturn:
         try:
             self._report(error)
-            self._roll_call.sign_out()
+            self._liveness.unregister()
             # At start-up the launcher kills us all in a moment. If we died first, vLLM would bury its message.
             while not self._serving:
                 signal.pause()

@@ -30,7 +30,7 @@ from v41.engine.prefix.identity import cache_identity
 from v41.errors import FaultError
 from v41.memory.host_buffer import shared_pool
 from v41.plugin.common.handover import Handover
-from v41.plugin.common.liveness import RollCall
+from v41.plugin.common.liveness import Liveness
 from v41.plugin.common.process_tree import ProcessTree
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.vllm_flags import CLOSE_SECONDS, DRAIN_SECONDS, check_user_flags, flag_names
@@ -121,7 +121,7 @@ def _run(settings: ServeSettings, worker: WorkerConfig, folder: RunFolder, liste
     command = [sys.executable, "-P", "-m", "v41.plugin.api.server_main"]
     handover = Handover.of(settings, folder, listener, worker.model_dump_json()).model_dump_json()
     server = ProcessTree(command, server_environment(settings, folder, os.environ), handover, listener.fileno())
-    roll_call = RollCall(folder.processes)
+    liveness = Liveness(folder.processes)
     try:
         # While it loads there is nothing to save, so a signal or a failure goes straight to the kill.
         wait: Callable[[float], None] = time.sleep
@@ -129,13 +129,13 @@ def _run(settings: ServeSettings, worker: WorkerConfig, folder: RunFolder, liste
             wait = LoadingServer(listener, folder, settings.api_key).answer_for
         while not (folder.ready.exists() and is_listening(listener)):
             wait(_POLL_SECONDS)
-            _check(server, folder, roll_call)
+            _check(server, folder, liveness)
         listener.close()  # the server has its own copy, and the port should close when that does
         print(greeting(settings, Plan.model_validate_json(folder.plan.read_bytes())), file=sys.stderr, flush=True)
         try:
             while True:
                 time.sleep(_POLL_SECONDS)
-                _check(server, folder, roll_call)
+                _check(server, folder, liveness)
         except _Stop:
             logger.info("Stopping. A second signal stops at once.")
             server.terminate()
@@ -154,11 +154,11 @@ def _run(settings: ServeSettings, worker: WorkerConfig, folder: RunFolder, liste
         server.kill()
 
 
-def _check(server: ProcessTree, folder: RunFolder, roll_call: RollCall) -> None:
+def _check(server: ProcessTree, folder: RunFolder, liveness: Liveness) -> None:
     """Raises if a process has died or reported a failure, or the server has ended without being asked to."""
     has_ended = server.has_ended()
     failure = folder.reported_failure()
-    if complaint := roll_call.complaint():
+    if complaint := liveness.failure():
         raise FaultError(complaint if failure is None else f"{complaint} Also: {failure}")
     if failure:
         raise failure

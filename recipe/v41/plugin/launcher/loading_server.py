@@ -15,7 +15,7 @@ from v41.plugin.common.api_key import OPEN_PATHS, REFUSAL, has_key
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import STATUS_PATH, StatusFile
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _RETRY_SECONDS = 10
 _READ_BYTES = 1 << 16
 
@@ -41,7 +41,7 @@ class LoadingServer:
 
 class _Handler(BaseHTTPRequestHandler):
     server: LoadingServer  # type: ignore[assignment]
-    timeout = _PATIENCE_SECONDS
+    timeout = _TIMEOUT_SECONDS
 
     def do_GET(self) -> None:
         unread = int(self.headers.get("Content-Length", 0))  # or the client might see a reset in place of the answer

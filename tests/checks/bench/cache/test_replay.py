@@ -15,7 +15,7 @@ from v41.checks.bench.cache import replay
 from v41.checks.bench.cache.rivals import belady_misses, per_layer_lru_misses, used_ids
 from v41.checks.bench.cache.workload import synthetic_trace
 from v41.memory.experts.placement import Placement
-from v41.memory.experts.slots import Pool, StorePlan, plan_store
+from v41.memory.experts.slots import SizeClass, StorePlan, plan_store
 from v41.memory.experts.trace import Prompt, Round, TraceWriter, read_trace
 from v41.settings.switches import Switches
 
@@ -27,8 +27,8 @@ def random_rounds(seed, count, layers, experts, picks):
     ]
 
 
-def one_pool(layers, experts, slots):
-    return StorePlan((16,) * layers, experts, 2, (Pool(tuple(range(layers)), 16, slots, layers * experts),), 0, 0)
+def one_size_class(layers, experts, slots):
+    return StorePlan((16,) * layers, experts, 2, (SizeClass(tuple(range(layers)), 16, slots, layers * experts),), 0, 0)
 
 
 @pytest.mark.parametrize("slots", [4, 7, 10])
@@ -49,7 +49,7 @@ def test_the_lru_misses_as_a_queue_would(slots):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_belady_misses_as_few_as_an_exhaustive_search(seed):
-    rounds, plan = random_rounds(seed, 12, layers=2, experts=4, picks=2), one_pool(2, 4, slots=4)
+    rounds, plan = random_rounds(seed, 12, layers=2, experts=4, picks=2), one_size_class(2, 4, slots=4)
     needs = [frozenset(ids[ids // 4 == layer].tolist()) for ids in rounds for layer in range(2)]
 
     @cache
@@ -115,13 +115,13 @@ def route(placement, picks, rounds):
 
 
 def test_an_expert_counts_once_a_round():
-    placement = Placement(one_pool(1, 4, slots=4))
+    placement = Placement(one_size_class(1, 4, slots=4))
     route(placement, [0, 0, 0, 1], rounds=5)
     assert placement.scores[0, 0] == placement.scores[0, 1] > placement.scores[0, 2]
 
 
 def test_habit_outlasts_recent_use_but_yields_to_it():
-    placement = Placement(one_pool(1, 4, slots=4))
+    placement = Placement(one_size_class(1, 4, slots=4))
     route(placement, [0], rounds=1000)
     route(placement, [1], rounds=500)
     route(placement, [2], rounds=1)
@@ -132,7 +132,7 @@ def test_habit_outlasts_recent_use_but_yields_to_it():
 
 
 def test_a_prompt_weakens_what_came_before_it():
-    placement = Placement(one_pool(1, 4, slots=4))
+    placement = Placement(one_size_class(1, 4, slots=4))
     route(placement, [0], rounds=6)
     placement.end_prompt(0, [1, 1])
     assert 0 < placement.scores[0, 0] < placement.scores[0, 1]
@@ -140,7 +140,7 @@ def test_a_prompt_weakens_what_came_before_it():
 
 def test_a_profile_keeps_its_order_through_later_rounds():
     profile = np.array([[0, 0.3, 5, 1e30, 0]], dtype=np.float32)
-    placement = Placement(one_pool(1, 5, slots=5), profile)
+    placement = Placement(one_size_class(1, 5, slots=5), profile)
     np.testing.assert_array_equal(placement.scores, profile)
     route(placement, [4], rounds=500)
     assert (np.diff(placement.scores[0, :4]) > 0).all()

@@ -33,10 +33,14 @@ def per_layer_lru_misses(rounds: Sequence[np.ndarray], layers: int, experts: int
 
 
 def belady_misses(rounds: Sequence[np.ndarray], plan: StorePlan) -> np.ndarray:
-    """Knows the future, and evicts the expert that is needed last. No cache with these pools can load fewer."""
+    """Knows the future, and evicts the expert that is needed last. No cache with these size_classes can load fewer."""
     layers, experts = len(plan.expert_bytes), plan.experts
     all_ids = np.arange(layers * experts).reshape(layers, experts)
-    pool_members = {layer: all_ids[list(pool.layers)].ravel() for pool in plan.pools for layer in pool.layers}
+    size_class_members = {
+        layer: all_ids[list(size_class.layers)].ravel()
+        for size_class in plan.size_classes
+        for layer in size_class.layers
+    }
     first_uses, next_uses = _future(rounds, layers, experts)
     start = Placement(plan)
     due = np.where(start.gpu_offsets.ravel() == NOWHERE, _ABSENT, first_uses)
@@ -48,7 +52,7 @@ def belady_misses(rounds: Sequence[np.ndarray], plan: StorePlan) -> np.ndarray:
             done = ids.searchsorted(layer * experts)
             due[ids[:done]] = later[:done]
             ids, later = ids[done:], later[done:]
-            members = pool_members[layer]
+            members = size_class_members[layer]
             due[members[due[members].argmax()]] = _ABSENT
             due[missing[0]] = index * layers + layer
             misses[index] += 1

@@ -40,7 +40,7 @@ class _RoutedDown(ExpertsDown):
 
     def run(self, ops: Ops, operands: Operands) -> Tensor:
         hidden, routed = operands["hidden"], operands["experts"].routed
-        outputs = ops.workspace.take((len(hidden), routed.layout.down.rows), ops.wide)
+        outputs = ops.workspace.take((len(hidden), routed.layout.down.rows), ops.accum_dtype)
         return cast(MoeOps, ops).routed_down(hidden, operands["routing"], routed, outputs)
 
 

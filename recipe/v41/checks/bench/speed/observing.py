@@ -14,7 +14,7 @@ from v41.checkpoint.geometry import Geometry
 from v41.model.step import Step
 from v41.model.transformer import Tap, Transformer
 from v41.ops.interface import Ops
-from v41.ops.operands import Stream
+from v41.ops.operands import ResidualStream
 
 _COLLECTIVES = ("all_reduce", "gather_columns")
 
@@ -43,11 +43,11 @@ def observing(target: Transformer, observer: Observer) -> Iterator[None]:
     """A graph's replay makes no calls. A layer lasts until the next one's input, which includes that one's Engram."""
     run_layers = Transformer.run_layers
 
-    def run_observed_layers(model: Transformer, step: Step, tap: Tap | None = None) -> Stream:
+    def run_observed_layers(model: Transformer, step: Step, tap: Tap | None = None) -> ResidualStream:
         kind, label = (Kind.LAYER, "layer") if model is target else (Kind.DRAFTER_LAYER, "drafter layer")
         with ExitStack() as open_layer:
 
-            def next_layer(layer: int, stream: Stream) -> None:
+            def next_layer(layer: int, stream: ResidualStream) -> None:
                 open_layer.close()
                 open_layer.enter_context(observer(Call(kind, f"{label} {layer}", model.ops.geometry)))
                 if tap is not None:

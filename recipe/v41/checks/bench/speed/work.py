@@ -10,7 +10,7 @@ from v41.checks.bench.speed.observing import Call, Kind
 from v41.checks.bench.speed.result import Work
 from v41.ops.drafting import Markov
 from v41.ops.matrix import Layout, Matrix, RoutedExperts
-from v41.ops.operands import DECODE_ROWS, Experts, ExpertTile, Mixer, Routing, Rows, Selection, Stream
+from v41.ops.operands import DECODE_ROWS, Experts, ExpertTile, Mixer, ResidualStream, Routing, Rows, Selection
 
 _Argument = TypeVar("_Argument")
 _NO_PRODUCT = ("embed", "dequantize")
@@ -40,7 +40,7 @@ class WorkCounter:
     def _count_op(self, call: Call) -> None:
         if call.name in _NO_PRODUCT:
             return
-        tokens = next((len(each) for each in call.arguments if isinstance(each, Tensor | Stream)), 0)
+        tokens = next((len(each) for each in call.arguments if isinstance(each, Tensor | ResidualStream)), 0)
         for argument in call.arguments:
             match argument:
                 case Matrix():
@@ -57,8 +57,8 @@ class WorkCounter:
                     for shared in (argument.shared_down,) if is_down else (argument.shared_gate, argument.shared_up):
                         self._product(shared.layout, len(picks))
                 case ExpertTile():
-                    reached = min(len(argument.experts), len(argument.places))
-                    self._product(_part(call, _first(call, RoutedExperts)), len(argument.places), reached)
+                    reached = min(len(argument.experts), len(argument.rows))
+                    self._product(_part(call, _first(call, RoutedExperts)), len(argument.rows), reached)
         self.work.flops += _attention_flops(call)
 
     def _product(self, layout: Layout, tokens: int, matrices: int = 1) -> None:

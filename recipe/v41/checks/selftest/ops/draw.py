@@ -38,7 +38,7 @@ class Draw:
     def normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._source).to(self.device).mul_(std)
 
-    def narrow(self, *shape: int, std: float = 1.0) -> Tensor:
+    def halves(self, *shape: int, std: float = 1.0) -> Tensor:
         return self.normal(*shape, std=std).half()
 
     def uniform(self, *shape: int) -> Tensor:

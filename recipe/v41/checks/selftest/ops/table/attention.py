@@ -83,7 +83,7 @@ class Attend(Case):
         sinks = (draw.arange(self.heads) % 3 - 1) * _LARGE_SINK if self.large else draw.normal(self.heads) + _SINK_MEAN
         frequencies = compressed_frequencies(RELEASE).to(draw.device)
         # Rotated, they are exact in FP16. Large logits would magnify their rounding past any tolerance.
-        turned = draw.narrow(len(rows), self.heads, _WIDTH, std=_LARGE_LOGIT_STD if self.large else _LOGIT_STD)
+        turned = draw.halves(len(rows), self.heads, _WIDTH, std=_LARGE_LOGIT_STD if self.large else _LOGIT_STD)
         backwards = replace(rows, positions=-rows.positions)
         return {
             "queries": ReferenceOps(RELEASE, draw.device).rotate(turned.float(), backwards, frequencies, Rounding.NONE),

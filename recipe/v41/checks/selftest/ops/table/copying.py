@@ -61,7 +61,7 @@ class CopyWhenReady(Case):
         return {
             **{side: draw.integers(-(2**31), 2**31, self.words).int() for side in ("target", "source")},
             "ready": torch.full((1,), int(not self.late), dtype=torch.int32, device=draw.device),
-            "patience": 10_000,
+            "timeout": 10_000,
             "waited": draw.integers(0, 2**40, 1),
         }
 

@@ -19,7 +19,7 @@ from v41.checks.selftest.ops.table.sizes import CONTEXT, DECODE, RANKS
 from v41.ops.drafting import NO_DRAFT, PROPOSAL_HEADER, Markov
 from v41.ops.interface import Ops
 from v41.ops.matrix import Layout
-from v41.ops.operands import Draws, Stream
+from v41.ops.operands import Draws, ResidualStream
 
 _RANK = RELEASE_DRAFTER.markov_rank
 _SHARE = RELEASE.vocab_size // RANKS
@@ -41,11 +41,11 @@ class _StreamCase(Case):
     def token_count(self) -> int:
         return self.tokens
 
-    def _stream(self, draw: Draw) -> Stream:
+    def _stream(self, draw: Draw) -> ResidualStream:
         copies = (
             draw.normal(self.tokens, STREAMS, self.width) * draw.magnitudes(self.tokens, self.extreme)[:, None, None]
         )
-        return Stream(copies, draw.uniform(self.tokens, STREAMS))
+        return ResidualStream(copies, draw.uniform(self.tokens, STREAMS))
 
 
 class TapStream(_StreamCase):

@@ -117,7 +117,7 @@ class SortPicks(_RoutedCase):
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return {"result.order": EXACT, "result.places": EXACT, "result.starts": EXACT}
+        return {"result.sorted_ids": EXACT, "result.rows": EXACT, "result.starts": EXACT}
 
     @property
     def work(self) -> Work:
@@ -163,7 +163,7 @@ class _ExpertsCase(_RoutedCase):
         return 4096.0 if self.large else 1.0  # each expert's output passes FP16's range
 
     def _hidden(self, draw: Draw, rows: int) -> Tensor:
-        return draw.narrow(rows, len(self._layout.down_inputs), std=25.0 if self.large else 1.0)
+        return draw.halves(rows, len(self._layout.down_inputs), std=25.0 if self.large else 1.0)
 
     def _shared_half(self, draw: Draw, gain: float) -> Matrix:
         gate_up = self._layout.gate_up
@@ -182,8 +182,8 @@ class _ExpertsCase(_RoutedCase):
 
         picked = torch.full((count,), self.timed, device=draw.device)  # timed calls go through all experts
         picked[routing.experts.long()] = True
-        places = 1 + draw.permutation(held)[picked.cumsum(0) % held]
-        return RoutedExperts(layout, arena.flatten(), places * picked * stride)
+        slots = 1 + draw.permutation(held)[picked.cumsum(0) % held]
+        return RoutedExperts(layout, arena.flatten(), slots * picked * stride)
 
 
 class SharedUp(_ExpertsCase):
@@ -202,7 +202,7 @@ class SharedUp(_ExpertsCase):
 
     def operands(self, draw: Draw) -> Operands:
         gate, up = (self._shared_half(draw, self._up_gain) for _ in range(2))
-        return {"x": draw.narrow(self.tokens, self.shape[1]), "gate": gate, "up": up}
+        return {"x": draw.halves(self.tokens, self.shape[1]), "gate": gate, "up": up}
 
 
 class _DecodeCase(_ExpertsCase):
@@ -249,7 +249,7 @@ class ExpertsUp(_DecodeCase):
         return self._work(layout, values * FP16_BYTES)
 
     def operands(self, draw: Draw) -> Operands:
-        return {"x": draw.narrow(self.tokens, self.shape[1]), **self._routing_and_experts(draw, self._up_gain)}
+        return {"x": draw.halves(self.tokens, self.shape[1]), **self._routing_and_experts(draw, self._up_gain)}
 
     def share_of(self, token: int, path: str, tensor: Tensor) -> Tensor:
         return self._hidden_rows_of(token, tensor) if path == "result" else super().share_of(token, path, tensor)
@@ -308,8 +308,8 @@ class _TileCase(_ExpertsCase):
         first = (
             self._pick_count - self._expected_picks if picks.starts.is_meta else int(picks.starts[self._experts.start])
         )
-        places = range(first, self._pick_count)
-        return {"picks": picks, "tile": ExpertTile(self._experts, places), "routed": self._routed(draw, routing, gain)}
+        rows = range(first, self._pick_count)
+        return {"picks": picks, "tile": ExpertTile(self._experts, rows), "routed": self._routed(draw, routing, gain)}
 
 
 class TileUp(_TileCase):
@@ -325,7 +325,7 @@ class TileUp(_TileCase):
         return self._work(layout, (layout.columns + layout.rows // 2) * FP16_BYTES)
 
     def operands(self, draw: Draw) -> Operands:
-        return {"x": draw.narrow(self.tokens, self.shape[1]), **self._tile(draw, self._routing(draw), self._up_gain)}
+        return {"x": draw.halves(self.tokens, self.shape[1]), **self._tile(draw, self._routing(draw), self._up_gain)}
 
 
 class TileDown(_TileCase):
@@ -345,7 +345,7 @@ class TileDown(_TileCase):
         tile = self._tile(draw, routing, self._down_gain)
         total = draw.normal(self.tokens, self._layout.down.rows, std=0.1)
         return {
-            "hidden": self._hidden(draw, len(tile["tile"].places)),
+            "hidden": self._hidden(draw, len(tile["tile"].rows)),
             "weights": routing.weights,
             **tile,
             "total": total,

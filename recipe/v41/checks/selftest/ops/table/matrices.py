@@ -60,7 +60,7 @@ class Linear(_MatrixCase):
     def operands(self, draw: Draw) -> Operands:
         size = _LARGE if self.large else 1.0
         weight = draw.matrix(self.layout, size, self.inputs)
-        return {"x": draw.narrow(self.tokens, len(weight.inputs), std=size), "weight": weight}
+        return {"x": draw.halves(self.tokens, len(weight.inputs), std=size), "weight": weight}
 
     def run(self, ops: Ops, operands: Operands) -> Any:
         return super().run(ops.with_tiling(_CROWDED) if self.crowded and isinstance(ops, KernelOps) else ops, operands)
@@ -117,7 +117,7 @@ class GroupedLinear(_MatrixCase):
         return Work(self.layout.nbytes + activations, 2 * self.tokens * rows * columns)
 
     def operands(self, draw: Draw) -> Operands:
-        return {"x": draw.narrow(self.tokens, self.groups, self.layout.columns), "weight": draw.matrix(self.layout)}
+        return {"x": draw.halves(self.tokens, self.groups, self.layout.columns), "weight": draw.matrix(self.layout)}
 
 
 @dataclass(frozen=True, kw_only=True)

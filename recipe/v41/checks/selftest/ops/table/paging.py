@@ -29,8 +29,8 @@ def _noise(draw: Draw, *shape: int) -> Tensor:
 def _pool(draw: Draw, slots: int, length: int, page_bytes: int) -> PagedPool:
     count = slots * pages_for(length)
     pages = draw.permutation(count + _SPARE_PAGES)[:count].int().view(slots, -1)
-    strayed = torch.zeros(1, dtype=torch.int32, device=draw.device)
-    return PagedPool(_noise(draw, count + _SPARE_PAGES, page_bytes), pages, strayed)
+    out_of_bounds = torch.zeros(1, dtype=torch.int32, device=draw.device)
+    return PagedPool(_noise(draw, count + _SPARE_PAGES, page_bytes), pages, out_of_bounds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class MoveRows(Case):
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return {"pool.memory" if self.outward else "memory": EXACT, "pool.strayed": EXACT}
+        return {"pool.memory" if self.outward else "memory": EXACT, "pool.out_of_bounds": EXACT}
 
     @property
     def work(self) -> Work:

@@ -13,7 +13,7 @@ from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import EXACT, Rule
 from v41.checks.selftest.ops.table.sizes import CONTEXT, DECODE
 from v41.ops.operands import DECODE_ROWS, Draws
-from v41.ops.sampling import BROKEN_LOGITS, MOST_DRAFTS, Constraints, Preferences, mask_words
+from v41.ops.sampling import BROKEN_LOGITS, MOST_DRAFTS, Constraints, SamplingParameters, mask_words
 
 _SMALL_VOCABULARY = 4999  # several chunks, and a last word of the mask that is not full
 _GAP = 3
@@ -81,7 +81,7 @@ class Sample(Case):
         masks = draw.integers(-(2**31), 2**31, rows, mask_words(vocab_size)).int()
         masks[1:2] = 0
         drafts = draw.integers(0, _FAVOURITES, rows, MOST_DRAFTS).int()
-        preferences = Preferences(
+        parameters = SamplingParameters(
             Draws(seed=draw.integers(-(2**63), 2**63 - 1, 1), temperature=floats(self.temperature)),
             bias=draw.normal(vocab_size, std=0.3 * self.penalised),
             uses=draw.integers(0, 6, vocab_size).int(),
@@ -93,7 +93,7 @@ class Sample(Case):
         return {
             "logits": logits,
             "positions": draw.integers(0, CONTEXT, rows).int(),
-            "preferences": preferences,
+            "parameters": parameters,
             "constraints": Constraints(
                 masks if self.masked else torch.full_like(masks, -1),
                 drafts.masked_fill(draw.arange(MOST_DRAFTS) >= draw.arange(rows)[:, None], -1),
@@ -112,7 +112,7 @@ class AcceptDrafts(Case):
 
     @property
     def token_count(self) -> int:
-        return 1  # a round has one verdict
+        return 1  # a round has one acceptance
 
     @property
     def rules(self) -> dict[str, Rule]:

@@ -13,7 +13,7 @@ from v41.checks.selftest.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Ope
 from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import EXACT, FP16, FP32, Rule
 from v41.checks.selftest.ops.table.sizes import TIMED, release_cost
-from v41.ops.operands import COEFFICIENTS, Entry, Mixer, Stream
+from v41.ops.operands import COEFFICIENTS, Mixer, ResidualStream, SublayerInput
 
 # The Engram gate takes a signed square root, which magnifies any error in a match this near to zero.
 _WEAK_MATCH = 0.01
@@ -41,10 +41,10 @@ class _StreamCase(Case):
     def _vectors(self, draw: Draw) -> Tensor:
         return draw.normal(self.tokens, self.width) * draw.magnitudes(self.tokens, self.extreme)[:, None]
 
-    def _stream(self, draw: Draw) -> Stream:
+    def _stream(self, draw: Draw) -> ResidualStream:
         copies = draw.normal(self.tokens, STREAMS, self.width)
         copies *= draw.magnitudes(self.tokens, self.extreme)[:, None, None]
-        return Stream(copies, draw.uniform(self.tokens, STREAMS))
+        return ResidualStream(copies, draw.uniform(self.tokens, STREAMS))
 
 
 class ExpandStream(_StreamCase):
@@ -65,11 +65,11 @@ class ExpandStream(_StreamCase):
 
 class MixStream(_StreamCase):
     op = "mix_stream"
-    per_token: ClassVar[tuple[str, ...]] = ("stream", "entry")
+    per_token: ClassVar[tuple[str, ...]] = ("stream", "sublayer")
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return {"entry.x": FP16, "entry.coefficients": FP32}
+        return {"sublayer.x": FP16, "sublayer.coefficients": FP32}
 
     @property
     def work(self) -> Work:
@@ -87,8 +87,8 @@ class MixStream(_StreamCase):
             norm=draw.norm(self.width),
         )
         x = draw.unwritten(self.tokens, self.width, dtype=torch.float16)
-        entry = Entry(x, draw.unwritten(self.tokens, COEFFICIENTS))
-        return {"stream": self._stream(draw), "mixer": mixer, "entry": entry}
+        sublayer = SublayerInput(x, draw.unwritten(self.tokens, COEFFICIENTS))
+        return {"stream": self._stream(draw), "mixer": mixer, "sublayer": sublayer}
 
 
 class UpdateStream(_StreamCase):
@@ -123,7 +123,7 @@ class AdvanceStream(MixStream):
 
     def operands(self, draw: Draw) -> Operands:
         operands = super().operands(draw)
-        operands["entry"].coefficients.copy_(draw.uniform(self.tokens, COEFFICIENTS))
+        operands["sublayer"].coefficients.copy_(draw.uniform(self.tokens, COEFFICIENTS))
         return operands | {"y": self._vectors(draw)}
 
 
@@ -164,7 +164,7 @@ class EngramUpdate(_StreamCase):
         magnitudes = draw.magnitudes(self.tokens, self.extreme)[:, None, None]
         copies *= magnitudes
         keys_and_value *= magnitudes.where(magnitudes > 0, 1)  # an empty stream matches by +0, and gains a value
-        stream = Stream(copies, draw.uniform(self.tokens, STREAMS))
+        stream = ResidualStream(copies, draw.uniform(self.tokens, STREAMS))
         return {"stream": stream, "keys_and_value": keys_and_value, "gate": gate}
 
 

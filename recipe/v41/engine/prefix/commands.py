@@ -15,10 +15,10 @@ class Save:
 
 
 @dataclass(frozen=True)
-class Orders:
+class CacheCommands:
     saves: tuple[Save, ...] = ()  # of the state that the last step left
     pages: tuple[int, ...] | None = None  # the sequence's, if they have changed
     resume: Resume | None = None
 
 
-SCRATCH_ORDERS = Orders(pages=(SCRATCH_PAGE,), resume=Resume())
+SCRATCH_COMMANDS = CacheCommands(pages=(SCRATCH_PAGE,), resume=Resume())
