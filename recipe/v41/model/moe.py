@@ -8,27 +8,33 @@ from torch import Tensor
 
 from v41.comm.group import Group
 from v41.memory.experts.store import ExpertSource
+from v41.model.residual import Residual
+from v41.model.step import scoped_tiles
 from v41.model.weights import MoeWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import Experts, Routing
 
 
 class MixtureOfExperts:
-    def __init__(self, source: ExpertSource, ops: Ops, group: Group, down_rows: bool) -> None:
+    def __init__(self, source: ExpertSource, ops: Ops, group: Group, down_rows: bool, update_tokens: int) -> None:
         self._source = source
         self._ops = ops
         self._group = group
         self._down_rows = down_rows
+        self._update_tokens = update_tokens
 
-    def own_output(self, layer: int, w: MoeWeights, x: Tensor, decoding: bool) -> Tensor:
-        """What `whole_output` needs, of which any rows can be taken by themselves."""
-        fetcher = self._source.fetcher(layer) if decoding else None
-        routing = self._ops.route(self._ops.linear(x, w.router), w.router_bias, fetcher)
-        y = self._at_once(w.experts, x, routing) if decoding else self._by_tiles(layer, w.experts, x, routing)
-        return y if self._down_rows else self._group.all_reduce(y)
-
-    def whole_output(self, own: Tensor) -> Tensor:
-        return self._gathered(own)
+    def forward(self, layer: int, w: MoeWeights, residual: Residual, decoding: bool) -> None:
+        ops, x = self._ops, residual.x
+        with ops.workspace.scope():
+            fetcher = self._source.fetcher(layer) if decoding else None
+            routing = ops.route(ops.linear(x, w.router), w.router_bias, fetcher)
+            y = self._at_once(w.experts, x, routing) if decoding else self._by_tiles(layer, w.experts, x, routing)
+            if not self._down_rows:
+                y = self._group.all_reduce(y)
+            # The next input is mixed for all tokens at once, as the size of these tiles must change no bit.
+            in_one_tile = not 0 < self._update_tokens < len(x)
+            for tile in scoped_tiles(ops.workspace, len(x), self._update_tokens):
+                residual.add(self._gathered(y[tile]), tile, fuse=in_one_tile)
 
     def _at_once(self, experts: Experts, x: Tensor, routing: Routing) -> Tensor:
         hidden = self._gathered(self._ops.experts_up(x, routing, experts))

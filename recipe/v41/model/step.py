@@ -1,6 +1,6 @@
 """What one pass computes, and how little of it a prefill needs: the decoder skip, and the replay of windows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,6 +9,10 @@ from v41.checkpoint.geometry import Geometry
 from v41.memory.kv.store import Span
 from v41.ops.matrix import Matrix
 from v41.ops.operands import Rows
+from v41.ops.workspace import Workspace
+
+TILE_TOKENS = 2048
+"""The embedding, Engram and attention take a chunk in tiles of this many tokens, which bounds their scratch."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,10 @@ class Step:
     outputs: int  # how many of the last tokens need logits
     replayed: int = 0  # how many of the first tokens have their global rows already
     fetch_engram: Callable[[int, Matrix], None] | None = None  # in a round: fills a layer's `engram_rows`
+
+    @property
+    def decoding(self) -> bool:
+        return self.span is None
 
 
 def whole_pass(geometry: Geometry, tokens: int) -> tuple[Tail, ...]:
@@ -76,5 +84,12 @@ def last(count: int, total: int) -> slice:
 
 def tiles(total: int, size: int) -> list[slice]:
     """Cuts `total` rows into runs of `size`; 0 is all of them."""
-    size = size or total
+    size = size or max(total, 1)
     return [slice(start, start + size) for start in range(0, total, size)]
+
+
+def scoped_tiles(workspace: Workspace, total: int, size: int = TILE_TOKENS) -> Iterator[slice]:
+    """Like `tiles`, but what a tile takes from the workspace is given back before the next."""
+    for tile in tiles(total, size):
+        with workspace.scope():
+            yield tile
