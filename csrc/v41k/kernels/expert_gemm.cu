@@ -2,8 +2,8 @@
 // An expert's picks are cut into runs that fill a block's tokens, so a popular expert gets as many blocks as it needs.
 //
 // `sorted_ids` lists the picks by expert, and `starts` and `slots` begin at the tile's first expert. `out` has a row
-// for each of the tile's picks, in that order. So has x, unless `k` is given: then it has a row for each token. One
-// build for each weight format.
+// for each of the tile's picks, in that order. So has x, unless `k` is given: then it has a row for each token.
+// One build for each weight format.
 #include "thin_product.cuh"
 #include "tile_product.cuh"
 
@@ -40,9 +40,9 @@ KERNEL(expert_gemm_large, THREADS, GEMM_BLOCKS)(
   const Run run = find_run(starts, experts, T::TOKENS, blockIdx.y);
   if (run.count == 0) return;
   if (threadIdx.x < T::TOKENS) {
-    const int row = run.first + min(static_cast<int>(threadIdx.x), run.count - 1);
-    shared.out_rows[threadIdx.x] = row - starts[0];
-    shared.x_starts[threadIdx.x] = (k ? sorted_ids[row] / k : row - starts[0]) * inputs;
+    const int sorted = run.first + min(static_cast<int>(threadIdx.x), run.count - 1);
+    shared.out_rows[threadIdx.x] = sorted - starts[0];
+    shared.x_starts[threadIdx.x] = (k ? sorted_ids[sorted] / k : sorted - starts[0]) * inputs;
   }
   const int first_row = blockIdx.x * T::ROWS;
   const TileWeights weights{{arena + slots[run.expert] + offset, rows * (columns / GROUP)},
