@@ -201,6 +201,6 @@ def _run(choices: Choices, plan: "Plan", *, dummy: bool, offline: bool) -> int:
         raise InputError(plan.problem)
     ensure_vllm(offline)
 
-    from v41.plugin import launch  # Only now may anything import vLLM.
+    from v41.plugin.launcher import launch  # Only now may anything import vLLM.
 
     return launch.serve(to_settings(choices, dummy=dummy), plan)
