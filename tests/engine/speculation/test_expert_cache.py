@@ -4,7 +4,7 @@ import numpy as np
 
 from v41.checks.bench.cache.routing import RoutingSource
 from v41.memory.experts.placement import NOWHERE, Placement
-from v41.memory.experts.slots import Pool, StorePlan
+from v41.memory.experts.slots import SizeClass, StorePlan
 from v41.ops.operands import DECODE_ROWS
 
 LAYERS, EXPERTS, PICKS = 4, 384, 6
@@ -15,7 +15,7 @@ CONVERSATIONS, WARM_UP, ROUNDS = 8, 2, 150
 def misses_of_kept_rows(subject_shift):
     """One to five rows of a round are kept. The rest are routed as another conversation is, or left out."""
     source, rng = RoutingSource(LAYERS, EXPERTS, PICKS, seed=0), np.random.default_rng(0)
-    pool = Pool(tuple(range(LAYERS)), 16, int(RESIDENT * LAYERS * EXPERTS), LAYERS * EXPERTS)
+    pool = SizeClass(tuple(range(LAYERS)), 16, int(RESIDENT * LAYERS * EXPERTS), LAYERS * EXPERTS)
     placement, misses = Placement(StorePlan((16,) * LAYERS, EXPERTS, 2, (pool,), 0, 0)), 0
     for conversation in range(CONVERSATIONS):
         subjects = conversation % 4, conversation % 4 + (subject_shift or 0)
