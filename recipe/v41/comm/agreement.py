@@ -37,7 +37,7 @@ def on_all_ranks(action: str, step: Callable[[], Result], expected: tuple[type[E
 
 
 def _cause(error: Exception) -> str:
-    """Logs the traceback of an error that was not worded for users, as only these words reach the other ranks."""
+    """The error's message, for the other ranks. The traceback of an unexpected error is logged here."""
     if isinstance(error, FaultError | InputError | OSError):
         return str(error)
     logger.error("Rank %d failed.", dist.get_rank(), exc_info=error)

@@ -1,4 +1,4 @@
-"""Integers that the ranks show each other in shared memory: microseconds, where gloo's sockets take hundreds."""
+"""An all-gather of a few integers through shared memory. It takes microseconds, where gloo takes hundreds."""
 
 import mmap
 import os
@@ -15,9 +15,9 @@ from v41.memory.host_buffer import shared_pool
 
 MOST_VALUES = 14
 
-_TURN, _COUNT, _VALUES = range(3)  # a notice's words
+_TURN, _COUNT, _VALUES = range(3)  # the layout of one rank's message, in int64 words
 _NOTICE_WORDS = _VALUES + MOST_VALUES  # two cache lines
-_SIDES = 2  # a rank can be one turn ahead of another, and no more
+_SIDES = 2  # double buffering: a rank can be at most one turn ahead of another
 _SPIN_SECONDS = 0.02  # ranks on GPUs arrive together. Where cores are scarce we do not spin, as the late one needs ours
 _NAP_SECONDS = 1e-4
 _LONGEST_NAP_SECONDS = 0.01
@@ -25,7 +25,10 @@ _NAP_SHARE_OF_WAIT = 0.02
 
 
 class Board:
-    """Every rank constructs it together. A notice's turn is written last, and x86-64 keeps stores in order."""
+    """The shared memory in which each rank posts its message. All ranks must construct it together.
+
+    A message's turn number is written last, and x86-64 keeps stores in order, so no lock is needed.
+    """
 
     def __init__(self, rank: int, world_size: int, spin: bool, timeout_seconds: float) -> None:
         self._rank = rank

@@ -14,13 +14,13 @@ _HANDLE_BYTES = 64
 _DYNAMIC_SHARED_BYTES = 0
 _DEFAULT_STREAM = 0
 _NO_EXTRA_OPTIONS = 0
-# A sound driver may turn these down, as in a container or in exclusive mode. Any other call fails only by a fault.
+# A healthy driver may refuse these calls, as in a container or in exclusive mode. Any other failure is a fault.
 _REFUSABLE_CALLS = ("cuInit", "cuDevicePrimaryCtxRetain", "cuMemAlloc", "cuIpcGetMemHandle", "cuIpcOpenMemHandle")
 
 
 @dataclass(frozen=True)
 class CopyKernel:
-    """`peer_copy`, compiled."""
+    """The compiled `peer_copy` kernel."""
 
     image: bytes
     symbol: str
@@ -30,13 +30,16 @@ class CopyKernel:
 
 @dataclass(frozen=True)
 class CudaIpc(Sharing):
-    """Allocates from the driver: IPC cannot export torch's expandable segments, and exports its other blocks whole."""
+    """Shares device memory through CUDA IPC.
+
+    It allocates from the driver, as IPC cannot export torch's expandable segments, and exports its other blocks whole.
+    """
 
     device_index: int
     copy_kernel: CopyKernel
 
     def can_access(self, device_index: int) -> bool:
-        if device_index == self.device_index:  # the driver says no of a card and itself, but IPC within a card works
+        if device_index == self.device_index:  # the driver denies a card access to itself, but IPC works there
             return True
         cards = [self._call(driver.cuDeviceGet, index) for index in (self.device_index, device_index)]
         return bool(self._call(driver.cuDeviceCanAccessPeer, *cards))
@@ -50,7 +53,7 @@ class CudaIpc(Sharing):
         except FaultError:
             self.free(address)
             raise
-        # Through the pointer, because later cuda-bindings hide the handle's field.
+        # The handle is read through its pointer, because later cuda-bindings hide its field.
         return address, ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
 
     def free(self, address: int) -> None:
@@ -98,7 +101,7 @@ class CudaIpc(Sharing):
 
 @functools.cache
 def _primary_context(index: int) -> Any:
-    """In a rank, the context that torch uses."""
+    """The card's primary context, which torch uses too."""
     _result_of(driver.cuInit, 0)
     return _result_of(driver.cuDevicePrimaryCtxRetain, _result_of(driver.cuDeviceGet, index))
 

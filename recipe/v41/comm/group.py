@@ -45,11 +45,11 @@ class Group(ABC):
 
     @abstractmethod
     def connect(self) -> None:
-        """Has NCCL connect and allocate now, not at a first collective after the weights have filled the card."""
+        """Makes NCCL connect and allocate now, before the weights have filled the card."""
 
     @abstractmethod
     def use_peer_memory(self, launcher: Launcher, max_bytes: int) -> None:
-        """Replaces `connect`, and like it comes before any collective. A decode message has at most `max_bytes`.
+        """Like `connect`, but also sets up peer memory for decode messages of up to `max_bytes`.
 
         If the GPUs cannot reach each other, all ranks stay on NCCL or gloo, and rank 0 logs why. Any other error
         is a FaultError on all ranks.
@@ -57,7 +57,7 @@ class Group(ABC):
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """Within this, a row's sum does not depend on the other rows, and peer memory is used if the group has it."""
+        """A context for decode: a row's sum is independent of other rows, and peer memory is used if there is any."""
         before, self._decoding = self._decoding, True
         try:
             yield
@@ -78,7 +78,7 @@ class Group(ABC):
 
     @abstractmethod
     def exchange(self, values: Sequence[int]) -> list[list[int]]:
-        """Each rank's few int64 `values`, once all have got this far. So no token leaves a step that failed on any."""
+        """All-gathers a few int64 `values` on the host. It is also a barrier, so no token leaves a failed step."""
 
     def barrier(self) -> None:
         self.exchange([])
@@ -162,7 +162,7 @@ class ProcessGroup(Group):
             self.use_nccl()
 
     def use_nccl(self) -> None:
-        """In the place of gloo, and before any collective."""
+        """Sends tensors over NCCL instead of gloo. Call it before any collective."""
         self._tensors = new_nccl_group()
         self.capturable = self.nccl = True
 
@@ -207,7 +207,7 @@ class ProcessGroup(Group):
         return x
 
     def _sum_in_rank_order(self, x: Tensor) -> Tensor:
-        """The libraries add in an order that depends on the message's size, and so on how many drafts are verified."""
+        """All-reduces in rank order. NCCL's and gloo's order depends on the message's size, and so on the drafts."""
         parts = x.new_empty((self.world_size, *x.shape))
         self._all_gather(x, parts)
         x.copy_(parts[0])
@@ -254,7 +254,7 @@ class ProcessGroup(Group):
         self.peer_failure = str(failure)
         transport = "NCCL" if self.nccl else "gloo"
         if self.nccl and isinstance(failure, BrokenLink):
-            transport += f", with {avoid_peer_access()}"  # or it would take the path that has just failed, and hang
+            transport += f", with {avoid_peer_access()}"  # or NCCL would take the failed path, and hang
         if self.rank == 0:
             logger.warning(
                 "Peer memory is off, because %s. All collectives use %s, which is slower", failure, transport
@@ -262,7 +262,7 @@ class ProcessGroup(Group):
 
 
 def _within(seconds: float, work: Callable[[], None]) -> None:
-    """Raises TimeoutError, and leaves `work` behind, as a call into NCCL cannot be interrupted."""
+    """Runs `work` on a thread, and abandons it with TimeoutError after `seconds`: NCCL cannot be interrupted."""
     outcome: Future[None] = Future()
 
     def run() -> None:

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 TIMEOUT = timedelta(minutes=10)
-"""Then torch ends the rank. No collective spans the loading, and a step's own limit comes sooner."""
+"""Torch ends a rank whose collective takes longer. None spans the loading, and a step's own timeout is shorter."""
 
 _DEFAULTS = {
     # NCCL allocates for an algorithm at its first use, so with only one the first collective takes all it ever will.
@@ -18,7 +18,7 @@ _DEFAULTS = {
 
 
 def new_nccl_group() -> dist.ProcessGroup:
-    """Of all ranks. NCCL reads its environment and connects only at the first collective."""
+    """A group of all ranks. NCCL reads its environment and connects only at the first collective."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     group: dist.ProcessGroup = dist.new_group(backend="nccl", timeout=TIMEOUT)
@@ -26,5 +26,5 @@ def new_nccl_group() -> dist.ProcessGroup:
 
 
 def avoid_peer_access() -> str:
-    """Before the first collective. Returns the setting that holds, which may be the user's."""
+    """Turns off NCCL's peer access before the first collective, unless the user has set it. Returns the setting."""
     return f"NCCL_P2P_DISABLE={os.environ.setdefault('NCCL_P2P_DISABLE', '1')}"

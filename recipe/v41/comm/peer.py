@@ -12,11 +12,11 @@ from v41.ops.toolchain.launcher import Launcher
 from v41.ops.toolchain.sources import Kernel, kernel_table
 
 WAIT_SECONDS = 75.0
-"""Longer than a rank waits for its expert lane or its disk, so that a stall there is outlived or reported as such."""
+"""A collective's timeout. It exceeds those of the expert lane and the disk, so a stall there is reported as such."""
 
 _NANOSECONDS = 10**9
 _ALLOCATION_STEP = 2 << 20  # the driver packs smaller blocks together, and IPC would then share their neighbours too
-_UNIT_BYTES = 2  # in which the gather counts columns
+_UNIT_BYTES = 2  # the gather kernel counts columns in this unit
 
 
 def peer_kernels() -> dict[str, Kernel]:
@@ -34,9 +34,10 @@ def peer_memory_bytes(world_size: int, max_bytes: int) -> int:
 
 
 class PeerCollectives:
-    """Every rank makes the same calls in the same order, and no two of a rank's launches may run at once.
+    """All-reduce and all-gather as kernels that write to the other ranks' memory.
 
-    `mailboxes` are the addresses here of each rank's zeroed `peer_memory_bytes`.
+    `mailboxes` holds the local address of each rank's zeroed buffer of `peer_memory_bytes`. Every rank makes the same
+    calls in the same order, and no two of a rank's launches may run at once.
     """
 
     def __init__(self, launcher: Launcher, rank: int, mailboxes: Sequence[int], max_bytes: int) -> None:
@@ -71,7 +72,7 @@ class PeerCollectives:
             )
 
     def close(self) -> None:
-        """No launch may still be running."""
+        """Frees the fault flag. No launch may still be running."""
         self._fault_buffer.close()
 
     def _exchange(self, kernel: str, x: Tensor, **arguments: Argument) -> None:

@@ -19,7 +19,7 @@ _TRIAL_PERIOD = 8191  # keeps the trial's sums exact in FP32
 
 
 def trial_values(count: int) -> Tensor:
-    """FP32, none of them 0. Rank r's message in a trial is r + 1 times these."""
+    """Nonzero FP32 test values. In a trial, rank r sends r + 1 times these."""
     return (torch.arange(count) % _TRIAL_PERIOD + 1).float()
 
 
@@ -33,9 +33,10 @@ def cuda_ipc_for(launcher: Launcher) -> CudaIpc:
 
 
 class PeerLink:
-    """All ranks construct one together. That ends in working `collectives`, or in one of LINK_FAILURES, nothing held.
+    """Sets up and tests `collectives`. All ranks construct it together.
 
-    Any other error becomes an AgreedFailure. Nothing is freed then, as a faulted context would only hide the cause.
+    On one of LINK_FAILURES it frees what it holds. Any other error becomes an AgreedFailure and frees nothing, as calls
+    into a faulted context would only hide the cause.
     """
 
     collectives: PeerCollectives
@@ -57,7 +58,7 @@ class PeerLink:
             raise
 
     def close(self) -> None:
-        """Leaves this rank's mailbox to the process's end: freeing it would mean waiting for peers that may be dead."""
+        """Closes the peers' mailboxes. Freeing this rank's own would mean waiting for peers that may be dead."""
         self._sharing.synchronize()
         self._opened.close()
 
@@ -76,7 +77,7 @@ class PeerLink:
         self._opened.callback(self.collectives.close)
 
     def _trial(self) -> None:
-        """A gather and a sum of the largest size, which between them use both halves of every slot."""
+        """Tests a gather and a sum of the largest size, which between them use both halves of every slot."""
         peers = self.collectives
         messages = own = joined = torch.empty(0)
 
@@ -97,5 +98,6 @@ class PeerLink:
             if not torch.equal(joined[0].cpu(), messages) or not torch.equal(own[0].cpu(), messages.sum(0)):
                 raise BrokenLink("the result is wrong")
 
-        on_all_ranks("prepare a trial collective", prepare)  # apart, or a rank that is slow at it would seem to hang
+        # A step of its own, or a rank that prepares slowly would seem to hang in the trial.
+        on_all_ranks("prepare a trial collective", prepare)
         on_all_ranks("complete a trial collective", exchange, LINK_FAILURES)

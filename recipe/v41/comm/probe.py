@@ -23,7 +23,7 @@ from v41.errors import FaultError
 
 START_SECONDS = 120.0
 TRANSFER_SECONDS = 40.0
-"""For each transfer by itself, so that neither a slow start nor many pairs can pass for a hang."""
+"""The timeout of each single transfer, so that neither a slow start nor many pairs look like a hang."""
 TRANSFER_BYTES = 16 << 20
 _REAP_SECONDS = 5
 
@@ -32,7 +32,7 @@ Speeds = dict[tuple[int, int], float]
 
 
 def prove_pairs(sharing: Sharing, rank: int, world_size: int) -> Speeds:
-    """Raises one of LINK_FAILURES on all ranks, or AgreedFailure after any other error."""
+    """Tests and times each pair of ranks. All raise one of LINK_FAILURES, or AgreedFailure after any other error."""
     cards = on_all_ranks("name its card", lambda: sharing.device_index)
     access = on_all_ranks("ask for peer access", lambda: [sharing.can_access(card) for card in cards], LINK_FAILURES)
     pairs = list(permutations(range(world_size), 2))
@@ -51,7 +51,7 @@ def describe_no_access(cards: Iterable[tuple[int, int]]) -> str:
 
 
 def _time_transfers(sharing: Sharing, rank: int, pairs: Sequence[tuple[int, int]]) -> Speeds:
-    """One pair at a time, so that a failure has one suspect. Stops at the first."""
+    """Times one pair at a time, so that a failure points to one link. Stops at the first failure."""
 
     def share_memory() -> Any:
         probe.start()
@@ -84,7 +84,7 @@ class Probe:
         self._child: subprocess.Popen[bytes] | None = None
 
     def start(self, cards: Sequence[str] | None = None) -> None:
-        """The child sees these cards, in this order, or else the same as this process."""
+        """Starts the child. It sees `cards`, in that order, or else the same cards as this process."""
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         if cards is not None:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
@@ -97,14 +97,14 @@ class Probe:
             )
 
     def tell(self, request: Callable[..., Any], *arguments: object) -> None:
-        with suppress(ConnectionError):  # which `answer` reports
+        with suppress(ConnectionError):  # `answer` reports a dead child
             self._pipe.send((request, arguments))
 
     def has_answered(self, seconds: float) -> bool:
         return self._pipe.poll(seconds)
 
     def answer(self, seconds: float, since: float | None = None, on_timeout: type[FaultError] = FaultError) -> Any:
-        """Waits until `seconds` after the monotonic time `since`, or after now."""
+        """The child's reply. The timeout of `seconds` runs from the monotonic time `since`, or from now."""
         try:
             if not self.has_answered(seconds if since is None else max(since + seconds - time.monotonic(), 0)):
                 raise on_timeout(f"its probe had not answered after {seconds:g} s")

@@ -29,7 +29,7 @@ class Transfers:
         return self._sharing.can_access(device_index)
 
     def send(self, handle: bytes, seed: int) -> float:
-        """Returns the bytes a second."""
+        """Writes a test pattern to the peer's buffer, and returns the speed in bytes a second."""
         sharing = self._sharing
         sharing.write(self._outgoing, self._pattern(seed))
         theirs = sharing.open(handle)

@@ -1,4 +1,4 @@
-"""Device memory that other processes can map, and the two failures that the ranks can serve in spite of."""
+"""Device memory that other processes can map, and the two failures after which the ranks fall back to NCCL."""
 
 from abc import ABC, abstractmethod
 
@@ -21,7 +21,7 @@ OTHER_ERROR_REMEDY = (
 
 
 class Sharing(ABC):
-    """One rank's means of sharing memory. It is pickled, still unused, for the rank's probe."""
+    """How one rank shares device memory. It is pickled before its first use, and sent to the rank's probe."""
 
     device_index: int
 
@@ -35,11 +35,11 @@ class Sharing(ABC):
 
     @abstractmethod
     def free(self, address: int) -> None:
-        """No other process may still have the memory open."""
+        """Frees memory from `allocate`. No other process may still have it open."""
 
     @abstractmethod
     def open(self, handle: bytes) -> int:
-        """The address here of another process's memory."""
+        """Maps another process's memory, and returns its local address."""
 
     @abstractmethod
     def close(self, address: int) -> None: ...

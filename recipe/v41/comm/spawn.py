@@ -28,7 +28,7 @@ def run_ranks(
     seconds: float = _DEADLINE_SECONDS,
 ) -> list[Result]:
     """Each rank's result of `work`, for two ranks or more. If one fails or time runs out, all are killed."""
-    # Our own fork could not use CUDA if we have. A fork server can, and imports torch once for all ranks.
+    # A plain fork cannot use CUDA once this process has. A fork server can, and imports torch once for all ranks.
     context: Any = multiprocessing.get_context("forkserver" if device_type == "cuda" else "fork")
     context.set_forkserver_preload([__name__])
     ranks: dict[Any, int] = {}  # by the pipe that brings the result

@@ -49,14 +49,14 @@ def start_backend(
 
 
 def lane_launcher(ops: Ops, device: torch.device) -> Launcher | None:
-    """What runs the stream's side of the lane protocol. On a GPU it is kernels, even beside the reference ops."""
+    """The launcher for the expert lane's kernels, or None on a CPU. A GPU needs one even with the reference ops."""
     if isinstance(ops, CudaOps):
         return ops.launcher
     return DriverLauncher(device) if device.type == "cuda" else None
 
 
 def prepare_backend(device_type: str) -> None:
-    """Runs once, before the ranks start. It never initialises CUDA, since the ranks are forked."""
+    """Builds the native code before the ranks start. It never initialises CUDA, since the ranks are forked."""
     build_host_libraries()
     if device_type != "cuda":
         return

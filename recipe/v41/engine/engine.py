@@ -42,7 +42,10 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """Every rank makes every call, and gets the same results. A result lasts until the next pass."""
+    """One rank's model, stores and CUDA graphs.
+
+    Every rank makes every call, and gets the same results. A result lasts until the next pass.
+    """
 
     logit_rows = LOGIT_ROWS
 
@@ -129,7 +132,7 @@ class Engine:
             )
 
     def warm_up(self) -> None:
-        """Runs a prefill and each size of decode step, and captures the latter. Replaces the sequence."""
+        """Runs a prefill and each size of decode step, and captures the steps' graphs. It overwrites the KV cache."""
         if self.device.type != "cuda":
             return
         profile = self.experts.scores()
@@ -180,7 +183,7 @@ class Engine:
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """For at most `logit_rows` rows of a prefill's result. The logits last until the next call."""
+        """Logits for up to `logit_rows` rows of a prefill's result. They last until the next call."""
         with self.model.ops.workspace.scope():
             return self.model.logits(hidden)
 
@@ -194,7 +197,7 @@ class Engine:
 
     @contextmanager
     def round(self, tokens: Sequence[int], start: int) -> Iterator[None]:
-        """Around one run of `rounds` on `tokens` from `start` on, which has finished on the device when this ends."""
+        """A context for one run of `rounds` on `tokens` from `start` on. On exit the device has finished it."""
         positions = self._begin_pass(start, len(tokens), decoding=True)
         self._clock.mark(GapPart.SCHEDULING)
         self.expect_round(tokens, start)
@@ -211,14 +214,14 @@ class Engine:
         self._sequence.check()
 
     def exchange(self, values: Sequence[int]) -> list[list[int]]:
-        """The group's, after a round."""
+        """Calls `Group.exchange` after a round, and counts its time as waiting for the other ranks."""
         self._clock.mark()
         shown = self.model.group.exchange(values)
         self._clock.mark(GapPart.RANKS)
         return shown
 
     def expect_round(self, tokens: Sequence[int], start: int) -> None:
-        """Starts on the Engram rows of the round that is likely to come next. Any other pass may come instead."""
+        """Starts reading the Engram rows of the likely next round. Any other pass may come instead."""
         self._engram.start_delivery(tokens, start, len(tokens), self._inputs.round_engram)
 
     def apply(self, commands: CacheCommands) -> None:
@@ -231,21 +234,21 @@ class Engine:
             self.resume(commands.resume)
 
     def map_pages(self, pages: Sequence[int]) -> None:
-        """The pool's page for each PAGE_TOKENS positions, as far as passes will reach. At first, 0, 1, 2 and so on."""
+        """Sets the block table: the pool's page for each PAGE_TOKENS positions. It starts as 0, 1, 2 and so on."""
         self._sequence.map_pages(pages)
 
     def resume(self, resume: Resume) -> None:
-        """Begins a request, on pages that are mapped. Passes then go on from `resume.start`."""
+        """Begins a request whose pages have been mapped. Its passes start from `resume.start`."""
         self._clock.interrupt()
         self._sequence.resume(resume)
 
     def save_snapshot(self, length: int, pages: Sequence[int]) -> None:
-        """Of the positions below `length`: all that are kept, or after a round up to DECODE_ROWS fewer."""
+        """Saves the state at `length` tokens to `pages`. After a round, `length` may be up to DECODE_ROWS behind."""
         self._sequence.save_snapshot(length, pages)
 
     @property
     def expert_misses(self) -> int:
-        """A running total, which costs less than all `counters`."""
+        """The running total of expert misses, which is cheaper to read than all `counters`."""
         return self.experts.placement.counters()["misses"]
 
     def counters(self) -> dict[str, float]:

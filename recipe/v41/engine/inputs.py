@@ -17,11 +17,11 @@ from v41.ops.interface import Ops
 from v41.ops.matrix import Layout, Matrix
 from v41.ops.operands import DECODE_ROWS, Rows
 
-_NUMBERS = 3  # of a token: its id, its position and its slot
+_NUMBERS = 3  # for each token: its id, its position and its sequence slot
 
 
 class StepInputs:
-    """A prefill's are copied to the device. A round's are only posted in host memory, and its graph fetches them."""
+    """The buffers of a pass's inputs. A prefill copies to them; a round's graph fetches them from host memory."""
 
     def __init__(self, checkpoint: Checkpoint, engram_columns: range, max_tokens: int, device: torch.device) -> None:
         geometry = checkpoint.geometry

@@ -22,13 +22,13 @@ _LOOKUP_WORDS = 4  # two int64
 
 @dataclass(frozen=True)
 class Outcome:
-    tokens: list[int]  # the accepted drafts and one more, or else just a failure of the `sample` op
-    drafts: list[int]  # the drafter's, to follow them
+    tokens: list[int]  # the accepted drafts and one more token, or only an error code of the `sample` op
+    drafts: list[int]  # the drafter's proposals for the tokens after those
     confidences: list[float]
 
 
 class Record:
-    """What a round leaves in host memory. `outcome` and `lookups` are for when the device has finished."""
+    """A round's results in pinned host memory. Read `outcome` and `lookups` only after the device has finished."""
 
     def __init__(self, drafts: int, device: torch.device) -> None:
         sizes = [_LOOKUP_WORDS, 1, DECODE_ROWS, drafts, drafts]
@@ -92,11 +92,11 @@ class Rounds:
 
     @property
     def nbytes(self) -> int:
-        """What it holds on the device, beside its workspace."""
+        """The device memory that the rounds hold, not counting their workspace."""
         return self.sampling.nbytes
 
     def run(self, count: int) -> Tensor:
-        """The logits of the `count` rows."""
+        """Runs a round of `count` rows, from its graph if there is one, and returns their logits."""
         if count not in self._graphs:
             with torch.inference_mode(self._memory.is_cpu):  # spares each call the bookkeeping for gradients
                 return self.device_pass(count)
@@ -137,7 +137,7 @@ class Rounds:
 
 
 def run_chunk(model: Transformer, drafter: Drafter | None, step: Step) -> Tensor:
-    """The head's input for the step's outputs. The drafter gets the context rows of the chunk's last window."""
+    """Runs a prefill chunk, and returns the head's input. The drafter stores KV for the chunk's last window."""
     if drafter is None:
         return model.forward(step)
     taps = drafter.taps(min(model.ops.geometry.window, step.tails[max(drafter.tap_layers)].window))

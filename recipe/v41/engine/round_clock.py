@@ -5,19 +5,19 @@ from time import perf_counter
 
 
 class GapPart(StrEnum):
-    """By its counter's name. What is left of a gap is the engine's own work."""
+    """The timed parts of the gap between two rounds, by their counters' names. The rest is the engine's own work."""
 
     RANKS = "round_gap_ranks_seconds"
     SCHEDULING = "round_gap_scheduling_seconds"
 
 
 class RoundClock:
-    """A gap counts only if the round after it continues the round before, so waiting for a request never does."""
+    """Times rounds and the gaps between them. Only gaps within a reply count, so idle time never does."""
 
     def __init__(self) -> None:
-        self._continuing = range(0)  # where such a round may start
+        self._continuing = range(0)  # the positions at which a round would continue the last one
         self._edge = self._mark = 0.0  # when a round last started or stopped; when the last part ended
-        self._parts: dict[GapPart, float] = {}  # of the open gap
+        self._parts: dict[GapPart, float] = {}  # seconds of each part of the current gap
         names = "rounds", "round_seconds", "round_gaps", "round_gap_seconds", *(part.value for part in GapPart)
         self._totals = dict.fromkeys(names, 0.0)
 
@@ -25,7 +25,7 @@ class RoundClock:
         self._continuing = range(0)
 
     def mark(self, ended: GapPart | None = None) -> None:
-        """The time since the last mark was that part's."""
+        """Adds a time mark. The time since the last mark is attributed to the part `ended`, if given."""
         before, self._mark = self._mark, perf_counter()
         if ended is not None:
             self._parts[ended] = self._mark - before

@@ -33,7 +33,7 @@ class Request:
 
 @dataclass(frozen=True)
 class StepResult:
-    """Empty while the prompt is unfinished. Ranks other than 0 fill in only `tokens`."""
+    """One step's output, empty while the prompt is unfinished. Ranks other than 0 fill in only `tokens`."""
 
     tokens: list[int] = field(default_factory=list)  # the accepted drafts, and one more
     logprobs: Logprobs | None = None  # a row for each of `tokens`
@@ -54,7 +54,7 @@ class Runner:
         # The last token runs as a round, so a prompt that comes again from the cache gives the same bits.
         self._prefilled = self.tokens[:-1]
         self._prompt_scores: list[Logprobs] = []
-        self._drafts: list[int] | None = None  # of the round that is due
+        self._drafts: list[int] | None = None  # the drafts of the pending round, if there is one
         seed = request.sampling.seed
         if seed is None:
             seed = group.broadcast_int(secrets.randbits(_SEED_BITS))
@@ -64,7 +64,10 @@ class Runner:
             self._speculator.begin(self.tokens)
 
     def forward(self, start: int, stop: int, drafts: Sequence[int] = ()) -> None:
-        """Takes positions `start` to `stop - 1`, the last of which hold `drafts`. A draft of -1 ends them."""
+        """Prefills what it can of positions `start` to `stop - 1`, and leaves the rest for `sample`'s round.
+
+        The last positions hold `drafts`, which end early at a -1.
+        """
         known = stop - len(drafts)
         if not start < known <= len(self.tokens) or (drafts and known < len(self.tokens)):
             raise ValueError(
@@ -108,7 +111,7 @@ class Runner:
 
     @contextmanager
     def _round_of(self, drafts: list[int]) -> Iterator[int]:
-        """Meanwhile `tokens` ends with `drafts`. Yields the anchor's position."""
+        """Appends `drafts` to `tokens` for the context's duration. Yields the position of the last real token."""
         length = len(self.tokens)
         self.tokens += drafts  # in place, as a copy would cost as much as the context is long
         try:
@@ -123,7 +126,7 @@ class Runner:
         return self._speculator.propose(outcome.drafts, outcome.confidences)
 
     def _agree(self, tokens: list[int], drafts: list[int]) -> list[int]:
-        """Rank 0's `drafts`, once every rank has shown the same `tokens`."""
+        """Checks that every rank has sampled the same `tokens`, and returns rank 0's `drafts`."""
         shown = self._engine.exchange([len(tokens), *tokens, *drafts])
         chosen = [values[1 : 1 + values[0]] for values in shown]
         if others := [rank for rank, own in enumerate(chosen) if own != chosen[0]]:

@@ -20,20 +20,21 @@ _LAYOUT_VERSION = 1
 
 
 def least_pool(stores: Sequence[KvStore], prefix_cache: bool) -> PoolPlan:
-    """For the target's store, followed by the drafter's if there is one."""
+    """The smallest pool that works. `stores` are the target model's, then the drafter's if there is one."""
     rows = stores[0].global_rows
     page_bytes = rows.page_bytes or snapshot_bytes(stores)  # a model may have no global rows
     snapshot_pages = -(-snapshot_bytes(stores) // page_bytes)
     pages = rows.sequence_pages if prefix_cache or rows.spills else 0
     if prefix_cache:
-        pages += 4 * snapshot_pages + 2  # of the outgoing and the incoming request; a page to fork, one for probes
+        # Snapshots for the outgoing and the incoming request, a page for copy on write, and the scratch page.
+        pages += 4 * snapshot_pages + 2
     sizes = [_LAYOUT_VERSION, rows.packed, page_bytes, snapshot_bytes(stores), len(stores)]
     signature = hashlib.sha256(repr(sizes).encode()).hexdigest()[:16]
     return PoolPlan(page_bytes, pages, rows.sequence_pages, snapshot_pages, signature)
 
 
 def _pinned_pool(nbytes: int, path: Path | None, group: Group) -> HostBuffer:
-    """The ranks take turns, as Linux fails at random to pin the same pages for several processes at once."""
+    """Maps and pins the pool. The ranks take turns, as Linux fails at random if several pin the same pages at once."""
     for _ in range(group.rank + 1):
         group.barrier()
     pool = HostBuffer(nbytes, group.device, path)
@@ -43,7 +44,10 @@ def _pinned_pool(nbytes: int, path: Path | None, group: Group) -> HostBuffer:
 
 
 class SequenceState:
-    """Ranks that share the pool at `path` leave the writing to rank 0. Without one, each has a pool to itself."""
+    """The sequence's KV in the host pool.
+
+    Ranks that share the pool at `path` leave the writing to rank 0. Without a path, each has a private pool.
+    """
 
     def __init__(
         self,
@@ -93,7 +97,7 @@ class SequenceState:
         assert self._snapshots is not None
         if self._writes:
             self._snapshots.save(length, pages)
-        self._group.barrier()  # ranks that share the writer's card would hold it, waiting in their next pass
+        self._group.barrier()  # Ranks that share rank 0's card must not occupy it with their next pass meanwhile.
 
     def begin_pass(self, positions: range, decoding: bool) -> None:
         if positions.start == 0 or not decoding:  # the sequence may be a new one, on the same pages
@@ -107,7 +111,7 @@ class SequenceState:
         self.check()
 
     def check(self) -> None:
-        """For passes that have finished on the device."""
+        """Raises if a finished pass has reached beyond the mapped pages."""
         if self._out_of_bounds.array[0]:
             raise FaultError("a pass reached KV rows for which the host pool has no page")
 

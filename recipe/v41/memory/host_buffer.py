@@ -14,7 +14,7 @@ from v41.errors import FaultError
 from v41.memory.pinning import pin, unpin
 
 _registered: dict[int, torch.Tensor] = {}
-"""By address. It keeps a buffer mapped until it is closed, as the driver must never hold pages that were given back."""
+"""The pinned buffers, by address. This keeps each mapped until it is closed, so the driver never holds freed pages."""
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def open_shared(path: Path, nbytes: int) -> mmap.mmap:
 
 
 class HostBuffer:
-    """Zeroed, and mapped at its exact size, then registered: torch would round a pinned block up to a power of two.
+    """Zeroed, pinned host memory of an exact size: torch would round a pinned block up to a power of two.
 
     On x86-64 Linux a GPU sees registered memory at the host's own address, so kernels take `address` as it is.
     With `shared` it is that file's memory instead, as it stands.
@@ -57,7 +57,7 @@ class HostBuffer:
             _registered[self.address] = whole
 
     def close(self) -> None:
-        """No GPU work may still be using the buffer."""
+        """Unpins the buffer. No GPU work may still be using it."""
         if self.address in _registered:
             unpin(self.address)
             del _registered[self.address]
@@ -71,7 +71,7 @@ def _private(nbytes: int) -> mmap.mmap:
 
 
 class PinnedWords:
-    """The same zeroed int32 memory as `array`, for the host, and as `tensor`, for ops. They must take turns."""
+    """Pinned int32 memory, seen as `array` by the host and as `tensor` by ops. The two must not use it at once."""
 
     def __init__(self, count: int, device: torch.device) -> None:
         self._buffer = HostBuffer(count * torch.int32.itemsize, device)
@@ -84,7 +84,7 @@ class PinnedWords:
 
 
 class Readback:
-    """Takes up to `capacity` int32 values at a time."""
+    """An asynchronous copy of up to `capacity` int32 values from the device to the host."""
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self._buffer = HostBuffer(capacity * torch.int32.itemsize, device)
@@ -102,7 +102,7 @@ class Readback:
             self._done.record()
 
     def finish(self) -> list[np.ndarray]:
-        """Waits for nothing that the device was given after `start`."""
+        """The copied values. It does not wait for work that was issued after `start`."""
         if self._done is not None:
             self._done.synchronize()
         return [target.numpy().copy() for target in self._targets]

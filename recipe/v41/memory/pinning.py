@@ -11,13 +11,16 @@ from v41.ops.toolchain.libcuda import DriverError, call, use_card
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0)
-"""Linux may have to move pages before it pins them. That fails while they are busy, and works a moment later."""
+"""The pauses between tries to pin. Linux may have to move pages first, which fails while they are busy."""
 
 _PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
 
 
 def pin(card: int, address: int, nbytes: int) -> None:
-    """Through the driver's API: the runtime's would keep a failed try's error, and torch's next launch raise it."""
+    """Pins host memory, with retries.
+
+    It uses the driver API: the runtime API would keep a failed try's error, and torch's next launch would raise it.
+    """
     use_card(card)
     for pause in (*RETRY_SECONDS, None):
         try:
@@ -32,5 +35,5 @@ def pin(card: int, address: int, nbytes: int) -> None:
 
 
 def unpin(address: int) -> None:
-    """A failure is ignored: after a fault on the card every call fails, and that fault is the one to report."""
+    """Unpins host memory, and ignores errors: after a fault on the card every call fails, which would hide it."""
     driver.cuMemHostUnregister(address)

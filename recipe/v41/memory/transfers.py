@@ -13,7 +13,7 @@ _MS_PER_SECOND = 1000
 
 
 def copy_now(copies: Iterable[Copy]) -> None:
-    """In order, on the current stream."""
+    """Issues `copies` in order, on the current stream."""
     for target, source in copies:
         target.copy_(source, non_blocking=True)
 
@@ -25,7 +25,7 @@ class _Job(NamedTuple):
 
 
 class TransferQueue:
-    """One direction's stream. Jobs are numbered as they start and complete in that order; on a CPU, at once."""
+    """A CUDA stream for copies in one direction. Jobs complete in the order of their ids; on a CPU, at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -75,7 +75,7 @@ class TransferQueue:
             self.poll()
 
     def poll(self) -> int:
-        """Every job whose id is below the result has completed."""
+        """Returns how many jobs have completed, without waiting."""
         while self._running and self._running[0].done.query():
             nbytes, began, done = self._running.popleft()
             self._completed += 1

@@ -27,7 +27,7 @@ class Attention:
         self._new_rows = len(step.rows) - step.replayed
 
     def forward(self, layer: int, w: AttentionWeights, residual: Residual) -> None:
-        """Every token leaves its KV. Only the layer's tail attends, and stays in `residual`."""
+        """Writes every token's KV, then attends for the layer's tail, which is all that stays in `residual`."""
         workspace, step, tail = self._ops.workspace, self._step, self._step.tails[layer]
         with workspace.scope(), self._windows.open(layer, step.span, tail.window, workspace) as window:
             u = self._write_kv(layer, w, residual.x, step.rows[last(len(residual), len(step.rows))], window, tail)

@@ -18,7 +18,7 @@ from v41.ops.operands import Draws, ResidualStream, Rounding, Rows
 
 @dataclass(frozen=True)
 class Drafts:
-    """In the workspace. All but `logits` are the same on every rank."""
+    """One block of drafts, in the workspace. All but `logits` are the same on every rank."""
 
     tokens: Tensor  # int32 [B], y_1 … y_B; NO_DRAFT from the first whose logits have a NaN
     confidence: Tensor  # [B], before the sigmoid; never NaN
@@ -27,7 +27,7 @@ class Drafts:
 
 
 class Taps:
-    """Keeps what the drafter needs of a pass's last tokens. The target calls it at the input of every layer."""
+    """Collects the target model's hidden states that the drafter reads. It is called with every layer's input."""
 
     def __init__(self, ops: Ops, layers: tuple[int, ...], count: int) -> None:
         self._ops = ops
@@ -50,7 +50,10 @@ class Taps:
 
 
 class Drafter:
-    """`stages` has a window of W + B, so that one which ends with the block holds it and the W context rows."""
+    """Drafts a block of tokens in one pass through `stages`.
+
+    `stages` has a window of W + B, so that a window which ends with the block also holds the W context rows.
+    """
 
     def __init__(
         self, geometry: DrafterGeometry, weights: DrafterWeights, stages: Transformer, weight_bytes: int
@@ -65,13 +68,13 @@ class Drafter:
 
         device, places = weights.main_norm.device, range(self.block)
         self._tokens = torch.full((self.block,), geometry.noise_token, dtype=torch.int32, device=device)
-        # From the anchor to: each token of the block, the end of its window, and the token that it drafts.
+        # Offsets from the anchor to each token of the block, to the end of its window, and to the token it drafts.
         offsets = [list(places), [places[-1]] * self.block, [place + 1 for place in places]]
         self._offsets = torch.tensor(offsets, dtype=torch.int32, device=device)
         self._ones = torch.ones(len(weights.main_proj.inputs), device=device)
 
     def taps(self, count: int) -> Taps:
-        """For the last `count` tokens of the next pass. They last as long as the workspace's open scope."""
+        """A collector for the next pass's last `count` tokens. It lasts as long as the workspace's open scope."""
         if not 0 <= count <= (window := self._geometry.stages.window):
             raise ValueError(f"the drafter's context is the last {window} tokens, not {count}")
         return Taps(self._stages.ops, self.tap_layers, count)

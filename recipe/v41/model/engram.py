@@ -9,7 +9,7 @@ from v41.ops.operands import ResidualStream
 
 
 class Engram:
-    """For the length of one pass. A rank holds a share of the hash columns, so the ranks add up their products."""
+    """The Engram sublayer for one pass. A rank holds a share of the hash columns, so the ranks sum their products."""
 
     def __init__(self, step: Step, ops: Ops, group: Group) -> None:
         self._step = step

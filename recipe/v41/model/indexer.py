@@ -43,7 +43,7 @@ def compress(
 
 
 class Indexer:
-    """Scores exist only in `tile_bytes` at a time, so a deeper context takes fewer tokens in a tile."""
+    """Selects each token's global rows. Scores take about `tile_bytes` at a time, so deeper contexts tile finer."""
 
     def __init__(self, ops: Ops, group: Group, tile_bytes: int) -> None:
         self._ops = ops
@@ -61,7 +61,7 @@ class Indexer:
         keys: Tensor,
         top_k: TopK,
     ) -> None:
-        """In a prefill the encoder's scores outgrow all other work, so there each rank takes a share of the tokens."""
+        """Fills `top_k` for `rows`. In a prefill the encoder's scores outgrow all else, so the ranks split them."""
         geometry, workspace, ranks = self._ops.geometry, self._ops.workspace, self._group.world_size
         has_candidates = layer == geometry.candidate_source_layer or geometry.reindexes(layer)
         with workspace.scope():

@@ -34,11 +34,11 @@ _EMBEDDING = "token_embd.weight"
 _FLOAT_MATRICES = ("hc_attn_fn", "hc_ffn_fn", "engram_gate", "conf_proj")  # held as FP32, as all vectors are
 
 Progress = Callable[[int, int], None]
-"""Is told the bytes read so far, and the total."""
+"""A callback that takes the bytes read so far, and the total."""
 
 
 class WeightSource(Protocol):
-    """As `RankReader`."""
+    """Where a rank's weights come from. `RankReader` documents the methods."""
 
     @property
     def slices(self) -> Mapping[str, TensorSlice]: ...
@@ -51,7 +51,7 @@ class WeightSource(Protocol):
 
 
 class WeightLoader:
-    """Gives each weight its place at once, and its values only in `reading`, so a card that is too full shows early.
+    """Allocates each weight at once, and reads it only in `reading`, so a card that is too full fails early.
 
     The dense weights share one block, as torch's allocator would round each of them up.
     """
@@ -71,7 +71,7 @@ class WeightLoader:
         return sum(nbytes for _, nbytes in self._reads)
 
     def reading(self) -> Iterator[int]:
-        """Fills the weights that have been given a place, and yields each count of bytes read."""
+        """Reads the weights that have been allocated, and yields each count of bytes read."""
         reads, self._reads = self._reads, []
         for read, nbytes in reads:
             read()

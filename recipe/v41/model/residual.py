@@ -12,7 +12,7 @@ from v41.ops.operands import COEFFICIENTS, Mixer, ResidualStream, SublayerInput
 
 
 class Residual:
-    """A sublayer is entered, reads `x`, and adds its output.
+    """The residual stream between sublayers. Each sublayer is entered, reads `x`, and adds its output.
 
     One launch can add an output and mix the next sublayer's input. `enter` then finds its work already done.
     """
@@ -49,7 +49,7 @@ class Residual:
             self._ops.update_stream(self.stream[tile], y, self._input.coefficients[tile])
 
     def keep_last(self, tokens: int) -> None:
-        """The earlier tokens can no longer affect the pass's result, and go no further."""
+        """Drops all but the last `tokens`, as the earlier ones can no longer affect the pass's result."""
         kept = last(tokens, len(self))
         self.stream, self._input = self.stream[kept], self._input[kept]
 

@@ -9,12 +9,12 @@ from v41.checkpoint.geometry import Geometry
 
 
 def window_frequencies(geometry: Geometry) -> Tensor:
-    """For layers that have only their window."""
+    """The frequencies of layers that have only their window."""
     return _geometric(geometry.rope_theta, geometry.rope_dim)
 
 
 def compressed_frequencies(geometry: Geometry) -> Tensor:
-    """For layers that also read global rows: another base, stretched by YaRN at every position."""
+    """The frequencies of layers that also read global rows: another base, stretched by YaRN at every position."""
     theta, dim, yarn = geometry.compress_rope_theta, geometry.rope_dim, geometry.yarn
 
     def pair_that_turns(times: float) -> float:

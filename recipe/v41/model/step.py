@@ -19,8 +19,8 @@ TILE_TOKENS = 2048
 class Tail:
     """How many of a pass's last tokens a layer works on."""
 
-    window: int  # get a window row
-    full: int  # also go through attention and the experts
+    window: int  # tokens that get a window row
+    full: int  # tokens that also go through attention and the experts
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def whole_pass(geometry: Geometry, tokens: int) -> tuple[Tail, ...]:
 
 
 def skipping_pass(geometry: Geometry, positions: range, logits_from: int, rows_from: int = 0) -> tuple[Tail, ...]:
-    """For one chunk of a prompt that needs logits from position `logits_from` on, and global rows from `rows_from`."""
+    """Each layer's tail in a chunk, if logits are needed from `logits_from` on, and global rows from `rows_from`."""
 
     def tokens_from(position: int) -> int:
         return len(range(max(position, positions.start), positions.stop))

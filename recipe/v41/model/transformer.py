@@ -20,7 +20,7 @@ from v41.settings.machine import MIB
 from v41.settings.switches import Switches
 
 Tap = Callable[[int, ResidualStream], None]
-"""Is called with each layer's number and its input."""
+"""A callback that takes each layer's number and its input."""
 
 
 class Transformer:
@@ -42,7 +42,7 @@ class Transformer:
         return self.ops.collapse_stream(stream[last(step.outputs, len(stream))], self.weights.norm)
 
     def run_layers(self, step: Step, tap: Tap | None = None) -> ResidualStream:
-        """The stream after the last layer, of the tokens that get so far."""
+        """The residual stream after the last layer, for the tokens that the decoder skip keeps."""
         residual = Residual(self.ops, self._embed(step.tokens), self.weights.layers)
         engram = Engram(step, self.ops, self.group)
         attention = Attention(step, self.kv, self.ops, self.group, self._index_tile_bytes)

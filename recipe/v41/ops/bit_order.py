@@ -20,12 +20,12 @@ def _iq2(group_order: list[int], block_bytes: int) -> list[int]:
 
 
 def _iq2_xxs() -> list[int]:
-    """A group's second word gets sign i of its j-th eight weights at bit 4i + j."""
+    """Moves sign i of a group's j-th eight weights to bit 4i + j of the group's second word."""
     return _iq2([*range(32), *(32 + 7 * j + i for i in range(7) for j in range(4)), *range(60, 64)], 66)
 
 
 def _iq2_xs() -> list[int]:
-    """As IQ2_XXS: the indices' low bytes, then the signs, with the indices' ninth bits on top."""
+    """Orders a group like IQ2_XXS: the indices' low bytes, then the signs, with the indices' ninth bits on top."""
     low_bytes = [16 * j + bit for j in range(4) for bit in range(8)]
     return _iq2([*low_bytes, *(16 * j + bit for bit in (*range(9, 16), 8) for j in range(4))], 74)
 
@@ -55,7 +55,7 @@ def is_reordered(weight_type: Type) -> bool:
 
 
 def reordered(weight_type: Type, blocks: Tensor, back: bool = False) -> Tensor:
-    """ggml's `blocks`, uint8 [..., block bytes], in our order; or ours `back` in ggml's."""
+    """Converts `blocks`, uint8 [..., block bytes], from ggml's bit order to ours, or the other way with `back`."""
     if weight_type not in _ORDERS:
         return blocks
     by_byte = blocks.reshape(-1, blocks.shape[-1]).T.contiguous()  # whole rows are far quicker to gather

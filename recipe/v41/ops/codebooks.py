@@ -20,7 +20,7 @@ CODEBOOK_TYPES = (Type.IQ4_NL, *_DEFINITIONS)
 
 @cache
 def codebook(weight_type: Type) -> NDArray[np.int8]:
-    """[entries, weights of an entry], before signs, shifts and scales."""
+    """The type's codebook [entries, weights of an entry], before signs, shifts and scales."""
     if weight_type == Type.IQ4_NL:
         return np.array(quants.IQ4_NL.kvalues, dtype=np.int8)[:, None]
     definition = _DEFINITIONS[weight_type]

@@ -11,7 +11,7 @@ from v41.ops.operands import Draws, ResidualStream
 NO_DRAFT = -1
 
 NO_CONFIDENCE = -100.0
-"""The confidence in NO_DRAFT, and what stands for a NaN: its sigmoid is as good as zero."""
+"""The confidence of NO_DRAFT, which also replaces a NaN. Its sigmoid is as good as zero."""
 
 PROPOSAL_HEADER = 2
 """A proposal is FP32 [2 + R]: a score, a token id, and that token's Markov embedding."""
@@ -52,4 +52,4 @@ class DraftingOps(ABC):
     def judge_drafts(
         self, stream: ResidualStream, embeddings: Tensor, drafts: Tensor, projection: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """h [B, D], and the confidence [B] in int32 `drafts`, from `embeddings` [B, R] and `projection` [D + R]."""
+        """Returns h [B, D] and each draft's confidence [B], from `embeddings` [B, R] and `projection` [D + R]."""

@@ -41,7 +41,7 @@ GAVE_UP = -1
 class Ops(SamplingOps, DraftingOps):
     geometry: Geometry
     workspace: Workspace
-    accum_dtype: torch.dtype  # what "FP32" is: tests run the reference in FP64 too
+    accum_dtype: torch.dtype  # the dtype that "FP32" stands for here: tests also run the reference in FP64
     activation_dtype: torch.dtype
 
     def with_geometry(self, geometry: Geometry) -> Self:
@@ -52,11 +52,11 @@ class Ops(SamplingOps, DraftingOps):
 
     @abstractmethod
     def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        """One to five contiguous parts, each of whole 32-bit words. Either side may be pinned host memory."""
+        """Copies one to five contiguous tensors of whole 32-bit words. Either side may be pinned host memory."""
 
     @abstractmethod
     def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, timeout: int, waited: Tensor) -> None:
-        """One such part, once another thread has set `ready`, int32 [1], or after `timeout` nanoseconds.
+        """Copies one tensor once another thread has set `ready`, int32 [1], or after `timeout` nanoseconds.
 
         `waited`, int64 [1], sums the waits in nanoseconds. If one runs out it becomes GAVE_UP, and none waits again.
         """
@@ -69,7 +69,7 @@ class Ops(SamplingOps, DraftingOps):
 
     @abstractmethod
     def linear_pair(self, x: Tensor, first: Matrix, second: Matrix) -> tuple[Tensor, Tensor]:
-        """`linear` for each, with the same bits."""
+        """`linear` with each of two weights, with the same bits as two calls."""
 
     @abstractmethod
     def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:
@@ -94,7 +94,7 @@ class Ops(SamplingOps, DraftingOps):
 
     @abstractmethod
     def mix_stream(self, stream: ResidualStream, mixer: Mixer, sublayer: SublayerInput) -> None:
-        """Enters the sublayer of `mixer`: writes `sublayer`."""
+        """Computes the input and the mixing coefficients of `mixer`'s sublayer, and writes them to `sublayer`."""
 
     @abstractmethod
     def update_stream(self, stream: ResidualStream, y: Tensor, coefficients: Tensor) -> None:
@@ -191,7 +191,7 @@ class Ops(SamplingOps, DraftingOps):
 
     @abstractmethod
     def gather_latents(self, latents: HotLatents, indices: Tensor, rows: Rows, ratio: int, out: Tensor) -> None:
-        """Writes the row of each of `indices` [T, K] but -1 to `out` [T, K, packed bytes], and caches older ones."""
+        """Copies the latents of `indices` [T, K] to `out` [T, K, packed bytes], skips -1, and caches older rows."""
 
     # Attention
 

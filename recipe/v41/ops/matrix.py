@@ -20,7 +20,7 @@ _PACKED_AT_ONCE_BYTES = 12 << 20  # bounds the temporaries
 
 FLOAT_DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
-_SCALE = slice(0, 2)  # the block's FP16 scale goes last, being the narrowest field
+_SCALE = slice(0, 2)  # the block's FP16 scale goes last, as it is the narrowest field
 _EXPONENT = slice(0, 1)
 _FIELDS = {
     Type.F32: [slice(0, 4)],

@@ -21,7 +21,7 @@ COEFFICIENTS = 2 * STREAMS + STREAMS * STREAMS
 
 
 class Rounding(IntEnum):
-    """The three roundings that are part of the model. `rounding.cuh` uses the same numbers."""
+    """The three KV quantisations that are part of the model. `rounding.cuh` uses the same numbers."""
 
     NONE = 0
     WINDOW = 1  # Q8
@@ -34,20 +34,20 @@ ROUNDING_BLOCKS = {Rounding.WINDOW: 32, Rounding.LATENT: 16, Rounding.INDEX: 32}
 
 
 def packed_bytes(width: int, rounding: Rounding) -> int:
-    """Of a latent or an index key: 4 bits a value, and a byte for each scale."""
+    """The size of a packed latent or index key: 4 bits a value, and a byte for each scale."""
     return width // 2 + width // ROUNDING_BLOCKS[rounding]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Where the tokens of a pass stand. Those of one sequence are adjacent, at consecutive positions.
+    """The position and sequence of each token in a pass. One sequence's tokens are adjacent, at consecutive positions.
 
     Positions stay on the device, so that a captured graph can be replayed at any of them.
     """
 
     positions: Tensor  # int32 [T]
     slots: Tensor  # int32 [T], the sequence of each row
-    horizon: int  # above every position; sizes scratch and grids
+    horizon: int  # greater than every position; it sizes scratch and grids
     window_ends: Tensor | None = None  # int32 [T], where a token's window ends if not at its own position
 
     def __len__(self) -> int:
@@ -72,7 +72,7 @@ class ResidualStream:
 
 @dataclass(frozen=True)
 class SublayerInput:
-    """What entering a sublayer takes from the stream."""
+    """A sublayer's input and mixing coefficients, both computed from the residual stream."""
 
     x: Tensor  # FP16 [T, D], the sublayer's input
     coefficients: Tensor  # FP32 [T, 24], with which its output joins the stream
@@ -83,7 +83,7 @@ class SublayerInput:
 
 @dataclass(frozen=True)
 class Mixer:
-    """The FP32 weights with which a sublayer reads and writes the stream."""
+    """The FP32 hyper-connection weights with which a sublayer reads and writes the residual stream."""
 
     fn: Tensor  # [24, 4D]
     base: Tensor  # [24]
@@ -97,7 +97,7 @@ class Selection:
 
     latents: Tensor  # a cache
     indices: Tensor  # int32 [T, K], rising, padded with -1
-    gathered: bool = False  # `latents` is instead [T, K, ·], the row of each index
+    gathered: bool = False  # if set, `latents` is [T, K, ·], the row of each index
 
 
 class Strip(NamedTuple):
@@ -114,12 +114,12 @@ class Strip(NamedTuple):
 class PagedPool:
     memory: Tensor  # uint8 [pages, page bytes], registered host memory
     pages: Tensor  # int32 [slots, n], the page of each PAGE_TOKENS positions of a sequence
-    out_of_bounds: Tensor  # int32 [1], set by an op that was sent outside either memory, and left those rows out
+    out_of_bounds: Tensor  # int32 [1], set by an op that skipped rows which lay outside either memory
 
 
 @dataclass(frozen=True)
 class RowCache:
-    """Row j may be in line j % lines."""
+    """A direct-mapped cache of latents on the GPU: row j can only be in line j % lines."""
 
     rows: Tensor  # uint8 [lines, packed bytes]
     tags: Tensor  # int32 [lines]: page · the rows of a page + the row within it, or -1
@@ -128,7 +128,7 @@ class RowCache:
 
 @dataclass(frozen=True)
 class HotLatents:
-    """A source's packed latents: a token finds the last `hot_rows` that it can see in the ring."""
+    """A source's packed latents. A token's last `hot_rows` are in `ring`, and the rest in `older` or `pool`."""
 
     ring: Tensor  # a cache
     hot_rows: int
@@ -162,7 +162,7 @@ class SortedPicks:
 
 @dataclass(frozen=True)
 class ExpertTile:
-    """Consecutive experts, and the rows of all their picks. There is at least one."""
+    """A run of consecutive experts, and the rows of their picks in the sorted order. It has at least one row."""
 
     experts: range
     rows: range
@@ -180,7 +180,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Fetcher:
-    """Tells the store one layer's picks, and brings in those that are not resident. A backend uses either field."""
+    """Tells the store one layer's picks, and loads those that are not resident. A backend uses one of the fields."""
 
     fetch: Callable[[Tensor], None]  # takes the picks, int32 [T, k]
-    kernel_arguments: Mapping[str, Tensor | int]  # with which `route_and_fetch` in lane.cu does so as it routes
+    kernel_arguments: Mapping[str, Tensor | int]  # for `route_and_fetch` in lane.cu, which fetches as it routes

@@ -10,13 +10,13 @@ CONTEXT_BYTES = 720 * MIB
 """The CUDA context, loaded kernels and NCCL's buffers: an estimate, which a rank replaces by what it measures."""
 
 GRAPH_BYTES = 80 * MIB
-"""What comes after a rank has measured: the graphs, torch's own kernels, and the rounding of its allocations."""
+"""Memory taken after a rank has measured its card: the graphs, torch's own kernels, and its allocator's rounding."""
 
 SCRATCH_BYTES = 128 * MIB
 """What torch allocates for a moment: a batch of weights on its way in, or the log-probabilities of a prompt."""
 
 MARGIN_BYTES = 256 * MIB
-"""Left free on a card."""
+"""The memory that the plan leaves free on a card."""
 
 PINNED_BYTES_PER_TABLE_BYTE = 512
 """A card maps pinned host memory with 8 bytes of its own memory for each page of 4 KiB."""

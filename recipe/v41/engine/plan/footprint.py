@@ -50,8 +50,8 @@ class Footprint:
     kv_bytes: int
     input_bytes: int
     decode_bytes: int
-    prefill_bytes: tuple[tuple[int, int], ...]  # up to so many tokens need so much workspace, rising
-    borrowed_kv_bytes: int  # and at the greatest depth, this much more
+    prefill_bytes: tuple[tuple[int, int], ...]  # (most tokens, workspace bytes), by rising tokens
+    borrowed_kv_bytes: int  # extra prefill workspace at the greatest depth
     least_pool: PoolPlan
 
     @property

@@ -24,7 +24,7 @@ _OFFLOAD_STEPS = 1000  # an automatic offload is a multiple of a thousandth
 
 AUTO_CACHE_BYTES = 8 * GIB
 AUTO_CACHE_SEQUENCES = 64
-"""An automatic prefix cache takes what RAM is left, up to the smaller of these."""
+"""An automatic prefix cache takes the spare RAM, up to AUTO_CACHE_BYTES or this many sequences."""
 
 CONTEXT_ITEM = "context, NCCL and graphs"
 
@@ -73,7 +73,7 @@ class Plan(BaseModel):
 
     @property
     def resident_expert_fraction(self) -> float:
-        """By bytes, in decode."""
+        """The share of the routed experts' bytes that is on the GPU during decode."""
         return min(rank.store.resident_fraction for rank in self.ranks)
 
     def summary(self) -> str:
@@ -96,7 +96,10 @@ def make_plan(
     cache_bytes: int | None = None,
     drafter: DrafterFiles | None = None,
 ) -> Plan:
-    """Without `offload`, the least that fits the cards; without `cache_bytes`, what RAM allows. CUDA is not used."""
+    """Plans memory without using CUDA.
+
+    `offload` defaults to the least that fits the cards, and `cache_bytes` to what RAM allows.
+    """
     inputs = PlanInputs(machine, max_model_len, min(chunk, max_model_len), offload, cache_bytes, switches)
     return _Planner(checkpoint, inputs, _footprints(checkpoint, drafter, world_size, inputs), AUTO_CACHE_BYTES).best()
 
@@ -161,7 +164,7 @@ class _Planner:
         return plan.model_copy(update={"problem": " ".join(problems) or None})
 
     def plan(self, offload: float) -> Plan:
-        """Spare host slots and then an automatic prefix cache take what RAM can be spared."""
+        """The plan for `offload`. Spare RAM goes first to spare host slots, then to an automatic prefix cache."""
         plan = self._plan(offload, spare_share := SPARE_SHARE)
         if self._ram_to_spare(plan) < 0:
             plan = self._plan(offload, spare_share := 0)
@@ -170,7 +173,7 @@ class _Planner:
         return self._plan(offload, spare_share, max(0, min(self._ram_to_spare(plan), self._most_cache_bytes)))
 
     def least_offload(self) -> float:
-        """With which the cards suffice, or else the largest."""
+        """The least offload that fits the cards, or the largest possible if none does."""
         low, high = 0, round(largest_offload(self._geometry) * _OFFLOAD_STEPS)
         if self.card_excess(self._plan(0, 0)) <= 0:
             return 0
@@ -265,7 +268,7 @@ class _Planner:
         }
 
     def _most_pinned_bytes(self, offload: float) -> int:
-        """By one rank, whatever RAM can be spared, so that the cards can be planned before the host."""
+        """An upper bound on one rank's pinned host memory, so that the cards can be planned before the host."""
         footprint = self._footprints[0]
         routed_bytes = self._geometry.experts * sum(footprint.expert_bytes)
         ring_bytes = ring_size(self._geometry, self._switches.stage_slots) * max(footprint.expert_bytes)
@@ -280,7 +283,7 @@ class _Planner:
 
 
 def engram_readers(switches: Switches, world_size: int) -> int:
-    """One rank's share."""
+    """One rank's share of the Engram readers."""
     return max(1, switches.engram_readers // world_size)
 
 

@@ -1,4 +1,4 @@
-"""Holds the memory plan against the cards themselves, so that a start which must fail does so before the long load."""
+"""Checks the memory plan against the real cards, so that a start which must fail does so before the long load."""
 
 import logging
 import math
@@ -37,7 +37,7 @@ def fit_to_cards(plan: Plan, checkpoint: Checkpoint, group: Group) -> Plan:
 
 @contextmanager
 def allocating(plan: Plan, group: Group) -> Iterator[None]:
-    """Around all of a rank's large allocations. Afterwards its card must still have room to load and warm up."""
+    """A context for a rank's large allocations. It raises if they fail, or leave no room to load and warm up."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -55,7 +55,7 @@ def allocating(plan: Plan, group: Group) -> Iterator[None]:
 
 
 def report_margin(group: Group) -> None:
-    """After the warm-up, when a rank holds all that it ever will."""
+    """Logs the cards' free memory. Call it after the warm-up, when a rank holds all that it ever will."""
     free = free_bytes(group)
     if group.rank != 0:
         return
@@ -68,7 +68,7 @@ def report_margin(group: Group) -> None:
 
 
 def free_bytes(group: Group) -> int:
-    """The least that any rank has. Ranks on one card share its free memory, so none allocates while they measure."""
+    """The least free GPU memory of any rank. Ranks on one card split it, and none allocates while they measure."""
     torch.cuda.empty_cache()
     card = group.device.index
     sharers = {process for process, their_card in group.exchange([os.getpid(), card]) if their_card == card}

@@ -48,14 +48,15 @@ class Lookup:
 @dataclass
 class _Sequence:
     prompt: Prompt
-    resume: Resume  # its snapshot is held until the first step is over
-    pages: list[int]  # held
+    resume: Resume  # its snapshot's pages are held until the first step is over
+    pages: list[int]  # the request holds a reference to each
     computed: int  # where the last step ended, with its drafts
     last_snapshot: int
     steps: int = 0
     ended: bool = False
     partial: Entry | None = None  # its latest snapshot between chunks
-    saving: list[tuple[Kind, bytes, Save]] = field(default_factory=list)  # with their tokens; the pages are held
+    # Snapshots that the current step saves, each with its tokens. Their pages are held.
+    saving: list[tuple[Kind, bytes, Save]] = field(default_factory=list)
 
     @property
     def saves(self) -> tuple[Save, ...]:
@@ -70,7 +71,7 @@ class PrefixCache:
         # A request holds its rows, the snapshot that it resumes from, and for a moment the page that it copies.
         if self._index.capacity < plan.sequence_pages + plan.snapshot_pages + 1:
             raise ValueError(f"{plan} has too few pages for a prefix cache")
-        # A replay costs about as much as this many tokens, so snapshots closer together would gain nothing.
+        # A replay costs about as much as prefilling this many tokens, so closer snapshots would gain nothing.
         self._snapshot_interval = (geometry.window - 1) * geometry.layers // 2
         self._sequence: _Sequence | None = None
         self._disk = None if disk is None else self._open_disk(disk)
@@ -83,7 +84,7 @@ class PrefixCache:
         self._index.hold([*pages, *snapshot])
         resume = Resume(chosen.start, chosen.rows, snapshot)
         self._sequence = _Sequence(prompt, resume, pages, chosen.start, chosen.start)
-        if chosen.rows % PAGE_TOKENS:  # the request writes into this page, where others may have their own rows
+        if chosen.rows % PAGE_TOKENS:  # copy on write: other conversations may have rows in this page
             shared, (pages[-1],) = pages[-1], self._take(1, {*pages, *snapshot})
             self._pool[pages[-1]] = self._pool[shared]
             self._index.release([shared])
@@ -91,7 +92,7 @@ class PrefixCache:
         return Lookup(chosen.start, reason)
 
     def before_step(self, stop: int, following: Prompt | None = None) -> CacheCommands:
-        """The step computes the positions up to `stop`. `following` is the queue's first request."""
+        """The commands for a step that computes up to position `stop`. `following` is the next queued request."""
         sequence = self._running
         missing = max(pages_for(stop) - len(sequence.pages), 0)
         if missing:
@@ -107,9 +108,10 @@ class PrefixCache:
         return CacheCommands(sequence.saves, pages, sequence.resume if first else None)
 
     def end(self, tokens: Sequence[int], following: Prompt | None = None, *, sound: bool = True) -> CacheCommands:
-        """`tokens` are the prompt and what was kept of the reply. The commands need a step of their own.
+        """Ends the request, and returns commands that need a step of their own.
 
-        Without `sound`, the model has produced NaN, and what may have caused that is dropped.
+        `tokens` are the prompt and the kept part of the reply. Without `sound`, the model has produced NaN, and the
+        cached entries that may have caused it are dropped.
         """
         sequence = self._running
         sequence.ended = True
@@ -156,7 +158,7 @@ class PrefixCache:
         )
 
     def close(self) -> None:
-        """Waits for the disk."""
+        """Waits for pending writes to the disk."""
         if self._disk is not None:
             self._disk.close()
 
@@ -173,7 +175,10 @@ class PrefixCache:
             return None
 
     def _bring_to_ram(self, prompt: Prompt) -> tuple[Reuse, bool]:
-        """Also says whether the disk was read. A damaged file drops out of the index, and the choice is made again."""
+        """Chooses what to reuse and loads it into RAM. Also returns whether the disk was read.
+
+        A damaged file drops out of the index, and the choice is made again.
+        """
         self._settle(wait=False)
         from_disk = False
         while True:
@@ -181,7 +186,7 @@ class PrefixCache:
             chosen = best_reuse(self._geometry, match, prompt.logits_from)
             absent = [entry for entry in chosen.entries if not entry.pages]
             if absent and self._disk is not None and self._disk.is_busy:
-                self._settle(wait=True)  # which may change the index
+                self._settle(wait=True)  # this may change the index
             elif not absent or self._load(absent, chosen.entries):
                 break
             else:
@@ -206,14 +211,14 @@ class PrefixCache:
         return sound
 
     def _order_partial_save(self, following: Prompt | None) -> None:
-        """Of the prefill so far, if its windows are whole by now and a retry could start there."""
+        """Schedules a snapshot of the prefill so far, if its windows are complete and a retry could start there."""
         sequence = self._running
         if sequence.resume.rows <= sequence.computed <= decoder_start(self._geometry, sequence.prompt.logits_from):
             tokens = sequence.prompt.tokens[: sequence.computed * TOKEN_BYTES]
             self._order_save(Kind.PARTIAL_SNAPSHOT, tokens, following)
 
     def _order_save(self, kind: Kind, tokens: bytes, following: Prompt | None) -> None:
-        """Unless it has been taken, or would cost the next request what that is about to resume from."""
+        """Schedules a snapshot, unless it exists or would evict what the next request will resume from."""
         sequence = self._running
         if len(tokens) // TOKEN_BYTES <= sequence.last_snapshot:
             return
@@ -226,7 +231,7 @@ class PrefixCache:
         sequence.saving.append((kind, tokens, save))
 
     def _pages_to_reuse(self, prompt: Prompt | None) -> set[int]:
-        """Also makes them the last to be evicted."""
+        """The pages that `prompt` would reuse. They become the last to be evicted."""
         if prompt is None:
             return set()
         match = self._index.tree.match(prompt.root, prompt.tokens)
@@ -254,7 +259,7 @@ class PrefixCache:
             self._disk.store(entries)
 
     def _take(self, count: int, pinned: Collection[int]) -> tuple[int, ...]:
-        """Evicts until `count` pages are free. That many must lie outside `pinned`."""
+        """Allocates `count` pages, evicting as needed. At least that many must lie outside `pinned`."""
         while self._index.free_pages < count:
             victim = self._index.next_to_evict(pinned)
             if self._disk is not None and self._disk.is_busy and (victim is None or self._disk.is_writing(victim)):

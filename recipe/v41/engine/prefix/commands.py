@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from v41.memory.kv.pages import Resume
 
 SCRATCH_PAGE = 0
-"""Never cached. For a pass outside any request, which would otherwise write into a conversation."""
+"""A page that is never cached. A pass outside any request writes here, and so into no conversation."""
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class Save:
 
 @dataclass(frozen=True)
 class CacheCommands:
-    saves: tuple[Save, ...] = ()  # of the state that the last step left
-    pages: tuple[int, ...] | None = None  # the sequence's, if they have changed
+    saves: tuple[Save, ...] = ()  # snapshots of the state that the last step left
+    pages: tuple[int, ...] | None = None  # the sequence's block table, if it has changed
     resume: Resume | None = None
 
 

@@ -43,11 +43,11 @@ class DiskOptions:
 class _Write:
     entry: Entry
     header: Header
-    pages: tuple[int, ...]  # held until it is over
+    pages: tuple[int, ...]  # held until the write is over
 
 
 class Disk:
-    """One thread makes every change to the folder, in order. All else runs on the caller's, the index included."""
+    """The cache's files. One writer thread changes the folder, in order; all else runs on the caller's thread."""
 
     def __init__(self, options: DiskOptions, index: Index, pool: np.ndarray, snapshot_pages: int) -> None:
         self.limit_bytes = options.limit_bytes
@@ -55,7 +55,7 @@ class Disk:
         self._folder, self._identity = options.folder, bytes.fromhex(options.identity)
         self._index, self._pool, self._snapshot_pages = index, pool, snapshot_pages
         self._files: OrderedDict[Entry, Header] = OrderedDict()  # least recently used first
-        self._foreign: deque[tuple[Path, int]] = deque()  # with their sizes; they are the first to make room
+        self._foreign: deque[tuple[Path, int]] = deque()  # (path, size) of other models' files, which are evicted first
         self._writer = ThreadPoolExecutor(1, "snapshot-writer")
         self._batches: deque[tuple[list[_Write], Future[int]]] = deque()
         self._unsettled: set[Entry] = set()
@@ -94,7 +94,7 @@ class Disk:
             self._batches.append((batch, self._writer.submit(self._write, batch)))
 
     def load(self, entries: Sequence[Entry]) -> bool:
-        """Reads each entry into its pages. Whether all were sound; the others are removed."""
+        """Reads each entry into its pages, and removes the damaged ones. Returns whether all were intact."""
 
         def read(entry: Entry) -> InputError | None:
             try:
@@ -111,7 +111,7 @@ class Disk:
         return not failures
 
     def settle(self, *, wait: bool) -> None:
-        """Takes note of the writes that are over."""
+        """Records the outcome of the finished writes. With `wait`, it waits for all of them."""
         while self._batches and (wait or self._batches[0][1].done()):
             batch, written = self._batches.popleft()
             for number, write in enumerate(batch):
@@ -122,7 +122,7 @@ class Disk:
         self._writer.shutdown()
 
     def _touch(self, entries: Sequence[Entry]) -> None:
-        """In the order that `Index.touch` takes. The next start learns of it from the last files' times."""
+        """Marks `entries`, ordered as for `Index.touch`, as used. File times carry this over to the next start."""
         stored = [entry for entry in entries if entry.on_disk]
         for entry in reversed(stored):
             self._files.move_to_end(entry)
@@ -141,7 +141,7 @@ class Disk:
             self._index.drop_beginnings_of(entry, on_disk_too=True)
 
     def _write(self, batch: list[_Write]) -> int:
-        """On the writer's thread. Returns how many were written."""
+        """Writes a batch, on the writer's thread. Returns how many entries were written."""
         for number, write in enumerate(batch):
             try:
                 # A copy, because the running request may be adding rows to a conversation's last page.
@@ -166,7 +166,7 @@ class Disk:
                 self._writer.submit(_delete_file, path)
                 continue
             oldest = next(iter(self._files), None)
-            if oldest is None or oldest in keep:  # these have just been touched, so nothing else is left
+            if oldest is None or oldest in keep:  # `keep` was just touched, so nothing older is left
                 return False
             self._leave_disk(oldest)
         return True
@@ -193,7 +193,7 @@ class Disk:
         return int(self._pool.shape[1]) * (1 if kind is Kind.BLOCK else self._snapshot_pages)
 
     def _scan(self) -> list[tuple[Header, float]]:
-        """The sound files, with their times."""
+        """The header and modification time of each intact file. Damaged and half-written files are deleted."""
         found: list[tuple[Header, float]] = []
         damaged: list[InputError] = []
         foreign: list[InputError] = []

@@ -57,7 +57,7 @@ class Header:
 
 
 def write_entry(folder: Path, header: Header, payload: bytes) -> None:
-    """One rename publishes the file, so a kill leaves all of it or a draft."""
+    """Writes an entry's file atomically: a kill leaves either the whole file or a temporary one."""
     count = len(header.tokens) // TOKEN_BYTES
     fields = header.identity, header.parent, header.kind, header.start, count, len(payload), zlib.crc32(payload)
     head = _FIELDS.pack(MAGIC, VERSION, *fields) + header.tokens
@@ -86,7 +86,7 @@ def read_header(path: Path, identity: bytes) -> Header:
 
 
 def read_pages(folder: Path, expected: Header, pages: Sequence[np.ndarray]) -> None:
-    """Fills `pages`. After an error they hold anything."""
+    """Reads an entry's payload into `pages`. After an error their content is undefined."""
     path, found = folder / expected.file_name, 0
     try:
         with path.open("rb") as file:
@@ -104,7 +104,7 @@ def read_pages(folder: Path, expected: Header, pages: Sequence[np.ndarray]) -> N
 
 
 def _read_header(file: BinaryIO, path: Path, expected_identity: bytes) -> tuple[Header, int]:
-    """Also returns the checksum that the pages should have."""
+    """The file's header, and the checksum that its pages should have."""
     fields = file.read(_FIELDS.size)
     if len(fields) < _FIELDS.size or not fields.startswith(MAGIC):
         raise DamagedFileError(f"{path} does not begin like a snapshot file")

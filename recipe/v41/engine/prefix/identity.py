@@ -11,7 +11,10 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def cache_identity(checkpoint: Checkpoint, pool: PoolPlan) -> str:
-    """Hashing 250 GB would take minutes, so a file counts by its size, its time and samples, but not by its path."""
+    """A hash of the KV layout and the checkpoint's files, wherever they lie.
+
+    Hashing 250 GB would take minutes, so each file counts by its size, its modification time and some samples.
+    """
     layout = pool.signature, pool.page_bytes, pool.snapshot_pages
     digest = hashlib.blake2b(repr(layout).encode(), digest_size=IDENTITY_BYTES)
     for path in checkpoint.files:

@@ -1,4 +1,4 @@
-"""What the pool's pages hold, and what gives way when they run out. It is only bookkeeping: no byte is touched."""
+"""Allocation and eviction of the pool's pages. It is only bookkeeping, and touches no page's bytes."""
 
 import time
 from collections import Counter, OrderedDict
@@ -9,7 +9,7 @@ from v41.engine.prefix.tree import BLOCK_BYTES, TOKEN_BYTES, Entry, Kind, Match,
 
 
 class Index:
-    """A page is free once nobody holds it: an entry, the running request, or a write to disk."""
+    """Counts references to pages. A page is free once no entry, running request or write to disk holds it."""
 
     def __init__(self, pages: range) -> None:
         self.tree = Tree()
@@ -17,7 +17,7 @@ class Index:
         self.on_removal: Callable[[Entry], None] = lambda entry: None
         self._free = list(reversed(pages))
         self._holders: Counter[int] = Counter()
-        # The entries in RAM, least recently used first. A block is always more recent than what hangs from it.
+        # The entries in RAM, least recently used first. A block is always more recent than its descendants.
         self._recent: OrderedDict[Entry, None] = OrderedDict()
         self._outdated: OrderedDict[Entry, None] = OrderedDict()
 
@@ -26,7 +26,7 @@ class Index:
         return len(self._free)
 
     def take(self, count: int) -> tuple[int, ...]:
-        """Free pages, which the caller then holds."""
+        """Allocates `count` free pages, which the caller then holds."""
         pages = tuple(self._free.pop() for _ in range(count))
         self.hold(pages)
         return pages
@@ -42,7 +42,7 @@ class Index:
                 self._free.append(page)
 
     def place(self, entry: Entry, pages: Sequence[int]) -> None:
-        """Notes that `pages` have the entry's bytes. It holds them too from now on."""
+        """Records that `pages` have the entry's bytes, and takes a reference to them."""
         entry.pages = tuple(pages)
         self.hold(pages)
         self._recent[entry] = None
@@ -67,7 +67,7 @@ class Index:
         return blocks
 
     def add_snapshot(self, blocks: Sequence[Entry], kind: Kind, tokens: bytes, pages: Sequence[int]) -> Entry:
-        """`blocks` are what `add_rows` returned for `tokens`."""
+        """Adds a snapshot at the end of `tokens`, for which `add_rows` returned `blocks`."""
         parent, tail = blocks[-1].parent, tokens[blocks[-1].start * TOKEN_BYTES :]
         assert parent is not None
         same = (each for each in parent.snapshots if each.kind is kind and each.tokens == tail)
@@ -84,7 +84,7 @@ class Index:
                 self.remove(other)
 
     def drop_unproven(self, match: Match) -> None:
-        """Removes what only unfinished prefills have left. A whole snapshot is taken after sound logits, and stays."""
+        """Removes what only unfinished prefills have left. A full snapshot follows finite logits, so it stays."""
         for snapshot in match.snapshots:
             if snapshot.kind is Kind.PARTIAL_SNAPSHOT:
                 self.remove(snapshot)
@@ -96,7 +96,7 @@ class Index:
             self.remove(block)
 
     def touch(self, entries: Sequence[Entry]) -> None:
-        """`entries` are a conversation's blocks from its first on, then any of its snapshots."""
+        """Marks `entries` as just used. They are a conversation's blocks from its first on, then any snapshots."""
         now = time.time()
         for entry in reversed(entries):
             entry.used = now
@@ -106,14 +106,14 @@ class Index:
                 self._recent.move_to_end(entry)
 
     def outdate(self, snapshots: Iterable[Entry]) -> None:
-        """Snapshots that their conversation has left behind go first: replay can stand in for them."""
+        """Makes snapshots that their conversation has passed the first to be evicted: a replay can replace them."""
         for snapshot in snapshots:
             if snapshot in self._recent:
                 del self._recent[snapshot]
                 self._outdated[snapshot] = None
 
     def next_to_evict(self, pinned: Collection[int]) -> Entry | None:
-        """Of the entries whose pages are not among `pinned`."""
+        """The next entry to evict, among those whose pages are not `pinned`."""
         return next((entry for entry in chain(self._outdated, self._recent) if entry.pages[0] not in pinned), None)
 
     def evict(self, entry: Entry) -> None:
@@ -123,7 +123,7 @@ class Index:
             self.remove(entry)
 
     def remove(self, entry: Entry) -> None:
-        """With all that hangs from it."""
+        """Removes `entry` and all its descendants."""
         for each in self.tree.remove(entry):
             self._leave_ram(each)
             self.on_removal(each)

@@ -13,7 +13,7 @@ class Reuse:
     shared: int  # tokens in common with a cached conversation
     start: int
     rows: int
-    blocks: list[Entry]  # of the rows
+    blocks: list[Entry]  # the blocks that hold the reused rows
     snapshot: Entry | None
 
     @property
@@ -35,7 +35,7 @@ class Reuse:
 
 
 def best_reuse(geometry: Geometry, match: Match, logits_from: int) -> Reuse:
-    """`match` is of the tokens before `logits_from`."""
+    """The latest start that the cache allows. `match` is for the prompt's tokens before `logits_from`."""
     rows = match.length - match.length % 2  # a row of the compressing layers stands for a pair of tokens
     start = replay_start(geometry, rows, logits_from)
     partial_limit = decoder_start(geometry, logits_from)

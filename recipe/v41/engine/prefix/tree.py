@@ -16,7 +16,7 @@ BLOCK_BYTES = PAGE_TOKENS * TOKEN_BYTES
 
 
 class Kind(IntEnum):
-    """The numbers are stored in files."""
+    """What an entry holds. The numbers are stored in files, so they must not change."""
 
     ROOT = 0  # one for each cache salt
     BLOCK = 1  # a page of global rows
@@ -28,7 +28,7 @@ class Kind(IntEnum):
 class Entry:
     """A block or a snapshot. Its parent is the last whole block before it, and `tokens` are those that follow.
 
-    So a snapshot belongs to no one block of its own page: any that begins with its tokens has its rows.
+    So a snapshot is tied to no single block: any sibling block that begins with its tokens has its rows.
     """
 
     name: bytes
@@ -37,7 +37,7 @@ class Entry:
     start: int
     tokens: bytes = field(repr=False)
     pages: tuple[int, ...] = ()  # none unless it is in RAM
-    on_disk: bool = False  # or on its way there
+    on_disk: bool = False  # also true while it is being written
     used: float = 0
     blocks: list["Entry"] = field(default_factory=list, repr=False)  # sorted by their tokens
     snapshots: list["Entry"] = field(default_factory=list, repr=False)
@@ -49,9 +49,9 @@ class Entry:
 
 @dataclass(frozen=True)
 class Match:
-    length: int  # of the longest cached prefix
-    blocks: list[Entry]  # that hold its rows
-    snapshots: list[Entry]  # taken within it
+    length: int  # tokens in the longest cached prefix
+    blocks: list[Entry]  # the blocks that hold the prefix's rows
+    snapshots: list[Entry]  # the snapshots taken within the prefix
 
 
 def pack(tokens: Sequence[int]) -> bytes:
@@ -63,7 +63,7 @@ def root_name(salt: str | None) -> bytes:
 
 
 def entry_name(parent: bytes, kind: Kind, tokens: bytes) -> bytes:
-    """Stands for the salt and every token up to the entry's end."""
+    """A chained hash of the salt and every token up to the entry's end."""
     return _digest(parent + bytes([kind]) + tokens)
 
 
@@ -73,7 +73,7 @@ class Tree:
         self.tips: set[Entry] = set()  # each conversation's last block
 
     def root(self, name: bytes) -> Entry:
-        """Lasts for as long as it has children."""
+        """The root with this name, or a new one. The tree keeps a root only while it has children."""
         return self._roots.get(name) or Entry(name, Kind.ROOT, None, 0, b"")
 
     def match(self, root: bytes, tokens: bytes) -> Match:
@@ -105,7 +105,7 @@ class Tree:
         return entry
 
     def remove(self, entry: Entry) -> list[Entry]:
-        """Returns it and all that hung from it, children first. Nothing, if it had gone already."""
+        """Removes `entry` and its descendants, and returns them, children first. A removed entry gives none."""
         parent = entry.parent
         if parent is None:
             return []
@@ -122,7 +122,7 @@ class Tree:
         return removed[::-1]
 
     def __iter__(self) -> Iterator[Entry]:
-        """Parents first."""
+        """Every entry but the roots, parents before their children."""
         found = list(self._roots.values())
         for entry in found:
             found += [*entry.blocks, *entry.snapshots]

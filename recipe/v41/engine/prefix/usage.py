@@ -5,7 +5,7 @@ from pydantic import BaseModel
 
 class Conversation(BaseModel):
     tokens: int
-    in_ram: bool  # of its last page
+    in_ram: bool  # whether its last page is
     on_disk: bool
     last_used: float  # seconds since 1970
 
@@ -16,4 +16,4 @@ class Usage(BaseModel):
     disk_bytes: int
     disk_limit_bytes: int
     conversation_count: int
-    conversations: list[Conversation]  # only the latest
+    conversations: list[Conversation]  # only the most recently used

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
-# What is kept of the past, each round.
-_COSTS_KEPT = 0.99  # they follow the machine and the depth of the context
+# Decay factors: the share of each running sum that is kept from one round to the next.
+_COSTS_KEPT = 0.99  # costs change slowly, with the machine and the depth of the context
 _RATE_KEPT = 0.95
-_MISSES_KEPT = 0.8  # they follow the subject
+_MISSES_KEPT = 0.8  # misses change quickly, with the subject
 
 _LONGEST_SURPRISE = 3.0  # a round counts as at most this many times its estimate: the rest was a pause
 
-# Assumed, with misses that cost nothing, until rounds differ enough to tell. It weighs as much as one round.
+# The prior: a row costs this share of a round, and a miss nothing. It has the weight of one observed round.
 _ROW_SHARE_OF_ROUND = 0.05
 
 
@@ -25,11 +25,11 @@ class RoundCost:
 
 
 class VerifyPlanner:
-    """Fits seconds = fixed + a cost for each row + a cost for each miss, by least squares that forget."""
+    """Fits seconds = fixed + a cost for each row + a cost for each miss, by exponentially weighted least squares."""
 
     def __init__(self) -> None:
-        self._products = [[0.0] * 3] * 3  # of (1, rows, misses)
-        self._timed = [0.0] * 3  # the same, times seconds
+        self._products = [[0.0] * 3] * 3  # sums of the pairwise products of (1, rows, misses)
+        self._timed = [0.0] * 3  # sums of (1, rows, misses) times seconds
         self._costs = 0.0, 0.0, 0.0
         self._tokens = self._seconds = self._misses = self._rows = 0.0
 
@@ -40,7 +40,7 @@ class VerifyPlanner:
         return max(row + miss * self._misses / self._rows, 0.0)
 
     def count(self, survival: Sequence[float]) -> int:
-        """`survival[i]` is the chance that draft i is accepted.
+        """How many drafts to verify. `survival[i]` is the chance that draft i is accepted.
 
         The most tokens a second come from verifying each draft that yields more than its time would at the usual rate.
         """
@@ -68,7 +68,7 @@ class VerifyPlanner:
         (rounds, rows, misses), (_, rows_squared, crossed), (_, _, misses_squared) = self._products
         seconds, by_rows, by_misses = self._timed
         usual = seconds / rounds
-        # Each 1 is the round that is assumed.
+        # Each added 1 is the prior's weight.
         row_spread, miss_spread = rows_squared + 1 - rows * rows / rounds, misses_squared + 1 - misses * misses / rounds
         shared = crossed - rows * misses / rounds
         row_seconds, miss_seconds = by_rows + (_ROW_SHARE_OF_ROUND - rows) * usual, by_misses - misses * usual

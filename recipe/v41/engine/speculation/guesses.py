@@ -16,7 +16,7 @@ _MOST_LOG_ODDS = 12.0
 
 
 class Support(IntEnum):
-    """What the other source says of a guess. The value is the log-odds that this adds before anything is learnt."""
+    """Whether the other proposer (drafter or n-gram lookup) agrees. The value is the initial log-odds that it adds."""
 
     AGREED = 1
     ALONE = 0
@@ -25,13 +25,13 @@ class Support(IntEnum):
 
 class Guess(NamedTuple):
     token: int
-    log_odds: float  # of being right if those before it are, by its source's own account
+    log_odds: float  # the proposer's own estimate that this is right, given that those before it are
     support: Support
-    match_length: int = 0  # 0 for the drafter's
+    match_length: int = 0  # of the n-gram match; 0 for the drafter's guesses
 
 
 def rival_guesses(drafts: Sequence[int], confidences: Sequence[float], match: Match | None) -> list[list[Guess]]:
-    """The drafter's chain of guesses, and the context's if it has one."""
+    """The drafter's chain of guesses, and the n-gram lookup's if it has a match."""
     copied = match.continuation if match else []
     chains = [list(map(Guess, drafts, confidences, _supports(drafts, copied)))]
     if match:
@@ -56,7 +56,7 @@ class Calibration:
 
     def __init__(self) -> None:
         self._corrections: defaultdict[tuple[Support, int], float] = defaultdict(float)
-        self._open: list[deque[Guess]] = []  # each starts with its guess at the next token
+        self._open: list[deque[Guess]] = []  # unresolved chains, each starting with its guess at the next token
 
     def chance(self, guess: Guess) -> float:
         own = min(max(guess.log_odds, -_MOST_LOG_ODDS), _MOST_LOG_ODDS)
@@ -70,7 +70,7 @@ class Calibration:
         self._open += [deque(chain) for chain in chains if chain]
 
     def observe(self, token: int) -> None:
-        """The reply's next token."""
+        """Learns from the reply's next token whether each open guess was right."""
         still_open = []
         for chain in self._open:
             guess = chain.popleft()

@@ -1,4 +1,4 @@
-"""Finds where the sequence's end has occurred before, and what followed it there."""
+"""N-gram (prompt) lookup: finds where the sequence's end has occurred before, and what followed it there."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ def _weights() -> np.ndarray:
 
 
 class ContextLookup:
-    """For each length, a hash table of where each n-gram last ended. A call's work is that of its own tokens."""
+    """For each match length, a hash table of where each n-gram last ended. A call's cost is linear in its tokens."""
 
     def __init__(self, capacity: int) -> None:
         bits = _slot_bits(capacity)
@@ -53,10 +53,10 @@ class ContextLookup:
         self._ends = np.zeros(len(MATCH_LENGTHS) << bits, dtype=np.int32)  # the tables in a row; 0 is none
         self._tables = np.arange(len(MATCH_LENGTHS)) << bits
         self._tokens = np.zeros(_LONGEST + capacity, dtype=np.uint32)
-        self._tokens[:_LONGEST] = np.iinfo(np.uint32).max  # no token, so that any n-gram can be taken
+        self._tokens[:_LONGEST] = np.iinfo(np.uint32).max  # padding that matches no token
         self._windows = sliding_window_view(self._tokens, _LONGEST)
         self._end = _LONGEST
-        self._last_slots = self._tables  # not entered yet, or the end would find itself
+        self._last_slots = self._tables  # not in the tables yet, or the sequence's end would match itself
 
     def extend(self, tokens: Sequence[int]) -> None:
         for first in range(0, len(tokens), _TILE_TOKENS):

@@ -12,7 +12,7 @@ from v41.ops.sampling import MOST_DRAFTS
 
 
 class Speculator:
-    """Serves one reply at a time. What it learns of costs and of guesses carries over to the next."""
+    """Chooses drafts for one reply at a time. Its cost model and calibration carry over to the next reply."""
 
     def __init__(self, context: int, adaptive: bool) -> None:
         self._context = context
@@ -30,7 +30,7 @@ class Speculator:
         self._last_round = None
 
     def observe(self, rows: int, tokens: Sequence[int], total_misses: float) -> None:
-        """A round of `rows` has given `tokens`. Its time runs from the round before, so the server's part counts."""
+        """Records a round of `rows` that gave `tokens`. It is timed from the round before, to include the server."""
         now = time.perf_counter()
         if self._planner is not None and self._last_round is not None:
             then, misses = self._last_round
@@ -42,7 +42,7 @@ class Speculator:
             self._calibration.observe(token)
 
     def propose(self, drafts: Sequence[int], confidences: Sequence[float]) -> list[int]:
-        """The drafter's `drafts` or the context's, whichever promise more. A broken draft ends the drafter's."""
+        """The drafts to verify: the drafter's or the n-gram lookup's, whichever promise more accepted tokens."""
         sound = len(list(takewhile(_is_sound, zip(drafts, confidences, strict=True))))
         chains = rival_guesses(drafts[:sound], confidences[:sound], self._lookup.match(MOST_DRAFTS))
         self._calibration.watch(chains)

@@ -26,7 +26,7 @@ READERS = 64
 CACHE_BYTES = 64 << 20
 
 _FIXED_BYTES = 3 << 20  # the code, the prefetching thread and its heap
-_LIVE_PASSES = 2  # the one whose rows the caller holds, and the one being read
+_LIVE_PASSES = 2  # the pass whose rows the caller holds, and the one being read
 _OFFSET_BYTES = np.dtype(np.int64).itemsize
 _TOKEN_BYTES = 40  # a Python integer in a list
 
@@ -52,7 +52,7 @@ class EngramColumns:
         self._native = _Columns(*sizes, *(array.ctypes.data for array in self._arrays))
 
     def offsets(self, tokens: Sequence[int], start: int) -> NDArray[np.int64]:
-        """[layers, tokens from `start` on, columns]. Padding stands for whatever an n-gram reaches before `tokens`."""
+        """The file offsets of the rows, [layers, tokens from `start` on, columns]. N-grams are padded on the left."""
         ids = np.array(tokens, dtype=np.int64)
         offsets = np.empty((self.layers, len(ids) - start, self.count), dtype=np.int64)
         if not _library().engram_locate(self._native, ids.ctypes.data, start, len(ids), offsets.ctypes.data):
@@ -83,13 +83,13 @@ class RowSink(Protocol):
     """Takes a pass's rows layer by layer."""
 
     def expect(self) -> None:
-        """Called first, on the caller's thread: whatever it holds is of another pass."""
+        """Called first, on the caller's thread, to discard the rows of any earlier pass."""
 
     def take(self, index: int, blocks: NDArray[np.uint8]) -> None:
-        """`blocks` [tokens, bytes] of that Engram layer, on the reader's thread."""
+        """Receives `blocks` [tokens, bytes] of Engram layer `index`, on the reader's thread."""
 
     def release(self) -> None:
-        """No more will come, even if the read has failed."""
+        """Called last, even if the read has failed."""
 
 
 class _Excerpt(NamedTuple):
@@ -111,7 +111,7 @@ class _Delivery(NamedTuple):
 
 
 class EngramReader:
-    """A rank reads only its own hash `columns`, so a row is read once on the machine. For one calling thread."""
+    """Reads one rank's hash `columns`, so a row is read once on the machine. Only one thread may call it."""
 
     def __init__(
         self,
@@ -131,10 +131,10 @@ class EngramReader:
         self.file = RowFile(table.path, table.row_bytes, depth=readers, cache_bytes=cache_bytes, max_rows=max_rows)
         self._background = ThreadPoolExecutor(1, thread_name_prefix="engram")
         self._prefetch: _Prefetch | None = None
-        self._delivery: _Delivery | None = None  # never beside a prefetch
+        self._delivery: _Delivery | None = None  # never set together with `_prefetch`
         if self.file.refusal:
             logger.warning("Reading %s through the page cache, which is slower: %s", table.path, self.file.refusal)
-        elif columns.start == 0:  # one rank speaks for all
+        elif columns.start == 0:  # only one rank logs this
             logger.info("Reading Engram rows with O_DIRECT, in sectors of %d bytes", self.file.block_bytes)
 
     def read(self, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.uint8]:
@@ -152,7 +152,7 @@ class EngramReader:
         return self._gather(excerpt)
 
     def prefetch(self, tokens: Sequence[int], start: int, stop: int) -> None:
-        """Starts on the rows of the next `read`, in place of any other prefetch. Only that `read` sees a failure."""
+        """Starts reading for the next `read`, and cancels any other prefetch. Only that `read` sees a failure."""
         excerpt = self._excerpt(tokens, start, stop)
         if self._prefetch and self._prefetch.excerpt == excerpt:
             return
@@ -169,7 +169,7 @@ class EngramReader:
         self._delivery = _Delivery(excerpt, sink, self._background.submit(self._hand_over, excerpt, sink))
 
     def end_delivery(self) -> None:
-        """Waits for it, and raises its failure."""
+        """Waits for the delivery, and raises its error if it failed."""
         assert self._delivery is not None
         done = self._delivery.done
         done.exception()
@@ -177,7 +177,7 @@ class EngramReader:
         done.result()
 
     def counters(self) -> dict[str, int]:
-        """Since the start. A row counts once in a pass, however often the pass uses it."""
+        """Running totals. A row counts once in a pass, however often the pass uses it."""
         return {"engram_reads": self.file.counts.disk_reads, "engram_cache_hits": self.file.counts.cache_hits}
 
     def close(self) -> None:

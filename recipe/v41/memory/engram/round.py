@@ -14,7 +14,7 @@ from v41.ops.matrix import Layout, Matrix
 from v41.ops.operands import DECODE_ROWS
 
 TIMEOUT_SECONDS = 70.0
-"""Longer than the reader waits for the disk, and shorter than the other ranks wait for this one."""
+"""How long a round waits for its rows: longer than the reader waits for the disk, shorter than the peers wait."""
 
 _NANOSECONDS = 10**9
 
@@ -23,7 +23,7 @@ class RoundEngram:
     """A `RowSink`. The reader's thread posts each layer's rows in pinned memory, and the pass waits for them there."""
 
     def __init__(self, layers: tuple[int, ...], layout: Layout, device: torch.device) -> None:
-        """`layout` is one token's."""
+        """`layout` describes one token's rows in one layer."""
         self._layers = layers
         self._layouts = {rows: Layout(layout.type, rows, layout.columns) for rows in range(1, DECODE_ROWS + 1)}
         self._words = PinnedWords(len(layers) * self._layouts[DECODE_ROWS].nbytes // torch.int32.itemsize, device)
@@ -48,7 +48,7 @@ class RoundEngram:
         self._ready.array.fill(1)
 
     def fetch(self, ops: Ops, layer: int, rows: Matrix) -> None:
-        """Within a pass: fills `rows`."""
+        """Issues the op that waits for `layer`'s rows and copies them to `rows`."""
         index = self._layers.index(layer)
         ops.copy_when_ready(
             rows.data,
@@ -59,7 +59,7 @@ class RoundEngram:
         )
 
     def check(self) -> None:
-        """For a pass that has finished on the device. After one failure, every pass fails."""
+        """Raises if a finished pass timed out waiting for its rows. After one failure, every pass fails."""
         if self._waited_nanoseconds[0] == GAVE_UP:
             raise FaultError(f"a round waited {TIMEOUT_SECONDS:g} s for rows of the Engram table; check its disk")
 

@@ -17,7 +17,7 @@ from v41.ops.toolchain.host import host_library
 SECTOR_SIZES = (512, 1024, 2048, 4096)
 
 _BUFFERED = 0  # in place of a sector size
-_MOST_HEAP_BYTES = 64 << 10  # a round's rows, for which mapping would cost more than finding them
+_MOST_HEAP_BYTES = 64 << 10  # up to this size, as in a round, an mmap would cost more than the read
 _INDEX_BYTES_PER_ROW = 16  # the native tables that find a gather's repeats and misses
 _KERNEL_BYTES_PER_READ = 2048  # generous, for a request and its completion
 
@@ -27,7 +27,7 @@ class _Counts(ctypes.Structure):
 
 
 class _RefusedError(Exception):
-    """This way of reading is not to be had here."""
+    """The system refuses direct I/O for this file."""
 
 
 def row_file_bytes(row_bytes: int, depth: int, cache_bytes: int, max_rows: int) -> int:
@@ -72,7 +72,7 @@ class RowFile:
         return rows
 
     def set_cancelled(self, cancelled: bool) -> None:
-        """While set, a gather on another thread gives up with a FaultError."""
+        """While `cancelled` is true, a gather on another thread gives up with a FaultError."""
         _library().engram_set_cancelled(self._open_handle(), cancelled)
 
     def close(self) -> None:
@@ -111,7 +111,7 @@ class RowFile:
 
 
 def _smallest_sector(descriptor: int) -> int:
-    """Found by trying, as only recent kernels tell."""
+    """The smallest size of a direct read. It is found by trying, as only recent kernels report it."""
     # btrfs, which shows no block device, does not refuse a read smaller than its block: it quietly buffers it.
     on_block_device = os.major(os.fstat(descriptor).st_dev) != 0
     with mmap.mmap(-1, max(SECTOR_SIZES)) as aligned:

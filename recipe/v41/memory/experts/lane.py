@@ -1,4 +1,4 @@
-"""The lane, and the model stream's side of it. `lane_protocol.h` states the protocol."""
+"""The lane, a host thread that serves expert misses in a round, and its GPU client. See `lane_protocol.h`."""
 
 from functools import partial
 
@@ -15,8 +15,9 @@ from v41.ops.toolchain.launcher import Launcher
 
 TIMEOUT_SECONDS = 10.0
 
-_GPU_EAGER_NANOSECONDS = 20_000_000  # a GPU's next request is microseconds away; a CPU needs the core itself
-_NAP_NANOSECONDS = 20_000  # between eager looks, if waits do not spin. Linux adds up to 50 microseconds
+# How long the lane polls eagerly. A GPU's next request is microseconds away; a CPU model needs the core itself.
+_GPU_EAGER_NANOSECONDS = 20_000_000
+_NAP_NANOSECONDS = 20_000  # between polls, if waits do not spin. Linux adds up to 50 microseconds
 _FAILURES = {
     1: "did not answer a miss in time",
     2: "did not get through a round's requests in time",
@@ -44,7 +45,7 @@ class Lane:
         return self._write_backs[:count]
 
     def finish_round(self) -> None:
-        """Call once the stream has run the round. A failure is sticky."""
+        """Ends a round that the stream has run, and raises if the lane failed. A failure is permanent."""
         self._failure = call("lane_finish_round", self._handle, self.timeout_nanoseconds)
         self.check()
 
@@ -53,7 +54,7 @@ class Lane:
             raise FaultError(f"the expert lane {_FAILURES[self._failure]}, so this step's results were discarded")
 
     def last_picks(self, count: int) -> np.ndarray:
-        """[layers, count]."""
+        """The experts that each layer picked in the last round, [layers, count]."""
         picks = np.empty((self._layers, count), dtype=np.int32)
         call("mailbox_picks", self.mailbox.address, self._layers, count, picks)
         return picks
@@ -72,7 +73,7 @@ class Lane:
 
 
 class LaneClient:
-    """The stream's side: kernels, or without `launcher` the CPU.
+    """The model's side of the lane protocol. It runs as kernels, or on the CPU if there is no `launcher`.
 
     `table` [layers, experts] is its own record of each expert's slot.
     """

@@ -41,7 +41,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the argum
     "fetch_experts": (None, _P, c_int, c_int, _P, c_int, c_int64, _P, _P, _P),
 }
 _HOLD_THE_GIL = ("placement_give_back", "placement_start_loads", "lane_start_round")
-"""These come just before a round's launch, and take less time than getting the GIL back from the Engram thread."""
+"""These calls come just before a round's launch, and take less time than regaining the GIL from the Engram thread."""
 
 
 def call(name: str, *arguments: object) -> Any:

@@ -10,14 +10,15 @@ from v41.memory.experts.slots import StorePlan
 
 NOWHERE = -1
 
-# Beside one round. Loads share the uplink with the round's own misses, and write-backs have its other direction.
+# The most background copies during one round. Loads share the PCIe uplink with the round's own misses; write-backs use
+# its other direction.
 BACKGROUND_LOADS = 4
 BACKGROUND_WRITE_BACKS = 12
 
 MOVE = np.dtype(
     [("gpu", "i8"), ("other", "i8"), ("bytes", "i8"), ("kind", "i4"), ("expert", "i4"), ("evicted", "i4")], align=True
 )
-"""As in lane_protocol.h."""
+"""The layout of `Move` in lane_protocol.h."""
 
 _COUNTERS = ("hits", "misses", "write_backs", "swaps", "admissions", "loaded_bytes", "written_bytes")
 
@@ -30,7 +31,7 @@ class MoveKind(IntEnum):
 
 
 class Placement:
-    """`gpu_offsets`, `host_offsets` and `scores` are live views [layers, experts]."""
+    """The native placement. `gpu_offsets`, `host_offsets` and `scores` are live views of it, [layers, experts]."""
 
     def __init__(self, plan: StorePlan, profile: np.ndarray | None = None) -> None:
         shape = self._shape = len(plan.expert_bytes), plan.experts

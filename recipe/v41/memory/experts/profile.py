@@ -35,7 +35,7 @@ class ProfileError(InputError):
 
 
 def save_profile(path: Path, scores: np.ndarray) -> None:
-    """`scores` is [layers, experts]."""
+    """Writes `scores` [layers, experts] to `path` atomically."""
     scores = np.array(scores, dtype="<f4", order="C")  # a copy: the lane may be updating the original
     if scores.ndim != 2 or not _are_scores(scores):
         raise ValueError("a profile's scores must be [layers, experts], finite and not negative")
@@ -44,7 +44,7 @@ def save_profile(path: Path, scores: np.ndarray) -> None:
 
 
 def load_profile(path: Path, layers: int, experts: int) -> np.ndarray:
-    """float32 [layers, experts]."""
+    """Reads and checks a profile's scores, float32 [layers, experts]."""
     try:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
@@ -52,7 +52,7 @@ def load_profile(path: Path, layers: int, experts: int) -> np.ndarray:
                 raise ProfileError(f"{path} is not a v41 expert profile")
             if (version := metadata.get("version")) != VERSION:
                 raise ProfileError(f"{path} is an expert profile of version {version}; this v41 reads {VERSION}")
-            stored = file.get_slice(_TENSOR)  # before it is read, as numpy lacks some types and it may be of any size
+            stored = file.get_slice(_TENSOR)  # checked before it is read: numpy lacks some types, and it may be huge
             if stored.get_dtype() != "F32" or len(shape := stored.get_shape()) != 2:
                 raise ProfileError(f"the expert profile {path} is damaged; delete it")
             if shape != [layers, experts]:
@@ -79,7 +79,7 @@ def _checksum(scores: np.ndarray) -> str:
 
 
 def profile_path(state_dir: Path, geometry: Geometry) -> Path:
-    """By geometry, so that a model's builds share a profile wherever their files lie."""
+    """The profile's file, named by geometry so that all quantisations of a model share it."""
     digest = hashlib.sha256(repr(geometry).encode()).hexdigest()[:_DIGEST_LENGTH]
     return state_dir / f"hot-experts-{digest}.safetensors"
 
@@ -119,7 +119,7 @@ class ProfileSaver:
             self.save()
 
     def save(self) -> None:
-        """Does nothing unless a request has run since the last save."""
+        """Saves the profile, if a request has run since the last save."""
         if not self._stale:
             return
         self._next_save = self._clock() + SAVE_INTERVAL_SECONDS

@@ -1,6 +1,6 @@
 """How a rank's two arenas are cut into expert slots.
 
-The GPU arena is a part set aside for good, then the slots. A prefill's workspace and staging ring start at its first
+The GPU arena is a dedicated workspace, then the slots. A prefill's workspace and staging ring start at its first
 byte, and borrow the slots that they reach into. So the slots of all size classes are interleaved: any loan takes an
 equal share of each.
 """
@@ -56,12 +56,12 @@ class StorePlan:
         return max(self.expert_bytes)
 
     def loan_bytes(self, workspace_bytes: int, ring_slots: int) -> int:
-        """The ring follows the workspace, so that it can grow."""
+        """The bytes that a prefill borrows. Its staging ring comes after its workspace, so that the ring can grow."""
         return aligned(workspace_bytes) + aligned(ring_slots * self.ring_slot_bytes)
 
     @property
     def resident_fraction(self) -> float:
-        """By bytes, in decode."""
+        """The share of the experts' bytes that is on the GPU during decode."""
         resident = sum(
             size_class.gpu_slots * sum(self.expert_bytes[layer] for layer in size_class.layers) / len(size_class.layers)
             for size_class in self.size_classes
@@ -70,7 +70,7 @@ class StorePlan:
 
     @cached_property
     def gpu_layout(self) -> NDArray[np.int64]:
-        """[slots, (offset, size class)]."""
+        """Each GPU slot's offset and size class, [slots, 2]."""
         return self._layout([size_class.gpu_slots for size_class in self.size_classes], self.dedicated_bytes)
 
     @cached_property
@@ -85,12 +85,12 @@ class StorePlan:
 
 
 def round_experts(geometry: Geometry) -> int:
-    """The most that one layer can pick in a decode round. They must all be resident at once."""
+    """The most experts that one layer can pick in a decode round. They must all be resident at once."""
     return min(geometry.experts, DECODE_ROWS * geometry.experts_per_token)
 
 
 def largest_offload(geometry: Geometry) -> float:
-    """Rounded down to three places, so that it can be typed."""
+    """The largest offload that leaves room for a round, rounded down to three places so that it can be typed."""
     return math.floor(1000 * (1 - round_experts(geometry) / (geometry.layers * geometry.experts)) + _SLACK) / 1000
 
 
@@ -105,7 +105,7 @@ def plan_store(
     lend: bool = True,
     spare_share: float = SPARE_SHARE,
 ) -> StorePlan:
-    """`decode_bytes` and `prefill_bytes` are the workspaces of the largest passes."""
+    """Sizes a rank's arenas. `decode_bytes` and `prefill_bytes` are the workspaces of the largest passes."""
     if not 0 <= offload <= largest_offload(geometry):
         raise InputError(
             f"--offload is {offload:g}, but a decode round needs {round_experts(geometry)} experts on the GPU at once. "
@@ -130,12 +130,12 @@ def plan_store(
 
 
 def ring_size(geometry: Geometry, stage_slots: int) -> int:
-    """More than two layers' experts would be memory for nothing."""
+    """The staging ring's slots. More than two layers' experts would be of no use."""
     return min(stage_slots, 2 * geometry.experts)
 
 
 def _size_classes(geometry: Geometry, expert_bytes: Sequence[int], resident_share: float) -> tuple[SizeClass, ...]:
-    """One for each size of expert. A class that would be too small for a round joins the one nearest in size."""
+    """A class for each size of expert. One that would be too small for a round joins the class nearest in size."""
 
     def size_class_of(layers: Sequence[int]) -> SizeClass:
         slots = math.floor(resident_share * len(layers) * geometry.experts + _SLACK)

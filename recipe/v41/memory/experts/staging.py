@@ -19,31 +19,31 @@ from v41.settings.switches import Switches
 TILE_EXPERTS = 64
 LEAST_TILE_PICKS = 8192
 BATCH_EXPERTS = 16
-"""Copies behind one event: a tile should not wait long for experts of the next."""
+"""How many copies share one CUDA event. Few, so that a tile does not wait long for the next tile's experts."""
 
 LEAST_RING_SLOTS = 16
 TOKENS_PER_RING_SLOT = 16
 
 
 def swept_layers(layer_tokens: Sequence[int], switches: Switches) -> int:
-    """The first layers, with so many tokens that nearly every expert is picked."""
+    """How many leading layers are swept: they have so many tokens that all cold experts are staged, picked or not."""
     return sum(tokens > switches.routed_prefill_max for tokens in layer_tokens) if switches.stage_ring else 0
 
 
 def first_ring_slots(plan: StorePlan, layer_tokens: Sequence[int], switches: Switches) -> int:
-    """What a chunk borrows to begin with. A short one picks few cold experts in a layer."""
+    """The ring slots that a chunk borrows at first. A short chunk picks few cold experts in a layer."""
     if swept_layers(layer_tokens, switches):
         return plan.ring_slots
     return min(plan.ring_slots, max(LEAST_RING_SLOTS, layer_tokens[0] // TOKENS_PER_RING_SLOT))
 
 
 def tile_picks(tokens: int, k: int) -> int:
-    """At least the tokens, which one expert may all get."""
+    """The most picks in one tile. It is at least `tokens`, since every token may pick the same expert."""
     return min(tokens * k, max(tokens, LEAST_TILE_PICKS))
 
 
 def cut_tiles(starts: np.ndarray, swept: bool, ring_slots: int, most_picks: int) -> Iterator[ExpertTile]:
-    """Covers all experts. The cuts follow from the routing alone, so the ranks agree on them whatever each holds.
+    """Cuts a layer's experts into tiles by the routing alone, so the ranks agree whatever each has resident.
 
     A tile must fit the ring even if no expert is resident. In a sweep it takes half, so that the other half can fill
     meanwhile. Otherwise only picked experts count, and few of those are cold, so a short prompt has few launches.
@@ -93,13 +93,13 @@ class StagingPass:
         self._ahead = ahead
         self._listed: list[list[int]] = np.argwhere(placement.gpu_offsets[:swept_layers] == NOWHERE).tolist()
         self._issued = self._released = 0
-        self._tile_ends: deque[int] = deque()  # in the list, of the layer's tiles that are still to come
-        self._jobs: deque[tuple[int, int]] = deque()  # each with the index of its first expert
+        self._tile_ends: deque[int] = deque()  # where each of the layer's remaining tiles ends in `_listed`
+        self._jobs: deque[tuple[int, int]] = deque()  # (index of its first expert, id) of each copy job
         self.staged_bytes = 0
         self._run_ahead()
 
     def cold_experts(self, layer: int, picked: np.ndarray) -> np.ndarray:
-        """Those that the layer would stage."""
+        """The non-resident experts that `layer` has to stage."""
         return np.flatnonzero((self._placement.gpu_offsets[layer] == NOWHERE) & (picked | (layer < self.swept_layers)))
 
     def begin_layer(self, layer: int, cold: np.ndarray, tiles: Sequence[ExpertTile]) -> np.ndarray:
@@ -114,7 +114,7 @@ class StagingPass:
         return slots
 
     def acquire(self) -> None:
-        """For the layer's next tile."""
+        """Makes the model's stream wait for the experts of the layer's next tile."""
         self._issue(self._tile_ends[0])
         self._join(self._tile_ends[0])
 

@@ -24,7 +24,7 @@ from v41.ops.workspace import aligned
 from v41.settings.switches import Switches
 
 PROMPT_TAIL_TOKENS = 64
-"""The end of a prompt whose picks the policy sees."""
+"""The eviction policy sees the picks of this many tokens at a prompt's end."""
 
 
 class ExpertSource(Protocol):
@@ -36,14 +36,17 @@ class ExpertSource(Protocol):
     def put(self, layer: int, expert: int, packed: Tensor) -> None: ...
 
     def fetcher(self, layer: int) -> Fetcher | None:
-        """For a decode round's `Ops.route`, unless the source need not hear of the picks."""
+        """The `Fetcher` for a decode round's `Ops.route`, or None if the source does not need the picks."""
 
     def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
         """A prefill's tiles, by rising expert. A tile's experts are on the device until the next is asked for."""
 
 
 class ExpertStore:
-    """It owns the rank's one arena and its transfers, which passes borrow. Without `launcher` it runs on a CPU."""
+    """One rank's expert cache. It owns the GPU arena and the transfer queues, which passes borrow.
+
+    Without `launcher` it runs on a CPU.
+    """
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class ExpertStore:
         self._staged_bytes = 0
 
     def put(self, layer: int, expert: int, packed: Tensor) -> None:
-        """At load: an expert goes to the one place where it starts."""
+        """Stores an expert at load time, in its initial slot on the GPU or the host."""
         arena, offset = self._arena, self.placement.gpu_offsets[layer, expert]
         if offset == NOWHERE:
             arena, offset = self._host_arena.tensor, self.placement.host_offsets[layer, expert]
@@ -92,14 +95,14 @@ class ExpertStore:
 
     @contextmanager
     def round(self, rows: int, k: int) -> Iterator[None]:
-        """Around a decode round, which has finished on the device when this ends. A failed round raises FaultError."""
+        """A context for one decode round. On exit the device has finished it; a failed round raises FaultError."""
         self.lane.check()
         began = perf_counter()
         self.placement.give_back()
         self._due_loads = loads = self.placement.start_loads()
         if self._table_is_stale or len(loads):  # a load may evict
             self._catch_up()
-        self._table_is_stale = len(loads) > 0  # they arrive after this round
+        self._table_is_stale = len(loads) > 0  # the loads arrive after this round
         self.lane.start_round()
         self._host_seconds += perf_counter() - began
         yield
@@ -113,7 +116,7 @@ class ExpertStore:
         self._host_seconds += perf_counter() - began
 
     def await_round(self) -> None:
-        """Within `round`, once the device has been given all of it. The background copies are issued in its shadow."""
+        """Issues the background copies and waits for the round. Call it within `round`, after the last launch."""
         if (loads := self._due_loads) is not None:
             self._due_loads = None
             self._moves_beside_round = self._copy_background(loads, self.lane.take_write_backs())
@@ -127,7 +130,7 @@ class ExpertStore:
     def prefill(
         self, workspace_bytes: int, layer_tokens: Sequence[int], ends_prompt_of: int | None
     ) -> Iterator[Tensor]:
-        """Around a chunk; yields its workspace, which stays lent until the next round.
+        """A context for one prefill chunk. It yields the workspace, which stays lent until the next round.
 
         `layer_tokens` never rises. `ends_prompt_of` is the prompt's count of new tokens, if this chunk is its last.
         """
@@ -217,16 +220,16 @@ class ExpertStore:
             staging.release()
 
     def _catch_up(self) -> None:
-        """Within a round the stream keeps its table in step by itself. This adds the changes made between rounds.
+        """Uploads the slot table's changes since the last round. Within a round the GPU keeps it current by itself.
 
-        It also has background copies wait for whatever the stream may still be doing in the slots, such as a prefill.
+        It also makes background copies wait for whatever the stream may still be doing in the slots, such as a prefill.
         """
         _upload(self._table, self.placement.gpu_offsets)
         self._inward.mark()
         self._outward.mark()
 
     def _copy_background(self, loads: np.ndarray, write_backs: np.ndarray) -> bool:
-        """Waits for the copies, and returns whether there were any."""
+        """Runs the background copies to completion, and returns whether there were any."""
         jobs = [
             (queue, queue.copy(self._copies(moves), from_mark=True))
             for queue, moves in ((self._inward, loads), (self._outward, write_backs))
@@ -244,5 +247,5 @@ class ExpertStore:
 
 
 def _upload(table: Tensor, offsets: np.ndarray) -> None:
-    """From pageable memory, which the driver has read by the time that the call returns."""
+    """Copies `offsets` to `table`. They are pageable, so the driver has read them when the call returns."""
     table.copy_(torch.from_numpy(offsets), non_blocking=True)

@@ -1,4 +1,4 @@
-"""A routing trace: all that the expert cache was shown, in order. `docs/expert-cache.md` gives the layout.
+"""A routing trace: every pick that the expert cache saw, in order. `docs/expert-cache.md` gives the layout.
 
 The file is a series of checksummed records, each appended with one write. A record's head has its own checksum, which
 tells a damaged length from a file that a kill cut short.
@@ -83,13 +83,13 @@ class TraceWriter:
         self._append(_Kind.SHAPE, _SHAPE.pack(layers, experts, experts_per_token))
 
     def round(self, picks: np.ndarray) -> None:
-        """`picks` is [layers, rows, experts a token]."""
+        """Appends a round's `picks`, [layers, rows, experts a token]."""
         if picks.ndim != 3 or len(picks) != self._layers or not picks.size:
             raise ValueError(f"a round needs rows for each of {self._layers} layers, not the shape {picks.shape}")
         self._append(_Kind.ROUND, self._ids(picks))
 
     def prompt(self, tokens: int, tail: Sequence[np.ndarray]) -> None:
-        """As `Prompt`."""
+        """Appends the end of a prompt. The arguments are the fields of `Prompt`."""
         if len(tail) != self._layers or any(picks.ndim != 2 for picks in tail):
             raise ValueError(f"a prompt's tail needs a matrix for each of {self._layers} layers")
         rows = np.array([len(picks) for picks in tail], dtype=_ID)

@@ -16,7 +16,7 @@ from v41.ops.workspace import aligned
 from v41.settings.switches import Switches
 
 WAITING_ROWS = REWIND_ROWS + 2
-"""Holds the token before any length that can be returned to."""
+"""The length of the ring of tokens that wait for their pair's partner. It covers any rewind."""
 
 
 @dataclass(frozen=True)
@@ -24,23 +24,23 @@ class Source:
     """One KV source's rows on the GPU."""
 
     ratio: int
-    latents: Tensor  # a cache: the hot ring, or all of them
-    keys: Tensor  # a cache of all of them
-    waiting: Tensor  # [slots, WAITING_ROWS, 2, d]; only pairs use it
+    latents: Tensor  # a cache of the hot ring, or of all latents if none spill
+    keys: Tensor  # a cache of all index keys
+    waiting: Tensor  # [slots, WAITING_ROWS, 2, d]; used only at ratio 2
     older: RowCache | None  # for latents that have left the hot ring
-    strips: Tensor  # int64 [2, Strip]: its latents' and its keys'
-    borrowed_strip: Tensor  # int64 [1, Strip]: its latents, all in order at the start of some other memory
-    page_offset: int  # of its latents
-    row_bytes: int  # of a latent and a key
+    strips: Tensor  # int64 [2, Strip]: for the latents and for the keys
+    borrowed_strip: Tensor  # int64 [1, Strip]: for all latents, in order, in a prefill's workspace
+    page_offset: int  # where its latents start within a page
+    row_bytes: int  # of one latent and one key together
 
     @property
     def own_bytes(self) -> int:
-        """What it holds outside the arena."""
+        """The bytes that this source holds outside the arena."""
         return self.waiting.nbytes + (0 if self.older is None else self.older.rows.nbytes + self.older.tags.nbytes)
 
 
 class GlobalRows:
-    """Of one sequence. They have no pool until `attach` gives them one."""
+    """One sequence's latents and index keys. There is no host pool until `attach` is called."""
 
     def __init__(
         self, geometry: Geometry, length: int, switches: Switches, device: torch.device, accum_dtype: torch.dtype
@@ -83,7 +83,7 @@ class GlobalRows:
         return self.arena.nbytes + self._pages.nbytes + sum(source.own_bytes for source in self.sources.values())
 
     def attach(self, memory: Tensor, out_of_bounds: Tensor, mirrors: bool, transfers: Transfers) -> None:
-        """`memory` is uint8 [pages, page bytes]."""
+        """Connects the host pool, whose `memory` is uint8 [pages, page bytes]."""
         self.pool = PagedPool(memory, self._pages, out_of_bounds)
         self.mirrors = mirrors
         self.transfers = transfers
@@ -132,7 +132,7 @@ class GlobalRows:
             self.mirrored_bytes += self._bytes_of(positions)
 
     def counters(self, picks: int, misses: int) -> dict[str, float]:
-        """Given the values of `lookups`, which a round's record brings to the host."""
+        """Running totals. `picks` and `misses` are the values of `lookups`, which a round copies to the host."""
         return {
             "kv_hits": picks - misses,
             "kv_misses": misses,

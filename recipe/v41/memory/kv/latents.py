@@ -13,7 +13,10 @@ from v41.ops.operands import HotLatents, Rows, Selection
 
 
 class Latents(ABC):
-    """For each source in turn: `open`, write the new rows, `written`; then `selected` after each of its indexers."""
+    """One pass's access to the latents.
+
+    For each source in turn, call `open`, write the new rows, call `written`, and then `selected` after each indexer.
+    """
 
     def __init__(self, store: GlobalRows, ops: Ops) -> None:
         self._store = store
@@ -31,11 +34,11 @@ class Latents(ABC):
 
     @abstractmethod
     def selection(self, source: Source, indices: Tensor) -> Selection:
-        """For the `indices` that were last `selected`."""
+        """What attention reads for the `indices` that were last passed to `selected`."""
 
     @abstractmethod
     def finish(self) -> None:
-        """The pool has the pass's rows once the model's stream has got this far."""
+        """Ends the pass. The pool has its rows once the model's stream has got this far."""
 
 
 def latents_for(store: GlobalRows, ops: Ops, rows: Rows, span: Span | None) -> Latents:
@@ -55,7 +58,7 @@ class _RoundLatents(Latents):
         return source.latents
 
     def written(self, source: Source) -> None:
-        """A round has so few rows that one launch at its end mirrors all sources."""
+        """Does nothing: a round has so few rows that one launch in `finish` copies all sources to the pool."""
 
     def selected(self, source: Source, indices: Tensor, rows: Rows) -> None:
         store = self._store
@@ -88,7 +91,7 @@ class _ChunkLatents(Latents):
     def open(self, source: Source, attends: bool) -> Tensor:
         store, borrowed = self._store, self._borrowed
         if borrowed is not None and (pool := store.pool) is not None:
-            self.finish()  # the previous source's rows are still being read from there
+            self.finish()  # the previous source's rows are still being copied out of `borrowed`
             if attends:
                 earlier = range(self._new.start)
                 nbytes = len(rows_of(earlier, source.ratio)) * store.latent_bytes
@@ -116,7 +119,7 @@ class _ChunkLatents(Latents):
             self._mirroring = store.transfers.outward.start(work, len(new_rows) * source.row_bytes)
 
     def selected(self, source: Source, indices: Tensor, rows: Rows) -> None:
-        """Every row is on the GPU already."""
+        """Does nothing: every row is on the GPU already."""
 
     def selection(self, source: Source, indices: Tensor) -> Selection:
         return Selection(self._cache(source), indices)

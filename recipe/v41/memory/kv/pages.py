@@ -34,7 +34,7 @@ class Resume:
 
     start: int = 0  # the first position to compute
     rows: int = 0  # the global rows of the positions below this are in the pages already
-    snapshot: tuple[int, ...] = ()  # the pages of the one taken at `start`; without it, the windows are replayed
+    snapshot: tuple[int, ...] = ()  # pages of the snapshot at `start`; without one, the windows are replayed
 
 
 def pages_for(positions: int) -> int:
@@ -42,5 +42,5 @@ def pages_for(positions: int) -> int:
 
 
 def map_pool(path: Path, plan: PoolPlan) -> Tensor:
-    """uint8 [pages, page bytes]."""
+    """Maps the shared pool as uint8 [pages, page bytes]."""
     return torch.frombuffer(open_shared(path, plan.nbytes), dtype=torch.uint8).view(plan.pages, plan.page_bytes)

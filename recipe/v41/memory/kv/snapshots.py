@@ -16,7 +16,7 @@ def snapshot_bytes(stores: Sequence[KvStore]) -> int:
 
 
 class Snapshots:
-    """A snapshot is put together in a buffer of its own, as its pages may lie anywhere."""
+    """Saves and restores snapshots. They go through a contiguous buffer, as their pages may lie anywhere."""
 
     def __init__(self, stores: Sequence[KvStore], pool: Tensor, transfers: Transfers, device: torch.device) -> None:
         self._stores = stores

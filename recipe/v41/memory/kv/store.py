@@ -1,4 +1,4 @@
-"""What attention remembers of a sequence: windows, global rows, and tokens waiting for their partner.
+"""One sequence's KV cache: windows, global rows, and tokens waiting for their partner.
 
 Everything is addressed by position, and a pass reads nothing at or after its own positions that it has not written.
 So going back a few tokens, as after rejected drafts, needs no clean-up: the next pass overwrites them.
@@ -14,7 +14,7 @@ from v41.settings.switches import Switches
 __all__ = ["SLOT", "KvStore", "Span"]
 
 SLOT = 0
-"""A store holds one sequence."""
+"""The sequence slot of every row, since a store holds one sequence."""
 
 
 class KvStore:
@@ -26,7 +26,7 @@ class KvStore:
 
     @classmethod
     def windows_only(cls, geometry: Geometry, device: torch.device) -> "KvStore":
-        """For a geometry without KV sources, whose rings serve any length."""
+        """A store for a geometry without KV sources. Its window rings serve any length."""
         return cls(geometry, 0, Switches(), device, torch.float32)
 
     @property

@@ -25,7 +25,7 @@ class Span:
 
 
 class Windows:
-    """Rings of twice the window, or with `length` room for every position."""
+    """Each layer's sliding-window cache: a ring of twice the window, or with `length` a row for every position."""
 
     def __init__(self, geometry: Geometry, slots: int, device: torch.device, length: int = 0) -> None:
         self._reach = geometry.window - 1
@@ -35,7 +35,7 @@ class Windows:
 
     @contextmanager
     def open(self, layer: int, span: Span | None, newest: int, workspace: Workspace) -> Iterator[Tensor]:
-        """A ring for the rows of a pass's `newest` tokens, which also holds those before. Decode has no `span`.
+        """Yields a ring for the rows of a pass's `newest` tokens and the window before. Decode has no `span`.
 
         A chunk too long for the layer's own ring gets a wider one in the workspace, whose last rows are kept.
         """
@@ -56,14 +56,14 @@ class Windows:
         return self.rings[:, 0, : self._reach].nbytes
 
     def saving(self, saved: Tensor, slot: int, length: int) -> Iterator[Copy]:
-        """Copies the rows that the token at `length` needs into uint8 `saved`. Reversed, they bring them back."""
+        """The copies that save the window before position `length` to uint8 `saved`. Reversed, they restore it."""
         layers = saved.view(torch.float16).view(len(self.rings), self._reach, -1)
         for saved_ring, ring in zip(layers, self.rings[:, slot], strict=True):
             yield from ring_copies(saved_ring, ring, range(max(0, length - self._reach), length))
 
 
 def ring_copies(target: Tensor, source: Tensor, rows: range) -> Iterator[Copy]:
-    """For `rows` of two rings, each of which has row j at j % its length."""
+    """The copies that move `rows` between two rings, each of which has row j at j % its length."""
     start = rows.start
     while start < rows.stop:
         source_row, target_row = start % len(source), start % len(target)

@@ -6,11 +6,11 @@ from v41.ops.cuda.base import KernelOps, cache_rows, either_cache, packed, vecto
 from v41.ops.operands import DECODE_ROWS, Rounding, Rows, Selection
 
 DECODE_SPLIT_ROWS = 64
-"""Rows of a token's list for one block. It is fixed, since where the list is split decides the bits of the result."""
+"""The KV rows that one block attends to in decode. It is fixed, since the split decides the bits of the result."""
 
 MULTIPROCESSOR_BLOCKS = 2
 FEWEST_BLOCK_HEADS = 4
-"""A block joins its own heads' splits, so it takes fewer heads while all blocks still fit on the card at once."""
+"""A block merges its own heads' splits, so it takes fewer heads while all blocks still fit on the card at once."""
 
 
 class AttentionOps(KernelOps):

@@ -40,7 +40,7 @@ class KernelOps(Ops):
         self._tiling = tiling or Tiling()
         self._activation_blocks = switches.act_programs
         self._codebooks = device_codebooks(launcher.device)
-        # For last_block.cuh. Every launch leaves them at zero, so all that run on the model's stream share them.
+        # Counters for last_block.cuh. Every launch leaves them at zero, so all on the model's stream share them.
         self._arrivals = torch.zeros(ARRIVAL_COUNTERS, dtype=torch.int32, device=launcher.device)
 
     def with_tiling(self, tiling: Tiling) -> Self:
@@ -66,27 +66,27 @@ class KernelOps(Ops):
 
 
 def packed(tensor: Tensor, *shape: int) -> Tensor:
-    """`tensor`, once it is known to have that shape and no gaps. The launcher checks its dtype and device."""
+    """Returns `tensor`, after checking that it is contiguous and has `shape`. The launcher checks dtype and device."""
     if tensor.shape != shape or not tensor.is_contiguous():
         raise ValueError(f"expected a contiguous {shape}; got {tuple(tensor.shape)} with strides {tensor.stride()}")
     return tensor
 
 
 def vectors(tensor: Tensor, *shape: int) -> Tensor:
-    """As `packed`, for a tensor that is accessed 16 bytes at a time."""
+    """Like `contiguous`, but also checks the alignment for 16-byte accesses."""
     if tensor.data_ptr() % VECTOR_BYTES:
         raise ValueError(f"a tensor of shape {tuple(tensor.shape)} is not aligned to {VECTOR_BYTES} bytes")
     return packed(tensor, *shape)
 
 
 def cache_rows(cache: Tensor, width: int) -> Tensor:
-    """`cache` [slots, capacity, width], whose slots may lie any distance apart."""
+    """Checks and returns `cache` [slots, capacity, width], whose slots may lie any distance apart."""
     vectors(cache[0], cache.shape[1], width)
     return cache
 
 
 def either_cache(cache: Tensor, width: int, rounding: Rounding) -> tuple[Tensor, bool, int]:
-    """A cache that may be packed; whether it is; and the bytes from one slot to the next."""
+    """Checks an FP16 or packed cache. Returns it, whether it is packed, and the bytes from one slot to the next."""
     is_packed = cache.dtype == torch.uint8 and rounding in (Rounding.LATENT, Rounding.INDEX)
     if not is_packed and cache.dtype != torch.float16:
         raise TypeError(f"a cache of {rounding.name} rows cannot be {cache.dtype}")
@@ -100,7 +100,7 @@ def device_codebooks(device: torch.device) -> dict[Type, Tensor]:
 
 def _words(weight_type: Type) -> Tensor:
     entries = codebook(weight_type)
-    if weight_type in (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S):  # 1 of 3 values a nibble
+    if weight_type in (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S):  # 3 levels
         levels = np.searchsorted(np.unique(entries), entries).astype(np.uint8)
         entries = (levels[:, 0::2] | levels[:, 1::2] << 4).view(np.int8)
     return torch.from_numpy(np.ascontiguousarray(entries).reshape(-1).view(np.uint32))

@@ -11,13 +11,13 @@ from v41.ops.toolchain.arguments import Argument
 from v41.ops.toolchain.launcher import MAX_GRID_YZ
 
 SCORER_TILE_TOKENS = 16
-"""Tokens of a prefill that share one load of keys."""
+"""How many tokens of a prefill share one load of keys."""
 
 SCORER_DECODE_TOKENS = 3
-"""Fewer in a decode step, which at a shallow depth has too few columns to fill the card."""
+"""The same in decode. It is smaller, as a shallow context has too few columns to fill the card."""
 
 SURVIVORS = 1 << 19
-"""Top-k's scratch has room for this many at any depth, so that the deepest pass's workspace holds every other."""
+"""The survivors that top-k's scratch holds. It is the same at any depth, so the deepest pass needs the most."""
 
 SCORER_COLUMN_BLOCKS = 320
 """The most blocks that share a token's columns: a captured grid is sized for the deepest context, so it stays small."""
@@ -78,7 +78,7 @@ class IndexerOps(KernelOps):
     def _choose(
         self, kernel: str, columns: Callable[[slice], dict[str, Argument]], scores: Tensor, item_rows: int, out: Tensor
     ) -> None:
-        """The best items, each of `item_rows` scores: within segments, and then among the segments' survivors."""
+        """Launches a top-k over items of `item_rows` scores: within segments, then among the segments' survivors."""
         k, items = packed(out, len(scores), out.shape[1]).shape[1], -(-scores.shape[1] // item_rows)
         segments = max(1, self._blocks(items, kernel, "SEGMENT"))
         with self.workspace.scope():

@@ -11,7 +11,7 @@ from v41.ops.matrix import Layout, Matrix
 from v41.ops.toolchain.arguments import Argument
 
 GEMV_TOKENS = 64
-"""Up to so many tokens, reading the weights again for every 8 or 32 beats a GEMM's few large tiles."""
+"""The most tokens for the GEMV kernels. Up to here, rereading the weights for every 8 or 32 beats a GEMM."""
 
 
 def kernel_for(stem: str, layout: Layout) -> str:
@@ -70,7 +70,7 @@ class MatrixOps(KernelOps):
     def _linear_into(
         self, out: Tensor, x: Tensor, weight: Matrix, second: tuple[Matrix, Tensor] | None = None
     ) -> Tensor:
-        """For x [T, parts, in], each part through its own rows of `weight`. `second` is another weight and output."""
+        """Multiplies each part of x [T, parts, in] by its rows of `weight`. `second` is another weight and output."""
         tokens, parts, _ = x.shape
         part_rows = weight.layout.rows // parts
         packed(out, tokens, parts * part_rows)
@@ -131,7 +131,7 @@ class MatrixOps(KernelOps):
             )
 
     def _segments(self, tokens: int, layout: Layout) -> int:
-        """This sets the order of the sums, so it must not depend on the card, nor on the size of a decode step."""
+        """The split-K factor. It orders the sums, so it must depend on neither the card nor a decode step's size."""
         constant = partial(self.launcher.constant, kernel_for("linear_gemv_deep", layout))
         if tokens > constant("FRAGMENT_TOKENS") or layout.rows >= constant("UNCUT_ROWS"):
             return 1

@@ -10,7 +10,7 @@ from v41.ops.operands import DECODE_ROWS, Experts, ExpertTile, Routing, SortedPi
 from v41.ops.toolchain.arguments import Argument
 
 SHARED_BESIDE_ROUTED = Type.Q5_K
-"""As `SharedFormat` in expert_gemv.cu."""
+"""The one type of shared expert that can run in the routed experts' launch: `SharedFormat` in expert_gemv.cu."""
 
 
 def _run_beside(part: ExpertPart, *shared: Matrix) -> bool:
@@ -170,7 +170,7 @@ class MoeOps(MatrixOps):
     def _gemm(
         self, x: Tensor, k: int, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts, part: ExpertPart
     ) -> Tensor:
-        """x has a row for each token, or with `k` 0 for each of the tile's picks."""
+        """Launches a tile's grouped GEMM. x has a row for each token, or with `k` 0 for each of the tile's picks."""
         kernel, rows = kernel_for("expert_gemm_thin", part.layout), part.layout.rows
 
         def most_runs(tokens: str) -> int:

@@ -90,7 +90,7 @@ class RowOps(KernelOps):
         rounding: Rounding,
         beside: tuple[Tensor, Tensor, Tensor] | None,
     ) -> None:
-        """`beside` is the input, weight and output of a norm that shares the launch."""
+        """Launches `store_rows`. `beside` is the input, weight and output of a norm that shares the launch."""
         width = self._whole_warps(x.shape[1])
         if width > (most := self.launcher.constant("store_rows", "BLOCK_COLUMNS")):
             raise ValueError(f"rows to store may have up to {most} entries, not {width}")

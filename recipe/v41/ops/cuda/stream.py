@@ -8,11 +8,11 @@ from v41.ops.operands import COEFFICIENTS, DECODE_ROWS, Mixer, ResidualStream, S
 from v41.ops.toolchain.arguments import Argument
 
 DECODE_TILE_TOKENS = 3
-"""Each tile reads all of fn, and one block finishes it. With three, a round has a block for each of a V100's SMs."""
+"""Tokens in a decode tile, each of which reads all of `fn`. With three, a round has a block for each V100 SM."""
 
 MOST_TILE_STEPS = 16
 MULTIPROCESSOR_BLOCKS = 2
-"""Of mix_stream, as its registers allow."""
+"""The blocks of `mix_stream` that fit on one multiprocessor, as its registers allow."""
 
 
 class StreamOps(KernelOps):
@@ -98,7 +98,7 @@ class StreamOps(KernelOps):
                 self.launcher.launch("finish_mix", (steps,), segments=segments, width=width, **finishing)
 
     def _prefill_tile_tokens(self, steps: int, segments: int) -> int:
-        """Shares the steps out over whole waves of blocks, as a few blocks more cost a wave. No bit depends on it."""
+        """Sizes tiles to fill whole waves of blocks, as a few blocks more cost a wave. No bit depends on it."""
         at_once = max(1, MULTIPROCESSOR_BLOCKS * self.launcher.multiprocessors // segments)
         waves = -(-steps // (at_once * MOST_TILE_STEPS))
         return -(-steps // (at_once * waves)) * self.launcher.constant("mix_stream", "STEP_TOKENS")

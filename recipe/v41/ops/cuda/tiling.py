@@ -19,14 +19,14 @@ _Blocks = Annotated[int, Field(ge=0, le=1024)]
 
 
 class Tiling(BaseModel):
-    """Blocks are counted for each of the card's multiprocessors."""
+    """The thresholds that choose among kernels. Block counts are for each of the card's multiprocessors."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
-    deep_blocks: _Blocks = 2  # a dense product for a few tokens prefetches deeply if it has no more blocks than this
-    wide_blocks: _Blocks = 2  # it takes 32 tokens at a time, rather than 8, if it would have more blocks than this
-    small_tile_blocks: _Blocks = 1  # one for many tokens halves its tiles if it would have fewer blocks than this
-    thin_expert_blocks: Annotated[_Blocks, Field(ge=1)] = 2  # share out the experts of a short prompt
+    deep_blocks: _Blocks = 2  # a dense GEMV prefetches deeply if it has no more blocks than this
+    wide_blocks: _Blocks = 2  # a dense GEMV takes 32 tokens at a time, not 8, if it would have more blocks than this
+    small_tile_blocks: _Blocks = 1  # a dense GEMM halves its tiles if it would have fewer blocks than this
+    thin_expert_blocks: Annotated[_Blocks, Field(ge=1)] = 2  # the blocks that share a short prompt's experts
     picks_at_once: Annotated[int, Field(ge=1, le=3)] = 3  # a decode step unpacks an expert once for so many rows
 
 
@@ -37,7 +37,7 @@ class _Stored(BaseModel):
 
 
 def tuned_tiling(launcher: Launcher) -> Tiling | None:
-    """What was stored for this kind of card and these kernels, if anything."""
+    """The tiling that `v41 bench tune` stored for this kind of card and these kernels, if any."""
     path = _path(launcher)
     try:
         return _Stored.model_validate_json(path.read_bytes()).tiling

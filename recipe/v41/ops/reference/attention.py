@@ -10,13 +10,13 @@ from v41.ops.operands import DECODE_ROWS, Rounding, Rows, Selection
 from v41.ops.reference.packing import values_of
 
 RUN_TOKENS = 32
-"""These share one matrix of window rows. In a longer run, more of the products are with rows out of a token's sight."""
+"""How many tokens share one matrix of window rows. A longer run wastes more products on masked rows."""
 
 
 def attended(
     queries: Tensor, sinks: Tensor, window: Tensor, selection: Selection | None, rows: Rows, reach: int
 ) -> Tensor:
-    """o [T, heads, d], from rotated `queries`. A token sees `reach` rows of the window."""
+    """Attention's output o [T, heads, d], from rotated `queries`. A token sees `reach` rows of the window."""
     ends = rows.positions if rows.window_ends is None else rows.window_ends
     slots, last_seen = rows.slots.tolist(), ends.tolist()
     outputs = torch.empty_like(queries, memory_format=torch.contiguous_format)
@@ -41,7 +41,7 @@ def attended(
 
 
 def _runs(slots: list[int]) -> Iterator[slice]:
-    """Each is of one sequence. In a round each row is alone, since its bits must not depend on the others."""
+    """Cuts the rows into runs of one sequence. In a round each row is alone, so its bits depend on no other."""
     longest, start = RUN_TOKENS if len(slots) > DECODE_ROWS else 1, 0
     for stop in range(1, len(slots) + 1):
         if stop == len(slots) or stop - start == longest or slots[stop] != slots[start]:

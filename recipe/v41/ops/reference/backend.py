@@ -40,7 +40,7 @@ GATHERED_VALUES = 1 << 22
 """The indexer gathers rows for each token, so it goes through a pass in tiles of this size."""
 
 GATHERED_VALUES_ON_CPU = 1 << 19
-"""Such a tile stays in the cache."""
+"""The tile's size on a CPU, small enough to stay in its cache."""
 
 _NAP_SECONDS = 1e-4
 
@@ -337,7 +337,7 @@ def _in_tile(picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Ite
 
 
 def _by_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """In a round, a row's bits must not depend on the others. Torch's products and some of its functions' do."""
+    """Applies `function`, row by row in a round: torch's results for one row can depend on the rows beside it."""
     count = x.shape[0]
     if count > DECODE_ROWS:
         return function(x)

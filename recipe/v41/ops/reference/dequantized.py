@@ -13,18 +13,18 @@ CAPACITY_BYTES = 256 << 20
 
 
 class DequantizedWeights:
-    """The most recently used ones. Callers share the values, and must not write to them."""
+    """An LRU cache of dequantised weights. Callers share the values, and must not write to them."""
 
     def __init__(self, dtype: torch.dtype, capacity_bytes: int = CAPACITY_BYTES) -> None:
         self._dtype = dtype
         self._kept: LRUCache[Hashable, Tensor] = LRUCache(capacity_bytes, lambda values: values.nbytes)
 
     def of_matrix(self, matrix: Matrix) -> Tensor:
-        """For a weight that never changes."""
+        """The values of a weight that never changes."""
         return self._values(matrix, matrix.layout, matrix.data)
 
     def of_slot(self, layout: Layout, data: Tensor) -> Tensor:
-        """For an expert, which comes and goes. Its bytes are the key, so a stale or damaged slot still shows."""
+        """The values of an expert's slot. Its bytes are the key, so a stale or damaged slot still shows."""
         seen = data.clone()  # so that key and values agree even if the slot is being overwritten
         return self._values((layout, seen.cpu().numpy().tobytes()), layout, seen)
 

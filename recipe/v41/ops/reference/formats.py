@@ -17,7 +17,7 @@ _E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def dequantize(layout: Layout, data: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-    """FP32 [rows, columns]."""
+    """The matrix's `rows` as FP32 [rows, columns]."""
     planes = layout.fields(data, rows)
     if layout.type in FLOAT_DTYPES:
         values = planes[0].view(FLOAT_DTYPES[layout.type]).float()
@@ -63,7 +63,7 @@ def _signs(codes: Tensor, bits: int) -> Tensor:
 
 
 def _scaled(values: Tensor, scales: Tensor) -> Tensor:
-    """Each of a block's `scales` covers an equal run of its `values`."""
+    """Multiplies each equal run of a block's `values` by one of its `scales`, in place."""
     return values.view(*scales.shape, -1).mul_(scales[..., None])
 
 

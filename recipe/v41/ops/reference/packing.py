@@ -16,7 +16,7 @@ _SCALE_TYPES = {Rounding.LATENT: torch.float8_e4m3fn, Rounding.INDEX: torch.floa
 
 
 def pack(x: Tensor, rounding: Rounding) -> Tensor:
-    """rounding(x), as uint8 [..., packed bytes]."""
+    """Quantises x by `rounding`, and packs it as uint8 [..., packed bytes]."""
     codes, scales = codes_and_scales(x, rounding)
     magnitudes = torch.bucketize(codes.abs().nan_to_num(), torch.tensor(_MAGNITUDES, device=x.device))
     nibbles = (magnitudes + _SIGN * codes.signbit()).flatten(-2).to(torch.uint8)
@@ -25,7 +25,7 @@ def pack(x: Tensor, rounding: Rounding) -> Tensor:
 
 
 def values_of(rows: Tensor, rounding: Rounding) -> Tensor:
-    """FP16, from rows of a cache of either kind."""
+    """The FP16 values of `rows`, which may be packed or FP16 already."""
     if rows.dtype != torch.uint8:
         return rows
     block_bytes = ROUNDING_BLOCKS[rounding] // 2

@@ -19,7 +19,7 @@ def apply_rounding(x: Tensor, rounding: Rounding) -> Tensor:
 
 
 def codes_and_scales(x: Tensor, rounding: Rounding) -> tuple[Tensor, Tensor]:
-    """FP32 [..., blocks, block] and [..., blocks, 1]."""
+    """Quantises x to FP32 codes [..., blocks, block] and scales [..., blocks, 1]."""
     blocks = x.float().unflatten(-1, (-1, ROUNDING_BLOCKS[rounding]))
     largest = blocks.abs().amax(-1, keepdim=True)
     if rounding is Rounding.WINDOW:

@@ -23,7 +23,7 @@ Progress = Callable[[str, int, int], None]
 class Build:
     target: Target
     images: Mapping[Unit, bytes]  # what the driver loads
-    resources: tuple[Resources, ...]  # on sm_70, whichever the target: a newer card's are up to its driver
+    resources: tuple[Resources, ...]  # measured on sm_70, whichever the target: a newer card's driver decides its own
 
     def violations(self) -> list[str]:
         """A line for each kernel that spills, or takes more shared memory than Volta has."""

@@ -37,12 +37,12 @@ class CacheEntry:
             return None
 
     def lock(self) -> FileLock:
-        """Held by whoever compiles this entry, so that ranks which start together do the work once."""
+        """The lock for compiling this entry, so that ranks which start together do the work once."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         return FileLock(self._path.with_suffix(".lock"))
 
     def write(self, compiled: CompiledUnit) -> None:
-        """Call with the lock held."""
+        """Stores the entry atomically. Call it with the lock held."""
         partial = self._path.with_suffix(".partial")
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr(_PTX, compiled.ptx)

@@ -37,7 +37,7 @@ class CompiledUnit:
 
 
 class Compiler:
-    """Finds the tools. Any toolkit on the machine is ignored, as CUDA 13 cannot target Volta."""
+    """Runs the compilers from the wheels. Any toolkit on the machine is ignored, as CUDA 13 cannot target Volta."""
 
     def __init__(self) -> None:
         self._nvrtc = _wheel_path("nvrtc", "lib/libnvrtc.so.12")

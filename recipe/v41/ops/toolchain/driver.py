@@ -63,7 +63,7 @@ def sleep_in_synchronize(device: torch.device) -> None:
 
 
 def _retain_primary_context(index: int) -> Any:
-    """The context that torch uses too."""
+    """The card's primary context, which torch uses too."""
     _checked(driver.cuInit(0), "starting the CUDA driver")
     handle = _checked(driver.cuDeviceGet(index), f"finding GPU {index}")
     return _checked(driver.cuDevicePrimaryCtxRetain(handle), f"opening GPU {index}")

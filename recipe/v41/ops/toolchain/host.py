@@ -37,7 +37,7 @@ def host_library(name: str) -> ctypes.CDLL:
 
 
 def _build(name: str) -> Path:
-    # Headers that the kernels share lie with them. The C library is in the name, as a cache may be carried elsewhere.
+    # Headers shared with the kernels lie in kernels/. The C library is hashed, as a cache may move to another machine.
     inputs = [*(host_folder() / name).iterdir(), *(host_folder().parent / "kernels").glob("*.h")]
     digest = hashlib.sha256(repr((FLAGS, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(inputs):
