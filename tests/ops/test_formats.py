@@ -31,7 +31,7 @@ def primitives(tiny_dir):
 
 def rotate_at_the_origin(ops, x, rounding):
     zeros = torch.zeros(len(x), dtype=torch.int32)
-    return ops.rotate(x[:, None], Rows(zeros, zeros, horizon=1), window_frequencies(RELEASE), rounding)[:, 0]
+    return ops.rotate(x[:, None], Rows(zeros, zeros, max_seq_len=1), window_frequencies(RELEASE), rounding)[:, 0]
 
 
 @pytest.mark.parametrize("type", [*SUPPORTED_TYPES, Type.MXFP4], ids=lambda type: type.name)

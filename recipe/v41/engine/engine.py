@@ -179,7 +179,7 @@ class Engine:
         with self.experts.prefill(nbytes, layer_tokens, ends_prompt_of) as memory:
             self.model.ops.workspace.begin_pass(memory)
             hidden = run_chunk(self.model, self.drafter, step)
-        self._sequence.settle()
+        self._sequence.synchronize()
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

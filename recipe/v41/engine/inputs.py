@@ -58,14 +58,14 @@ class StepInputs:
         """The copy that brings in what was posted for `count` tokens."""
         return [(self._numbers[: _NUMBERS * count], self._posted_numbers.tensor[: _NUMBERS * count])]
 
-    def round_step(self, ops: Ops, count: int, horizon: int) -> Step:
+    def round_step(self, ops: Ops, count: int, max_seq_len: int) -> Step:
         tails, fetch = whole_pass(ops.geometry, count), partial(self.round_engram.fetch, ops)
-        return self.step(count, horizon, None, tails, count, fetch_engram=fetch)
+        return self.step(count, max_seq_len, None, tails, count, fetch_engram=fetch)
 
     def step(
         self,
         count: int,
-        horizon: int,
+        max_seq_len: int,
         span: Span | None,
         tails: tuple[Tail, ...],
         outputs: int,
@@ -79,7 +79,9 @@ class StepInputs:
             layer: Matrix(layout, data, range(layout.columns))
             for layer, data in zip(self._engram_layers, self._engram_data(count), strict=True)
         }
-        return Step(tokens, Rows(positions, slots, horizon), span, engram_rows, tails, outputs, replayed, fetch_engram)
+        return Step(
+            tokens, Rows(positions, slots, max_seq_len), span, engram_rows, tails, outputs, replayed, fetch_engram
+        )
 
     def close(self) -> None:
         self._posted_numbers.close()

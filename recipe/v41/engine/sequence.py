@@ -90,7 +90,7 @@ class SequenceState:
             assert self._snapshots is not None
             self._snapshots.restore(resume.start, resume.snapshot)
         if resume.rows:
-            self.settle()
+            self.synchronize()
             self._group.barrier()  # from now on the snapshot's pages may be reused
 
     def save_snapshot(self, length: int, pages: Sequence[int]) -> None:
@@ -104,7 +104,7 @@ class SequenceState:
             self._rows.forget_older()
         self._rows.count_mirrored(range(max(positions.start, self.resumed.rows), positions.stop))
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Waits until the pool has the rows of all passes so far."""
         if self._pool is not None and self._group.device.type == "cuda":
             torch.cuda.current_stream().synchronize()

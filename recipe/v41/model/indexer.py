@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from v41.comm.group import Group
-from v41.memory.kv.global_rows import Source
+from v41.memory.kv.global_rows import KvSource
 from v41.model.step import tiles
 from v41.model.weights import CompressorWeights, IndexerWeights
 from v41.ops.interface import Ops
@@ -30,7 +30,7 @@ class TopK:
 
 
 def compress(
-    ops: Ops, w: CompressorWeights, x: Tensor, rows: Rows, frequencies: Tensor, store: Source, latents: Tensor
+    ops: Ops, w: CompressorWeights, x: Tensor, rows: Rows, frequencies: Tensor, store: KvSource, latents: Tensor
 ) -> None:
     with ops.workspace.scope():
         if w.wgate is None:
@@ -91,7 +91,7 @@ class Indexer:
         ops, geometry = self._ops, self._ops.geometry
         ratio = geometry.compress_ratios[layer]
         reindexes = geometry.reindexes(layer)
-        columns = max(1, rows.horizon // ratio)
+        columns = max(1, rows.max_seq_len // ratio)
         if reindexes:
             columns = min(columns, geometry.candidate_blocks * geometry.candidate_block_size)
 

@@ -47,7 +47,7 @@ class Rows:
 
     positions: Tensor  # int32 [T]
     slots: Tensor  # int32 [T], the sequence of each row
-    horizon: int  # greater than every position; it sizes scratch and grids
+    max_seq_len: int  # greater than every position; it sizes scratch and grids
     window_ends: Tensor | None = None  # int32 [T], where a token's window ends if not at its own position
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class Rows:
 
     def __getitem__(self, part: slice) -> "Rows":
         window_ends = None if self.window_ends is None else self.window_ends[part]
-        return Rows(self.positions[part], self.slots[part], self.horizon, window_ends)
+        return Rows(self.positions[part], self.slots[part], self.max_seq_len, window_ends)
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ def test_a_state_that_depends_on_the_other_rows():
 def test_positions_baked_into_a_graph():
     def rotate(self, x, rows, frequencies, rounding):
         first_seen = vars(self).setdefault("positions", rows.positions.clone())
-        return ReferenceOps.rotate(self, x, Rows(first_seen, rows.slots, rows.horizon), frequencies, rounding)
+        return ReferenceOps.rotate(self, x, Rows(first_seen, rows.slots, rows.max_seq_len), frequencies, rounding)
 
     assert problems(Rotate(tokens=at(9, 1), heads=2), rotate=rotate).startswith("in a replay: result: 2 of 2 rows")
 

@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from v41.engine.speculation.lookup import MATCH_LENGTHS, ContextLookup, Match
+from v41.engine.speculation.lookup import MATCH_LENGTHS, NgramLookup, NgramMatch
 
 
 def lookup_of(*parts, capacity=4096):
-    lookup = ContextLookup(capacity)
+    lookup = NgramLookup(capacity)
     for part in parts:
         lookup.extend(part)
     return lookup
@@ -16,7 +16,7 @@ def searched(tokens, count):
     for length in reversed(MATCH_LENGTHS):
         for end in range(len(tokens) - 1, length - 1, -1):
             if tokens[end - length : end] == tokens[-length:]:
-                return Match(length, (tokens[end:] * count)[:count])
+                return NgramMatch(length, (tokens[end:] * count)[:count])
     return None
 
 
@@ -27,15 +27,15 @@ def test_fewer_than_four_tokens_in_common_are_no_match(tokens):
 
 def test_the_longest_match_beats_the_latest():
     shared = list(range(100, 116))
-    assert lookup_of(shared, [1, 2, 3], shared[-8:], [4, 5, 6], shared).match(3) == Match(16, [1, 2, 3])
+    assert lookup_of(shared, [1, 2, 3], shared[-8:], [4, 5, 6], shared).match(3) == NgramMatch(16, [1, 2, 3])
 
 
 def test_a_loop_is_continued_past_the_end():
-    assert lookup_of([7, 8] * 4).match(5) == Match(4, [7, 8, 7, 8, 7])
+    assert lookup_of([7, 8] * 4).match(5) == NgramMatch(4, [7, 8, 7, 8, 7])
 
 
 def test_it_finds_what_a_search_finds_however_the_tokens_come():
-    rng, tokens, lookup, lengths = random.Random(0), [], ContextLookup(1 << 20), set()
+    rng, tokens, lookup, lengths = random.Random(0), [], NgramLookup(1 << 20), set()
     while len(tokens) < 600:
         first = rng.randrange(len(tokens) + 1)
         new = (

@@ -8,7 +8,7 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
-from v41.engine.speculation.lookup import MATCH_LENGTHS, Match
+from v41.engine.speculation.lookup import MATCH_LENGTHS, NgramMatch
 
 _MATCH_LOG_ODDS = dict(zip(MATCH_LENGTHS, (0.0, 1.0, 2.0, 3.0), strict=True))  # before anything is learnt
 _LEARNING_RATE = 0.1
@@ -30,7 +30,7 @@ class Guess(NamedTuple):
     match_length: int = 0  # of the n-gram match; 0 for the drafter's guesses
 
 
-def rival_guesses(drafts: Sequence[int], confidences: Sequence[float], match: Match | None) -> list[list[Guess]]:
+def rival_guesses(drafts: Sequence[int], confidences: Sequence[float], match: NgramMatch | None) -> list[list[Guess]]:
     """The drafter's chain of guesses, and the n-gram lookup's if it has a match."""
     copied = match.continuation if match else []
     chains = [list(map(Guess, drafts, confidences, _supports(drafts, copied)))]

@@ -18,7 +18,7 @@ _SPREAD = 0x7FEB352D
 
 
 @dataclass(frozen=True)
-class Match:
+class NgramMatch:
     length: int  # the longest of MATCH_LENGTHS that matched
     continuation: list[int]
 
@@ -43,7 +43,7 @@ def _weights() -> np.ndarray:
     return weights
 
 
-class ContextLookup:
+class NgramLookup:
     """For each match length, a hash table of where each n-gram last ended. A call's cost is linear in its tokens."""
 
     def __init__(self, capacity: int) -> None:
@@ -68,10 +68,10 @@ class ContextLookup:
             self._ends[slots[:-1]] = np.arange(before, self._end, dtype=np.int32)[:, None]
             self._last_slots = slots[-1]
 
-    def match(self, count: int) -> Match | None:
+    def match(self, count: int) -> NgramMatch | None:
         """The `count` tokens after the latest of the longest matches. One that runs into the end repeats itself."""
         tokens, end = self._tokens, self._end
         for length, found in zip(MATCH_LENGTHS[::-1], self._ends[self._last_slots].tolist()[::-1], strict=True):
             if found and tokens[found - length : found].tobytes() == tokens[end - length : end].tobytes():
-                return Match(length, [int(tokens[found + i % (end - found)]) for i in range(count)])
+                return NgramMatch(length, [int(tokens[found + i % (end - found)]) for i in range(count)])
         return None

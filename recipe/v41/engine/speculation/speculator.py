@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from v41.engine.speculation.adaptive_verify import RoundCost, VerifyPlanner
 from v41.engine.speculation.guesses import Calibration, rival_guesses
-from v41.engine.speculation.lookup import ContextLookup
+from v41.engine.speculation.lookup import NgramLookup
 from v41.ops.sampling import MOST_DRAFTS
 
 
@@ -18,13 +18,13 @@ class Speculator:
         self._context = context
         self._calibration = Calibration()
         self._planner = VerifyPlanner() if adaptive else None
-        self._lookup = ContextLookup(0)
+        self._lookup = NgramLookup(0)
         self._length = 0
         self._last_round: tuple[float, float] | None = None  # the clock and the count of misses at its end
 
     def begin(self, tokens: Sequence[int]) -> None:
         self._calibration.end_reply()
-        self._lookup = ContextLookup(self._context + 1)  # the last token chosen needs no position
+        self._lookup = NgramLookup(self._context + 1)  # the last token chosen needs no position
         self._lookup.extend(tokens)
         self._length = len(tokens)
         self._last_round = None

@@ -20,7 +20,7 @@ WAITING_ROWS = REWIND_ROWS + 2
 
 
 @dataclass(frozen=True)
-class Source:
+class KvSource:
     """One KV source's rows on the GPU."""
 
     ratio: int
@@ -150,14 +150,14 @@ class GlobalRows:
     def _row_bytes(self, width: int, rounding: Rounding) -> int:
         return packed_bytes(width, rounding) if self.packed else width * torch.float16.itemsize
 
-    def _source(self, first_strip: int, latents: Strip, keys: Strip, width: int, accum_dtype: torch.dtype) -> Source:
+    def _source(self, first_strip: int, latents: Strip, keys: Strip, width: int, accum_dtype: torch.dtype) -> KvSource:
         device, older = self.arena.device, None
         if self.spills:
             lines = self.hot_positions // latents.ratio
             rows = torch.zeros((lines, latents.row_bytes), dtype=torch.uint8, device=device)
             older = RowCache(rows, torch.full((lines,), -1, dtype=torch.int32, device=device), self.lookups)
         in_order = latents._replace(offset=0, capacity=self.sequence_pages * PAGE_TOKENS // latents.ratio)
-        return Source(
+        return KvSource(
             ratio=latents.ratio,
             latents=self.as_cache(self.arena[latents.offset :], latents.capacity, latents.row_bytes),
             keys=self.as_cache(self.arena[keys.offset :], keys.capacity, keys.row_bytes),

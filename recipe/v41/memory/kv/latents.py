@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from v41.memory.kv.global_rows import GlobalRows, Source, rows_of
+from v41.memory.kv.global_rows import GlobalRows, KvSource, rows_of
 from v41.memory.kv.windows import Span, ring_copies
 from v41.memory.transfers import copy_now
 from v41.ops.interface import Ops
@@ -23,17 +23,17 @@ class Latents(ABC):
         self._ops = ops
 
     @abstractmethod
-    def open(self, source: Source, attends: bool) -> Tensor:
+    def open(self, source: KvSource, attends: bool) -> Tensor:
         """The cache for the source's new latents."""
 
     @abstractmethod
-    def written(self, source: Source) -> None: ...
+    def written(self, source: KvSource) -> None: ...
 
     @abstractmethod
-    def selected(self, source: Source, indices: Tensor, rows: Rows) -> None: ...
+    def selected(self, source: KvSource, indices: Tensor, rows: Rows) -> None: ...
 
     @abstractmethod
-    def selection(self, source: Source, indices: Tensor) -> Selection:
+    def selection(self, source: KvSource, indices: Tensor) -> Selection:
         """What attention reads for the `indices` that were last passed to `selected`."""
 
     @abstractmethod
@@ -54,20 +54,20 @@ class _RoundLatents(Latents):
         shape = (len(rows), ops.geometry.index_top_k, store.latent_bytes)
         self._gathered = ops.workspace.take(shape, torch.uint8) if store.spills else None
 
-    def open(self, source: Source, attends: bool) -> Tensor:
+    def open(self, source: KvSource, attends: bool) -> Tensor:
         return source.latents
 
-    def written(self, source: Source) -> None:
+    def written(self, source: KvSource) -> None:
         """Does nothing: a round has so few rows that one launch in `finish` copies all sources to the pool."""
 
-    def selected(self, source: Source, indices: Tensor, rows: Rows) -> None:
+    def selected(self, source: KvSource, indices: Tensor, rows: Rows) -> None:
         store = self._store
         if self._gathered is not None and source.older is not None and store.pool is not None:
             hot_rows = store.hot_positions // source.ratio
             latents = HotLatents(source.latents, hot_rows, source.older, store.pool, source.page_offset)
             self._ops.gather_latents(latents, indices, rows, source.ratio, self._gathered)
 
-    def selection(self, source: Source, indices: Tensor) -> Selection:
+    def selection(self, source: KvSource, indices: Tensor) -> Selection:
         if self._gathered is None:
             return Selection(source.latents, indices)
         return Selection(self._gathered, indices, gathered=True)
@@ -88,7 +88,7 @@ class _ChunkLatents(Latents):
         self._borrowed = ops.workspace.take((nbytes,), torch.uint8) if nbytes else None
         self._mirroring: int | None = None
 
-    def open(self, source: Source, attends: bool) -> Tensor:
+    def open(self, source: KvSource, attends: bool) -> Tensor:
         store, borrowed = self._store, self._borrowed
         if borrowed is not None and (pool := store.pool) is not None:
             self.finish()  # the previous source's rows are still being copied out of `borrowed`
@@ -103,7 +103,7 @@ class _ChunkLatents(Latents):
                 store.transfers.inward.join(job)
         return self._cache(source)
 
-    def written(self, source: Source) -> None:
+    def written(self, source: KvSource) -> None:
         store, borrowed, new_rows = self._store, self._borrowed, rows_of(self._new, source.ratio)
         parts = [(store.arena, source.strips)]
         if borrowed is not None:
@@ -118,17 +118,17 @@ class _ChunkLatents(Latents):
 
             self._mirroring = store.transfers.outward.start(work, len(new_rows) * source.row_bytes)
 
-    def selected(self, source: Source, indices: Tensor, rows: Rows) -> None:
+    def selected(self, source: KvSource, indices: Tensor, rows: Rows) -> None:
         """Does nothing: every row is on the GPU already."""
 
-    def selection(self, source: Source, indices: Tensor) -> Selection:
+    def selection(self, source: KvSource, indices: Tensor) -> Selection:
         return Selection(self._cache(source), indices)
 
     def finish(self) -> None:
         if self._mirroring is not None:
             self._store.transfers.outward.join(self._mirroring)
 
-    def _cache(self, source: Source) -> Tensor:
+    def _cache(self, source: KvSource) -> Tensor:
         if self._borrowed is None:
             return source.latents
         row_bytes = self._store.latent_bytes

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from v41.ops.cuda.base import KernelOps, cache_rows, either_cache, packed, vectors
+from v41.ops.cuda.base import KernelOps, cache_rows, contiguous, either_cache, vectors
 from v41.ops.operands import DECODE_ROWS, Rounding, Rows, Selection
 
 DECODE_SPLIT_ROWS = 64
@@ -46,7 +46,7 @@ class AttentionOps(KernelOps):
                 "attend",
                 (tokens, head_tiles, splits),
                 queries=vectors(queries, tokens, heads, width),
-                sinks=packed(sinks, heads),
+                sinks=contiguous(sinks, heads),
                 heads=heads,
                 block_heads=block_heads,
                 positions=rows.positions,
@@ -55,12 +55,12 @@ class AttentionOps(KernelOps):
                 window_slot_stride=window.stride(0),
                 window_capacity=window.shape[1],
                 window_size=self.geometry.window,
-                window_ends=rows.positions if rows.window_ends is None else packed(rows.window_ends, tokens),
+                window_ends=rows.positions if rows.window_ends is None else contiguous(rows.window_ends, tokens),
                 latents=latents,
                 packed=is_packed,
                 gathered=selection is not None and selection.gathered,
                 latent_slot_bytes=slot_bytes,
-                selection=None if selection is None else packed(selection.indices, tokens, selection_size),
+                selection=None if selection is None else contiguous(selection.indices, tokens, selection_size),
                 selection_size=selection_size,
                 split_rows=split_rows,
                 pairs=len(frequencies),

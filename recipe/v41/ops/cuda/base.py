@@ -58,14 +58,14 @@ class KernelOps(Ops):
         return self.workspace.take(shape, torch.int32)
 
     def _counters(self, count: int) -> Tensor:
-        return packed(self._arrivals[:count], count)
+        return contiguous(self._arrivals[:count], count)
 
     def _blocks(self, count: int, kernel: str, tile: str = "THREADS") -> int:
         """How many of the kernel's tiles cover `count`."""
         return -(-count // self.launcher.constant(kernel, tile))
 
 
-def packed(tensor: Tensor, *shape: int) -> Tensor:
+def contiguous(tensor: Tensor, *shape: int) -> Tensor:
     """Returns `tensor`, after checking that it is contiguous and has `shape`. The launcher checks dtype and device."""
     if tensor.shape != shape or not tensor.is_contiguous():
         raise ValueError(f"expected a contiguous {shape}; got {tuple(tensor.shape)} with strides {tensor.stride()}")
@@ -76,7 +76,7 @@ def vectors(tensor: Tensor, *shape: int) -> Tensor:
     """Like `contiguous`, but also checks the alignment for 16-byte accesses."""
     if tensor.data_ptr() % VECTOR_BYTES:
         raise ValueError(f"a tensor of shape {tuple(tensor.shape)} is not aligned to {VECTOR_BYTES} bytes")
-    return packed(tensor, *shape)
+    return contiguous(tensor, *shape)
 
 
 def cache_rows(cache: Tensor, width: int) -> Tensor:

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from torch import Tensor
 
-from v41.ops.cuda.base import KernelOps, packed
+from v41.ops.cuda.base import KernelOps, contiguous
 from v41.ops.toolchain.arguments import Argument
 
 _WORD_BYTES = 4
@@ -29,9 +29,9 @@ class CopyingOps(KernelOps):
             target=target,
             source=source,
             words=_words(target, source),
-            ready=packed(ready, 1),
+            ready=contiguous(ready, 1),
             timeout=timeout,
-            waited=packed(waited, 1),
+            waited=contiguous(waited, 1),
         )
 
 
@@ -39,6 +39,6 @@ def _words(target: Tensor, source: Tensor) -> int:
     if target.dtype != source.dtype:
         raise TypeError(f"a copy cannot turn {source.dtype} into {target.dtype}")
     for tensor in (target, source):
-        if packed(tensor, *source.shape).nbytes % _WORD_BYTES or tensor.data_ptr() % _WORD_BYTES:
+        if contiguous(tensor, *source.shape).nbytes % _WORD_BYTES or tensor.data_ptr() % _WORD_BYTES:
             raise ValueError(f"a part of {tensor.nbytes} bytes is not whole, aligned words")
     return source.nbytes // _WORD_BYTES

@@ -4,7 +4,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from v41.checkpoint.geometry import STREAMS
-from v41.ops.cuda.base import KernelOps, packed, vectors
+from v41.ops.cuda.base import KernelOps, contiguous, vectors
 from v41.ops.drafting import PROPOSAL_HEADER, Markov
 from v41.ops.matrix import Layout, Matrix
 from v41.ops.operands import Draws, ResidualStream
@@ -16,7 +16,7 @@ class CudaDraftingOps(KernelOps):
         self.launcher.launch(
             "tap_stream",
             (tokens, self._blocks(width, "tap_stream")),
-            copies=packed(stream.copies, tokens, STREAMS, width),
+            copies=contiguous(stream.copies, tokens, STREAMS, width),
             width=width,
             out=out,
             out_stride=out.stride(0),
@@ -37,13 +37,13 @@ class CudaDraftingOps(KernelOps):
             self.launcher.launch(
                 "score_drafts",
                 (blocks,),
-                logits=packed(logits, count),
+                logits=contiguous(logits, count),
                 count=count,
                 head=_bf16(markov.head, count, rank),
-                embedding=packed(embedding, rank),
-                position=packed(position, 1),
-                seed=packed(draws.seed, 1),
-                temperature=packed(draws.temperature, 1),
+                embedding=contiguous(embedding, rank),
+                position=contiguous(position, 1),
+                seed=contiguous(draws.seed, 1),
+                temperature=contiguous(draws.temperature, 1),
                 **shared,
             )
             table = _bf16(markov.embed, count, rank)
@@ -55,11 +55,11 @@ class CudaDraftingOps(KernelOps):
         self.launcher.launch(
             "choose_draft",
             (1,),
-            proposals=packed(proposals, ranks, PROPOSAL_HEADER + rank),
+            proposals=contiguous(proposals, ranks, PROPOSAL_HEADER + rank),
             ranks=ranks,
             rank=rank,
-            token=packed(token, 1),
-            embedding=packed(embedding, rank),
+            token=contiguous(token, 1),
+            embedding=contiguous(embedding, rank),
         )
 
     def judge_drafts(
@@ -70,13 +70,13 @@ class CudaDraftingOps(KernelOps):
         self.launcher.launch(
             "judge_drafts",
             (tokens,),
-            copies=packed(stream.copies, tokens, STREAMS, width),
-            pending=packed(stream.pending, tokens, STREAMS),
+            copies=contiguous(stream.copies, tokens, STREAMS, width),
+            pending=contiguous(stream.pending, tokens, STREAMS),
             width=width,
-            embeddings=packed(embeddings, tokens, rank),
+            embeddings=contiguous(embeddings, tokens, rank),
             rank=rank,
-            drafts=packed(drafts, tokens),
-            projection=packed(projection, width + rank),
+            drafts=contiguous(drafts, tokens),
+            projection=contiguous(projection, width + rank),
             hidden=hidden,
             confidence=confidence,
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from v41.ops.cuda.base import ARRIVAL_COUNTERS, KernelOps, either_cache, packed, vectors
+from v41.ops.cuda.base import ARRIVAL_COUNTERS, KernelOps, contiguous, either_cache, vectors
 from v41.ops.operands import DECODE_ROWS, Rounding, Rows
 from v41.ops.toolchain.arguments import Argument
 from v41.ops.toolchain.launcher import MAX_GRID_YZ
@@ -44,7 +44,7 @@ class IndexerOps(KernelOps):
             "index_scores",
             (column_blocks, -(-tokens // tile_tokens)),
             queries=vectors(queries, tokens, heads, width),
-            weights=packed(weights, tokens, heads),
+            weights=contiguous(weights, tokens, heads),
             heads=heads,
             weight_scale=1 / math.sqrt(width * heads),
             keys=keys,
@@ -79,7 +79,7 @@ class IndexerOps(KernelOps):
         self, kernel: str, columns: Callable[[slice], dict[str, Argument]], scores: Tensor, item_rows: int, out: Tensor
     ) -> None:
         """Launches a top-k over items of `item_rows` scores: within segments, then among the segments' survivors."""
-        k, items = packed(out, len(scores), out.shape[1]).shape[1], -(-scores.shape[1] // item_rows)
+        k, items = contiguous(out, len(scores), out.shape[1]).shape[1], -(-scores.shape[1] // item_rows)
         segments = max(1, self._blocks(items, kernel, "SEGMENT"))
         with self.workspace.scope():
             labels, keys = self._integers(2, max(SURVIVORS, segments * k)) if segments > 1 else (None, None)
@@ -105,7 +105,7 @@ class IndexerOps(KernelOps):
         return {
             "positions": rows.positions,
             "ratio": ratio,
-            "candidates": None if candidates is None else packed(candidates, len(rows), block_count),
+            "candidates": None if candidates is None else contiguous(candidates, len(rows), block_count),
             "block_count": block_count,
             "block_size": self.geometry.candidate_block_size,
         }

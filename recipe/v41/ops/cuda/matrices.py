@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from v41.ops.cuda.base import KernelOps, packed, vectors
+from v41.ops.cuda.base import KernelOps, contiguous, vectors
 from v41.ops.matrix import Layout, Matrix
 from v41.ops.toolchain.arguments import Argument
 
@@ -61,7 +61,7 @@ class MatrixOps(KernelOps):
             rows=layout.rows,
             columns=layout.columns,
             codebook=self._codebooks.get(layout.type),
-            tokens=packed(tokens, len(tokens)),
+            tokens=contiguous(tokens, len(tokens)),
             first_token=first_token,
             out=out,
         )
@@ -73,7 +73,7 @@ class MatrixOps(KernelOps):
         """Multiplies each part of x [T, parts, in] by its rows of `weight`. `second` is another weight and output."""
         tokens, parts, _ = x.shape
         part_rows = weight.layout.rows // parts
-        packed(out, tokens, parts * part_rows)
+        contiguous(out, tokens, parts * part_rows)
         operands: dict[str, Argument] = {
             "x": vectors(x, tokens, parts, len(weight.inputs)),
             "tokens": tokens,

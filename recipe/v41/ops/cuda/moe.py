@@ -3,7 +3,7 @@
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from v41.ops.cuda.base import packed, vectors
+from v41.ops.cuda.base import contiguous, vectors
 from v41.ops.cuda.matrices import MatrixOps, kernel_for
 from v41.ops.matrix import ExpertPart, Layout, Matrix, RoutedExperts
 from v41.ops.operands import DECODE_ROWS, Experts, ExpertTile, Routing, SortedPicks
@@ -76,8 +76,8 @@ class MoeOps(MatrixOps):
             inputs=len(part.inputs),
             **self._gemv_operands(routing, routed, part),
             shared_down=_bytes_of(down),
-            pick_weights=packed(routing.weights, tokens, k),
-            outputs=packed(outputs, picks + tokens, rows),
+            pick_weights=contiguous(routing.weights, tokens, k),
+            outputs=contiguous(outputs, picks + tokens, rows),
             arrivals=self._counters(tiles),
             out=out,
         )
@@ -89,7 +89,7 @@ class MoeOps(MatrixOps):
         self.launcher.launch(
             "sort_picks",
             (experts,),
-            experts=packed(routing.experts, tokens, k),
+            experts=contiguous(routing.experts, tokens, k),
             picks=tokens * k,
             sorted_ids=picks.sorted_ids,
             rows=picks.rows,
@@ -125,11 +125,11 @@ class MoeOps(MatrixOps):
                 outputs=self._gemm(vectors(hidden, len(tile.rows), len(part.inputs)), 0, picks, tile, routed, part),
                 first_row=tile.rows.start,
                 count=len(tile.rows),
-                rows=packed(picks.rows, tokens, k),
-                weights=packed(weights, tokens, k),
+                rows=contiguous(picks.rows, tokens, k),
+                weights=contiguous(weights, tokens, k),
                 k=k,
                 width=part.layout.rows,
-                totals=packed(total, tokens, part.layout.rows),
+                totals=contiguous(total, tokens, part.layout.rows),
             )
 
     def _shared_up_into(self, out: Tensor, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
@@ -157,10 +157,10 @@ class MoeOps(MatrixOps):
             raise ValueError(f"a decode step has at most {DECODE_ROWS} rows, not {tokens}")
         return self._weights(routed, part) | {
             "tokens": tokens,
-            "experts": packed(routing.experts, tokens, k),
+            "experts": contiguous(routing.experts, tokens, k),
             "k": k,
             "picks_at_once": self._tiling.picks_at_once,
-            "slots": packed(routed.slots, self.geometry.experts),
+            "slots": contiguous(routed.slots, self.geometry.experts),
         }
 
     def _gemv_tiles(self, rows: int, kernel: str, lanes: str) -> int:
@@ -192,9 +192,9 @@ class MoeOps(MatrixOps):
             first_input=part.inputs.start,
             inputs=len(part.inputs),
             sorted_ids=picks.sorted_ids,
-            starts=packed(picks.starts, self.geometry.experts + 1)[tile.experts.start :],
+            starts=contiguous(picks.starts, self.geometry.experts + 1)[tile.experts.start :],
             experts=len(tile.experts),
-            slots=packed(routed.slots, self.geometry.experts)[tile.experts.start :],
+            slots=contiguous(routed.slots, self.geometry.experts)[tile.experts.start :],
             **self._weights(routed, part),
             out=out,
         )

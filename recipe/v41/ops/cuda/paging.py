@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from v41.ops.cuda.base import KernelOps, cache_rows, packed, vectors
+from v41.ops.cuda.base import KernelOps, cache_rows, contiguous, vectors
 from v41.ops.operands import PAGE_TOKENS, HotLatents, PagedPool, Rows, Strip
 
 
@@ -14,7 +14,7 @@ class PagingOps(KernelOps):
         self.launcher.launch(
             "move_rows",
             (most_pages, len(strips)),
-            memory=packed(memory, len(memory)),
+            memory=contiguous(memory, len(memory)),
             memory_bytes=len(memory),
             strips=strips,
             strip_stride=strips.stride(0) if len(strips) > 1 else len(Strip._fields),
@@ -31,7 +31,7 @@ class PagingOps(KernelOps):
         grid = (self._blocks(k, "gather_latents", "BLOCK_PICKS"), tokens)
         vectors(latents.pool.memory[0, latents.page_offset :][:row_bytes], row_bytes)
         operands = {
-            "indices": packed(indices, tokens, k),
+            "indices": contiguous(indices, tokens, k),
             "k": k,
             "positions": rows.positions,
             "slots": rows.slots,
@@ -42,7 +42,7 @@ class PagingOps(KernelOps):
             "cache": vectors(cache.rows, len(cache.tags), row_bytes),
             "tags": cache.tags,
             "lines": len(cache.tags),
-            "lookups": packed(cache.lookups, 2),
+            "lookups": contiguous(cache.lookups, 2),
         }
         self.launcher.launch("fill_latents", grid, **operands)
         self.launcher.launch(
@@ -59,10 +59,10 @@ class PagingOps(KernelOps):
 def _operands(pool: PagedPool) -> dict[str, Tensor | int]:
     pool_pages, page_bytes = pool.memory.shape
     return {
-        "pool": packed(pool.memory, pool_pages, page_bytes),
+        "pool": contiguous(pool.memory, pool_pages, page_bytes),
         "pool_pages": pool_pages,
         "page_bytes": page_bytes,
-        "pages": packed(pool.pages, *pool.pages.shape),
+        "pages": contiguous(pool.pages, *pool.pages.shape),
         "sequence_pages": pool.pages.shape[1],
         "out_of_bounds": pool.out_of_bounds,
     }

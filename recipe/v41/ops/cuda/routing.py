@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from v41.ops.cuda.base import KernelOps, packed
+from v41.ops.cuda.base import KernelOps, contiguous
 from v41.ops.operands import DECODE_ROWS, Fetcher, Routing
 from v41.ops.toolchain.arguments import Argument
 
@@ -12,8 +12,8 @@ class RoutingOps(KernelOps):
         (tokens, count), k = logits.shape, self.geometry.experts_per_token
         routing = Routing(self._integers(tokens, k), self._floats(tokens, k))
         arguments: dict[str, Argument] = {
-            "logits": packed(logits, tokens, self.geometry.experts),
-            "bias": packed(bias, count),
+            "logits": contiguous(logits, tokens, self.geometry.experts),
+            "bias": contiguous(bias, count),
             "expert_count": count,
             "k": k,
             "routed_scale": self.geometry.routed_scale,

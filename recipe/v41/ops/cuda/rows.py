@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from v41.ops.cuda.base import KernelOps, either_cache, packed, vectors
+from v41.ops.cuda.base import KernelOps, contiguous, either_cache, vectors
 from v41.ops.operands import Rounding, Rows
 
 
@@ -66,12 +66,12 @@ class RowOps(KernelOps):
         slots, capacity, *_ = waiting.shape
         out = self._floats(tokens, width)
         operands: dict[str, Tensor | int] = {
-            "values": packed(values, tokens, width),
-            "gates": packed(gates, tokens, width),
+            "values": contiguous(values, tokens, width),
+            "gates": contiguous(gates, tokens, width),
             "width": width,
             "positions": rows.positions,
             "slots": rows.slots,
-            "waiting": packed(waiting, slots, capacity, 2, width),
+            "waiting": contiguous(waiting, slots, capacity, 2, width),
             "capacity": capacity,
         }
         self.launcher.launch("pool_pairs", (tokens,), **operands, keeps=tokens < capacity, out=out)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from v41.ops.cuda.base import KernelOps, packed
+from v41.ops.cuda.base import KernelOps, contiguous
 from v41.ops.sampling import MOST_DRAFTS, Acceptance, Constraints, SamplingParameters, mask_words
 
 
@@ -32,11 +32,11 @@ class CudaSamplingOps(KernelOps):
                 logits=logits,
                 logits_stride=logits.stride(0),
                 vocab_size=vocab_size,
-                masks=packed(constraints.masks, rows, mask_words(vocab_size)),
-                drafts=packed(constraints.drafts, rows, MOST_DRAFTS),
-                bias=packed(parameters.bias, vocab_size),
-                uses=packed(parameters.uses, vocab_size),
-                penalties=packed(parameters.penalties, 3),
+                masks=contiguous(constraints.masks, rows, mask_words(vocab_size)),
+                drafts=contiguous(constraints.drafts, rows, MOST_DRAFTS),
+                bias=contiguous(parameters.bias, vocab_size),
+                uses=contiguous(parameters.uses, vocab_size),
+                penalties=contiguous(parameters.penalties, 3),
                 **shared,
             )
             shared["log_min_p"] = parameters.log_min_p
@@ -44,7 +44,11 @@ class CudaSamplingOps(KernelOps):
             launch("weigh_tokens", (chunks, rows), **shared, **truncation)
             launch("cut_tokens", (rows,), chunks=chunks, members=self._integers(*scores.shape), **shared, **truncation)
             launch(
-                "race_tokens", (chunks, rows), seed=parameters.draws.seed, positions=packed(positions, rows), **shared
+                "race_tokens",
+                (chunks, rows),
+                seed=parameters.draws.seed,
+                positions=contiguous(positions, rows),
+                **shared,
             )
             launch("name_winners", (rows,), peaks=peaks, chunks=chunks, tallies=tallies, out=out)
         return out
@@ -55,9 +59,9 @@ class CudaSamplingOps(KernelOps):
         self.launcher.launch(
             "accept_drafts",
             (1,),
-            choices=packed(choices, rows),
-            tokens=packed(tokens, rows),
-            positions=packed(positions, rows),
+            choices=contiguous(choices, rows),
+            tokens=contiguous(tokens, rows),
+            positions=contiguous(positions, rows),
             rows=rows,
             **vars(acceptance),
         )

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from v41.checkpoint.geometry import STREAMS
-from v41.ops.cuda.base import KernelOps, packed, vectors
+from v41.ops.cuda.base import KernelOps, contiguous, vectors
 from v41.ops.operands import COEFFICIENTS, DECODE_ROWS, Mixer, ResidualStream, SublayerInput
 from v41.ops.toolchain.arguments import Argument
 
@@ -19,14 +19,14 @@ class StreamOps(KernelOps):
     def expand_stream(self, embedding: Tensor, stream: ResidualStream) -> None:
         tokens, _, width = stream.copies.shape
         self.launcher.launch(
-            "expand_stream", (tokens,), embedding=packed(embedding, tokens, width), **_operands(stream)
+            "expand_stream", (tokens,), embedding=contiguous(embedding, tokens, width), **_operands(stream)
         )
 
     def mix_stream(self, stream: ResidualStream, mixer: Mixer, sublayer: SublayerInput) -> None:
         self._mix(stream, None, mixer, sublayer)
 
     def advance_stream(self, stream: ResidualStream, y: Tensor, mixer: Mixer, sublayer: SublayerInput) -> None:
-        self._mix(stream, packed(y, *sublayer.x.shape), mixer, sublayer)
+        self._mix(stream, contiguous(y, *sublayer.x.shape), mixer, sublayer)
 
     def update_stream(self, stream: ResidualStream, y: Tensor, coefficients: Tensor) -> None:
         tokens, _, width = stream.copies.shape
@@ -34,7 +34,7 @@ class StreamOps(KernelOps):
             "update_stream",
             (tokens, self._blocks(width, "update_stream")),
             **_operands(stream),
-            y=packed(y, tokens, width),
+            y=contiguous(y, tokens, width),
             coefficients=vectors(coefficients, tokens, COEFFICIENTS),
         )
 
@@ -56,9 +56,9 @@ class StreamOps(KernelOps):
         self.launcher.launch(
             "engram_update",
             (tokens, STREAMS),
-            copies=packed(stream.copies, tokens, STREAMS, width),
-            keys_and_value=packed(keys_and_value, tokens, STREAMS + 1, width),
-            gate=packed(gate, STREAMS, width),
+            copies=contiguous(stream.copies, tokens, STREAMS, width),
+            keys_and_value=contiguous(keys_and_value, tokens, STREAMS + 1, width),
+            gate=contiguous(gate, STREAMS, width),
             width=width,
             eps=self.geometry.norm_eps,
         )
@@ -74,14 +74,14 @@ class StreamOps(KernelOps):
             finishing: dict[str, Argument] = {
                 "segment_sums": self._floats(tokens, segments, self.launcher.constant("mix_stream", "SEGMENT_SUMS")),
                 "weighted": self._floats(tokens, width),
-                "base": packed(mixer.base, COEFFICIENTS),
-                "scale": packed(mixer.scale, 3),
+                "base": contiguous(mixer.base, COEFFICIENTS),
+                "scale": contiguous(mixer.scale, 3),
                 "tokens": tokens,
                 "eps": self.geometry.norm_eps,
                 "iterations": self.geometry.sinkhorn_iterations,
                 "eta": self.geometry.mixing_eps,
                 "x": vectors(sublayer.x, tokens, width),
-                "coefficients": packed(sublayer.coefficients, tokens, COEFFICIENTS),
+                "coefficients": contiguous(sublayer.coefficients, tokens, COEFFICIENTS),
             }
             self.launcher.launch(
                 "mix_stream",
@@ -89,7 +89,7 @@ class StreamOps(KernelOps):
                 **_operands(stream),
                 y=y,
                 fn=vectors(mixer.fn, COEFFICIENTS, STREAMS * width),
-                norm=packed(mixer.norm, width),
+                norm=contiguous(mixer.norm, width),
                 tile_tokens=tile_tokens,
                 arrivals=self._counters(tiles) if in_one_launch else None,
                 **finishing,
@@ -108,6 +108,6 @@ def _operands(stream: ResidualStream) -> dict[str, Tensor | int]:
     tokens, _, width = stream.copies.shape
     return {
         "copies": vectors(stream.copies, tokens, STREAMS, width),
-        "pending": packed(stream.pending, tokens, STREAMS),
+        "pending": contiguous(stream.pending, tokens, STREAMS),
         "width": width,
     }

@@ -70,7 +70,7 @@ def _attention_flops(call: Call) -> int:
     """As if each token had a full window and selection, and saw as many keys as the last of its pass."""
     if call.name == "attend":
         selected = sum(each.indices.shape[1] for each in call.arguments if isinstance(each, Selection))
-        return 4 * _first(call, Tensor).numel() * min(call.geometry.window + selected, _first(call, Rows).horizon)
+        return 4 * _first(call, Tensor).numel() * min(call.geometry.window + selected, _first(call, Rows).max_seq_len)
     if call.name == "index_scores" and len(_first(call, Rows)) > DECODE_ROWS:  # a round's are padded to the context
         scores: Tensor = call.arguments[-1]
         return 2 * _first(call, Tensor).numel() * scores.shape[1]

@@ -70,11 +70,11 @@ class Draw:
         cycle = torch.tensor(_EXTREME_MAGNITUDES if extreme else (1.0,), device=self.device)
         return cycle[(self.arange(tokens) + int(self._changed)) % len(cycle)]
 
-    def rows(self, tokens: Tokens, horizon: int | None = None) -> Rows:
+    def rows(self, tokens: Tokens, max_seq_len: int | None = None) -> Rows:
         positions = [position for run in tokens.runs for position in run.positions(self._changed)]
         slots = [(run.slot + self._changed) % tokens.slot_count for run in tokens.runs for _ in range(run.count)]
         on_device = (torch.tensor(each, dtype=torch.int32, device=self.device) for each in (positions, slots))
-        return Rows(next(on_device), next(on_device), horizon or tokens.horizon)
+        return Rows(next(on_device), next(on_device), max_seq_len or tokens.max_seq_len)
 
     def subsets(self, counts: Tensor, limit: int, size: int, with_last: bool = False) -> Tensor:
         """For each of `counts` ≤ `limit`, up to `size` numbers below it: int32, rising, padded with -1."""

@@ -35,7 +35,7 @@ class Tokens:
         return max(run.slot for run in self.runs) + 1
 
     @property
-    def horizon(self) -> int:
+    def max_seq_len(self) -> int:
         return max(run.positions(changed).stop for run in self.runs for changed in (False, True))
 
 

@@ -96,7 +96,7 @@ class Attend(Case):
 
     @property
     def _latent_capacity(self) -> int:
-        return min(self.latents, max(1, self.tokens.horizon // self.ratio)) if self.ratio else 0
+        return min(self.latents, max(1, self.tokens.max_seq_len // self.ratio)) if self.ratio else 0
 
     def _window(self, draw: Draw, rows: Rows) -> Tensor:
         slots = self.tokens.slot_count

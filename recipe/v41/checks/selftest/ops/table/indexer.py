@@ -77,7 +77,7 @@ class _IndexerCase(Case):
 
     @property
     def _capacity(self) -> int:
-        return max(1, (self.horizon or self.tokens.horizon) // self.ratio)
+        return max(1, (self.horizon or self.tokens.max_seq_len) // self.ratio)
 
     def _columns(self, visible: int) -> int:
         return min(visible, self.blocks * _BLOCK) if self.among_candidates else visible

@@ -63,11 +63,11 @@ class MoveRows(Case):
         for ratio in (2, 1):
             for kind, row_bytes in enumerate(self.row_bytes):
                 page_rows = PAGE_TOKENS // ratio
-                capacity = page_rows * (pages_for(tokens.horizon) if kind else self.ring_pages)
+                capacity = page_rows * (pages_for(tokens.max_seq_len) if kind else self.ring_pages)
                 strips.append(Strip(memory_bytes, capacity, row_bytes, ratio, page_bytes))
                 memory_bytes += capacity * row_bytes
                 page_bytes += page_rows * row_bytes
-        pool = _pool(draw, 1, tokens.horizon, page_bytes)
+        pool = _pool(draw, 1, tokens.max_seq_len, page_bytes)
         if self.short_of == "table":
             pool = replace(pool, pages=pool.pages[:, :-1].contiguous())
         elif self.short_of == "pool":
@@ -115,7 +115,7 @@ class GatherLatents(Case):
         return Work(2 * len(self.tokens) * self.top_k * _LATENT_BYTES, 0)
 
     def operands(self, draw: Draw) -> Operands:
-        rows, slots, length = draw.rows(self.tokens), self.tokens.slot_count, self.tokens.horizon
+        rows, slots, length = draw.rows(self.tokens), self.tokens.slot_count, self.tokens.max_seq_len
         page_bytes = PAGE_TOKENS // self.ratio * (_KEY_BYTES + _LATENT_BYTES)
         cache = RowCache(
             _noise(draw, self.lines, _LATENT_BYTES),

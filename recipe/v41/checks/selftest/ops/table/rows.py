@@ -115,7 +115,7 @@ class RoundTies(Rotate):
         scales = (1 + draw.integers(0, 8, blocks, 1) / 8) * draw.powers_of_two(-22, 12, blocks, 1)
         origin = torch.zeros(1, dtype=torch.int32, device=draw.device)
         x = (codes * scales).view(1, self.heads, -1)
-        return super().operands(draw) | {"x": x, "rows": Rows(origin, origin.clone(), horizon=1)}
+        return super().operands(draw) | {"x": x, "rows": Rows(origin, origin.clone(), max_seq_len=1)}
 
 
 @dataclass(frozen=True, kw_only=True)
