@@ -19,7 +19,7 @@ constexpr int WARPS = THREADS / WARP;
 constexpr int SLICE = WIDTH / WARPS, SLICE_FRAGMENTS = SLICE / FRAGMENT, SLICE_VECTORS = SLICE / VECTOR;
 constexpr int ROW_STRIDE = SLICE + VECTOR, SHARE_STRIDE = TILE_ROWS + VECTOR;
 constexpr int LANE_PAIRS = SLICE / (2 * WARP);
-constexpr int HEAD_LANES = THREADS / TILE_HEADS;  // do one head's softmax, on four rows each
+constexpr int HEAD_LANES = THREADS / TILE_HEADS;  // the lanes that do one head's softmax, on four rows each
 static_assert(TILE_ROWS == WARP && TILE_ROWS == 4 * HEAD_LANES);
 
 union WarpSlice {
@@ -31,8 +31,8 @@ struct AttentionShared {
   WarpSlice slices[WARPS];
   alignas(32) float logits[WARPS][TILE_HEADS * TILE_ROWS];  // each warp's part of the products
   alignas(32) half shares[TILE_HEADS * SHARE_STRIDE];
-  alignas(32) float decay[TILE_HEADS * FRAGMENT];  // a head's along the whole of its row, to be loaded as a fragment
-  float reciprocals[TILE_HEADS];  // of the totals
+  alignas(32) float decay[TILE_HEADS * FRAGMENT];  // a head's factor, repeated along its row to load as a fragment
+  float reciprocals[TILE_HEADS];  // of each head's softmax total
   float2 turns[WIDTH / 2];        // (cos, sin) of each pair
 };
 
@@ -56,15 +56,15 @@ DEVICE void stage_slice(half* slice, Load load, Unpack unpack) {
 // The entry of this warp's slice at which a lane's i-th pair starts.
 DEVICE int pair_entry(int i) { return 2 * (i * WARP + lane_id()); }
 
-// The splits of one token's tile of heads. A part is its split's own average of the rows, which FP16 holds.
+// The partial results of one token's tile of heads. Each split stores its own average of the rows, which fits FP16.
 struct Parts {
   half* averages;  // [heads, splits, WIDTH]
   float2* sizes;   // [heads, splits] of (peak, total)
   int splits;
 
-  // A warp takes a head at a time, and a lane two vectors of it. Splits are added in order, whichever came last.
+  // Merges the splits in order, whichever finished last. A warp takes a head at a time, and a lane two vectors of it.
   DEVICE void join(int heads, const float2* turns, half* out) const {
-    constexpr int BATCH = 10, LANE_VECTORS = WIDTH / (WARP * VECTOR);  // the release's list is one batch
+    constexpr int BATCH = 10, LANE_VECTORS = WIDTH / (WARP * VECTOR);  // the released model's list is one batch
 #pragma unroll 1
     for (int head = warp_id(); head < heads; head += WARPS) {
       float peak = -infinity(), total = 0.0f, sums[LANE_VECTORS][VECTOR] = {};
@@ -144,7 +144,7 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
   const int start = blockIdx.z * split_rows, stop = min(start + split_rows, window_items + selection_size);
   WarpSlice& slice = shared.slices[warp_id()];
 
-  // Read a tile ahead, so that a tile's rows do not wait for their indices.
+  // Indices are read a tile ahead, so that a tile's rows do not wait for them.
   const auto selected_in = [&](int first) {
     const int item = first + lane_id();
     return item >= window_items && item < stop ? selection[token * selection_size + item - window_items] : -1;

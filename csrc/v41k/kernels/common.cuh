@@ -37,7 +37,7 @@ DEVICE uint4 load_vector(const half* from) { return *reinterpret_cast<const uint
 DEVICE void store_vector(half* to, uint4 value) { *reinterpret_cast<uint4*>(to) = value; }
 DEVICE uint4 zero_vector() { return make_uint4(0, 0, 0, 0); }
 
-// Over aligned runs of `lanes` lanes. The whole warp must call these.
+// These reduce over aligned runs of `lanes` lanes. The whole warp must call them.
 DEVICE float lanes_sum(float v, int lanes = WARP) {
 #pragma unroll
   for (int distance = lanes / 2; distance > 0; distance /= 2) v += __shfl_xor_sync(ALL_LANES, v, distance);

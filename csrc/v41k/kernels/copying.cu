@@ -1,6 +1,6 @@
 // A round's small copies. Either side may be pinned host memory.
 //
-// A copy engine would make them queue behind the experts that move beside a round.
+// They are kernels, since on a copy engine they would queue behind the experts that move beside a round.
 #include "clock.cuh"
 
 constexpr int THREADS = 256;
@@ -24,7 +24,7 @@ KERNEL(copy_parts, THREADS, 1)(void* target0, const void* source0, int words0, v
   if (blockIdx.y == PARTS - 1) copy_word(target4, source4, words4);
 }
 
-// One block. `waited` is in nanoseconds, and stays GAVE_UP once it is that.
+// Runs as one block. `waited` sums the waits in nanoseconds, and stays GAVE_UP after a timeout.
 KERNEL(copy_when_ready, WAITERS, 1)(void* target, const void* source, int words, const int* ready, int64_t timeout,
                                     int64_t* waited) {
   if (threadIdx.x == 0) {
@@ -33,7 +33,7 @@ KERNEL(copy_when_ready, WAITERS, 1)(void* target, const void* source, int words,
       const int64_t start = nanoseconds();
       while (!*flag && nanoseconds() - start < timeout) {
       }
-      // A last look: a long pause, as when the GPU runs another process, is not the host's fault.
+      // The flag is read once more: a long pause, as when the GPU runs another process, is not the host's fault.
       *waited = *flag ? *waited + nanoseconds() - start : GAVE_UP;
     }
     __threadfence_system();  // the source is read after its flag

@@ -17,9 +17,9 @@ DEVICE void with_count(int count, Run run) {
   run(Count<MOST>{});
 }
 
-// `value` again, but the compiler holds it in a register, where it would work it out anew in each turn of a loop. The
+// Returns `value`, and makes the compiler keep it in a register instead of recomputing it in each turn of a loop. The
 // whole warp calls this.
 DEVICE int held(int value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
 
-// For a value that the lanes share. The compiler then knows that a branch on it does not part them.
+// Marks `value` as the same in all lanes, so that the compiler knows that a branch on it does not diverge.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }

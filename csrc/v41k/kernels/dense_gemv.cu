@@ -10,9 +10,9 @@
 
 constexpr int WIDE_TOKENS = 32;
 constexpr int SEGMENT_STEPS = 2;
-constexpr int UNCUT_ROWS = 4096;  // and more
+constexpr int UNCUT_ROWS = 4096;  // a matrix with this many rows or more is not cut into segments
 
-// As sm_70's registers allow.
+// The prefetch depth and the blocks on a multiprocessor are as high as sm_70's registers allow.
 constexpr bool COMPACT = sizeof(FORMAT::Raw) <= 48;
 constexpr int DEEP_AHEAD = COMPACT ? 4 : sizeof(FORMAT::Raw) <= 64 ? 2 : 1;
 constexpr int MANY_BLOCKS = COMPACT ? 4 : 1;
@@ -77,7 +77,7 @@ DEVICE void linear_gemv(Product p) {
   store(warp_id(), total);
 }
 
-// When there are few blocks, each hides the latency of memory by itself.
+// For a grid of few blocks, each of which must hide the latency of memory by prefetching.
 KERNEL(linear_gemv_deep, THIN_THREADS, FEW_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
     int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out,
@@ -88,7 +88,7 @@ KERNEL(linear_gemv_deep, THIN_THREADS, FEW_BLOCKS)(
        second_rows, second_out, segments, partial_sums, arrivals});
 }
 
-// When there are many, they hide one another's.
+// For a grid of many blocks, which hide one another's latency.
 KERNEL(linear_gemv_shallow, THIN_THREADS, MANY_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
     int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out,
@@ -99,7 +99,7 @@ KERNEL(linear_gemv_shallow, THIN_THREADS, MANY_BLOCKS)(
        second_rows, second_out, segments, partial_sums, arrivals});
 }
 
-// For a short prompt.
+// For a short prompt: a block takes WIDE_TOKENS tokens.
 KERNEL(linear_gemv_wide, THIN_THREADS, FEW_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
     int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out,

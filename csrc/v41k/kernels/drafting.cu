@@ -23,7 +23,7 @@ struct Candidate {
 
 DEVICE Candidate no_candidate() { return {-infinity(), NO_TOKEN}; }
 
-// Every thread gets the result. A kernel may call it once.
+// The block's best candidate, which every thread gets. A kernel may call this only once.
 DEVICE Candidate block_best(Candidate best) {
   __shared__ Candidate of_warp[THREADS / WARP];
 #pragma unroll
@@ -53,7 +53,7 @@ KERNEL(tap_stream, THREADS, 1)(const float* __restrict__ copies, int width, floa
 }
 
 // A thread scores one token, and each block leaves its best. For the Markov term a warp reads its 32 rows of the BF16
-// `head` together, 16 bytes a lane, so a row of the release is one load; lane i keeps the sum of row i.
+// `head` together, 16 bytes a lane, so a row of the released drafter is one load; lane i keeps the sum of row i.
 KERNEL(score_drafts, THREADS, 1)(float* logits, int count, int first_token, const uint8_t* __restrict__ head,
                                  const float* __restrict__ embedding, int rank, const int* __restrict__ position,
                                  const int64_t* __restrict__ seed, const float* __restrict__ temperature,
@@ -90,7 +90,7 @@ KERNEL(score_drafts, THREADS, 1)(float* logits, int count, int first_token, cons
   if (threadIdx.x == 0) best_scores[blockIdx.x] = best.score, best_tokens[blockIdx.x] = best.token;
 }
 
-// One block: the best of score_drafts' blocks, with its row of the BF16 `table`.
+// Runs as one block, and proposes the best of score_drafts' results, with its row of the BF16 `table`.
 KERNEL(propose_draft, THREADS, 1)(const float* __restrict__ best_scores, const int* __restrict__ best_tokens,
                                   int blocks, const uint8_t* __restrict__ table, int rank, int first_token,
                                   float* proposal) {
@@ -107,7 +107,7 @@ KERNEL(propose_draft, THREADS, 1)(const float* __restrict__ best_scores, const i
   }
 }
 
-// One block. The ranks hold rising ids, so a rank's number can stand for its token.
+// Runs as one block. The ranks hold rising token ids, so ties can be broken by a rank's number.
 KERNEL(choose_draft, THREADS, 1)(const float* __restrict__ proposals, int ranks, int rank, int* token,
                                  float* embedding) {
   const int width = PROPOSAL_HEADER + rank;

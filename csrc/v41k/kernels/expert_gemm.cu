@@ -9,13 +9,13 @@
 
 constexpr int THIN_TOKENS = 32;
 constexpr int THIN_BLOCKS = sizeof(FORMAT::Raw) <= 20 ? 2 : 1;
-constexpr int THIN_MEAN_PICKS = 24;  // of an expert; above that, the large tile is faster
+constexpr int THIN_MEAN_PICKS = 24;  // the most mean picks per expert; above it, the large tile is faster
 
 struct Run {
   int expert, first, count;  // none if `count` is 0
 };
 
-// The `number`-th of all runs. The whole warp calls this.
+// Finds run `number`, counting through the runs of all experts. The whole warp calls this.
 DEVICE Run find_run(const int* starts, int experts, int length, int number) {
   for (int base = 0; base < experts; base += WARP) {
     const int expert = min(base + lane_id(), experts), start = starts[expert], stop = starts[min(expert + 1, experts)];

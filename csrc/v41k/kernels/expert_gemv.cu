@@ -2,7 +2,7 @@
 //
 // The first blocks have the shared expert's tiles, if it is given. The others are (picks, tiles of weight rows). The
 // cost is the instructions that unpack the weights, so one pick's blocks also work for the expert's next few, whose own
-// blocks leave at once. Not for all: those would finish last. How many `picks_at_once` changes no bit.
+// blocks leave at once. A block that took all would finish last, so it takes `picks_at_once`, which changes no bit.
 // One build for each weight format.
 // And one for the drafter's MXFP4.
 #include "last_block.cuh"
@@ -11,9 +11,9 @@
 #include "thin_product.cuh"
 
 constexpr int THREADS = 256;
-constexpr int LANE_ROWS = 4;    // share each load of activations
-constexpr int UP_LANES = 16;    // walk a row together, a group each
-constexpr int DOWN_LANES = 8;   // its rows are shorter
+constexpr int LANE_ROWS = 4;    // weight rows that share each load of activations
+constexpr int UP_LANES = 16;    // lanes that walk a row together, a group each
+constexpr int DOWN_LANES = 8;   // fewer, as the rows of `down` are shorter
 constexpr int BLOCK_PICKS = 3;
 constexpr int DOWN_SHARED_BLOCKS = 4;  // for each tile of rows
 constexpr int SHARED_AHEAD = 2;
@@ -21,14 +21,15 @@ constexpr int MIN_BLOCKS = sizeof(FORMAT::Raw) <= 20 ? 2 : 1;
 constexpr bool LOADS_AHEAD = sizeof(FORMAT::Raw) <= 48;  // wider groups would not fit the registers twice
 static_assert(THREADS == THIN_THREADS);
 
-using SharedFormat = Q5_K;  // the release's; a shared expert of another type has launches of its own
+using SharedFormat = Q5_K;  // the released model's type; any other gets launches of its own
 
 union Staging {
   QuantizedRow x[BLOCK_PICKS];
   ThinTile<FRAGMENT_TOKENS> shared_expert;
 };
 
-// Summing onto the bits of 1.5 x 2^23 leaves a float that is off by that much, which saves a slow conversion.
+// A dot product of 16 bytes. Summing onto the bits of 1.5 x 2^23 gives a float that is off by exactly that much, which
+// saves a slow conversion.
 DEVICE float dot16(const uint32_t* codes, const int4& x) {
   constexpr int BIAS_BITS = 0x4b400000;
   int sum = __dp4a(static_cast<int>(codes[0]), x.x, BIAS_BITS);
@@ -38,14 +39,14 @@ DEVICE float dot16(const uint32_t* codes, const int4& x) {
   return __int_as_float(sum) - __int_as_float(BIAS_BITS);
 }
 
-// Float formats are multiplied as they are.
+// Unpacks an integer format's group. Float formats are multiplied as they are.
 template <class Format>
 DEVICE auto decode(const typename Format::Raw& raw, int group, const uint32_t* codebook) {
   if constexpr (Format::INTEGER) return Format::unpack(raw, group, codebook);
   else return raw;
 }
 
-// Spelled with fmaf, so that every unrolled copy rounds alike and a token's result cannot depend on its place.
+// A group's dot product. It uses fmaf, so that every unrolled copy rounds alike, whatever the token's place.
 template <class Format, class Weights>
 DEVICE float dot_group(const Weights& weights, const int4& first, const int4& second) {
   float sum = 0.0f;
@@ -81,9 +82,9 @@ struct Routed {
   const uint32_t* codebook;
 };
 
-// The expert of `own_pick` times the rows of up to BLOCK_PICKS of its picks. An expert lacks a slot only once its fetch
-// has failed, and the round with it. A run of LANES lanes has the weight rows `row_at(0)` to `row_at(LANE_ROWS - 1)`,
-// and its first lane calls `store(pick, sums)`.
+// Multiplies the expert of `own_pick` by the rows of up to BLOCK_PICKS of its picks. An expert lacks a slot only once
+// its fetch has failed, and the round with it. A run of LANES lanes has the weight rows `row_at(0)` to
+// `row_at(LANE_ROWS - 1)`, and its first lane calls `store(pick, sums)`.
 template <int LANES, class RowAt, class Store>
 DEVICE void multiply_expert(QuantizedRow* x, const TileInput& input, const Picks& picks, int own_pick,
                             const Routed& routed, RowAt row_at, Store store) {

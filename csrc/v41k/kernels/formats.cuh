@@ -17,7 +17,7 @@ DEVICE int block_of(int group) { return static_cast<uint32_t>(group) / GROUPS_PE
 struct Planes {
   const uint8_t* data;
   int groups;  // in the whole matrix
-  bool only_to_l2 = false;  // `at` then starts the item on its way there, and gives nothing
+  bool only_to_l2 = false;  // if set, `at` only prefetches the item to L2, and returns zeros
 
   // Item `index` of the plane that follows `bytes_before` bytes of each group.
   template <class T>
@@ -186,7 +186,8 @@ struct IQ4_NL : IntegerFormat<4> {
 };
 
 // An IQ1 weight is g ± 1/8 with g in {-1, 0, 1}, so 8g ± 1 is its code. A codebook word has g + 1 in each nibble.
-// `downwards` is 0 or -1. The integer pipe bounds unpacking, so a product, on the other pipe, picks the table.
+// `downwards` is 0 or -1. Unpacking is bound by the integer pipe, so the table is picked by a product, which runs on
+// the other pipe.
 DEVICE void unpack_iq1(uint32_t entry, uint32_t downwards, uint32_t* codes) {
   look_up_bytes(0x000901f9u + downwards * 0x00010202u, 0, entry, codes);
 }
@@ -310,7 +311,7 @@ struct IQ2_XS : IntegerFormat<512> {
   }
 };
 
-// Bit i of a byte to bit 2 of nibble i, by halves. Other bits of the result are not cleared.
+// Moves bit i of a byte to bit 2 of nibble i, half a byte at a time. Other bits of the result are not cleared.
 DEVICE uint32_t spread_signs(uint32_t byte) { return ((byte * 0x1001 & 0x000f000fu) * 0x41 & 0x03030303u) * 0x24; }
 
 struct IQ2_S : IntegerFormat<1024> {
@@ -445,7 +446,7 @@ DEVICE const uint32_t* stage_codebook(const uint32_t* codebook) {
   }
 }
 
-// Starts the groups from `first` to `stop` on their way to L2, which takes no register. The whole block calls it.
+// Prefetches the groups from `first` to `stop` to L2, which takes no register. The whole block calls it.
 template <class Format, int THREADS>
 DEVICE void prefetch_groups(Planes planes, int first, int stop) {
   constexpr int SECTOR_GROUPS = 4;  // of the two-bit formats; of wider ones it fetches only a part

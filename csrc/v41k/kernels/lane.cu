@@ -1,7 +1,7 @@
 // The model stream's side of lane_protocol.h, in one launch for each layer.
 //
 // Every block finds the picks and the misses by itself. With no miss the first block writes the request, and that is
-// all. Otherwise each writes it, waits for the reply, and takes a share of each move. So none depends on another.
+// all. Otherwise each writes it, waits for the reply, and takes a share of each move. So no block waits for another.
 #include "clock.cuh"
 #include "lane_protocol.h"
 #include "route.cuh"
@@ -19,23 +19,23 @@ struct Store {
   uint8_t* arena;
   int64_t host_arena;
   int64_t* table;
-  int* block_counts;  // of those that have their reply, and of those that have finished; 0 between launches
+  int* block_counts;  // blocks that have their reply, and blocks that have finished; 0 between launches
 };
 
-// In shared memory.
+// One layer's picks, and which of its experts are not resident. It lies in shared memory.
 struct Request {
   int picks[MAX_PICKS];
   bool absent[MAX_EXPERTS];
 };
 
-// By the threads from `first_thread` on.
+// Fills `request.absent`. The threads from `first_thread` on call this.
 DEVICE void note_absent(const Store& store, Request& request, int first_thread) {
   for (int expert = threadIdx.x - first_thread; expert < store.expert_count; expert += THREADS - first_thread) {
     request.absent[expert] = store.table[store.layer * store.expert_count + expert] == NOWHERE;
   }
 }
 
-// The distinct picks that have no slot. The whole block calls this.
+// Counts the distinct picks that have no slot. The whole block calls this.
 DEVICE int count_misses(const Request& request, int count) {
   const int pick = threadIdx.x;
   bool misses = pick < count && request.absent[request.picks[pick]];
@@ -46,11 +46,11 @@ DEVICE int count_misses(const Request& request, int count) {
   return __syncthreads_count(misses);
 }
 
-// UNWRITTEN if the lane has failed.
+// Waits for a word of the reply and returns it, or UNWRITTEN if the lane has failed.
 DEVICE int64_t await_word(const Store& store, const volatile int64_t* word, int64_t start) {
   volatile Mailbox* mailbox = reinterpret_cast<volatile Mailbox*>(store.mailbox);
   while (true) {
-    // The clock comes first: a pause after the look, as when the GPU runs another process, is not the lane's fault.
+    // The clock is read before the word: a pause, as when the GPU runs another process, is not the lane's fault.
     const int64_t waited = nanoseconds() - start, value = *word;
     if (value != UNWRITTEN) return value;
     if (waited > USUAL_REPLY_NANOSECONDS && mailbox->failure != HEALTHY) return UNWRITTEN;
@@ -61,7 +61,7 @@ DEVICE int64_t await_word(const Store& store, const volatile int64_t* word, int6
   }
 }
 
-// Past every cache: a write-back may have given a host slot other bytes since the GPU last read it.
+// Loads past every cache: a write-back may have changed a host slot since the GPU last read it.
 DEVICE uint4 load_from_host(const uint4* from) {
 #ifdef __CUDA_ARCH__
   uint4 value;
@@ -75,7 +75,7 @@ DEVICE uint4 load_from_host(const uint4* from) {
 #endif
 }
 
-// The block's share.
+// Copies this block's share of a move.
 DEVICE void make_move(const Store& store, const Move& move) {
   uint4* slot = reinterpret_cast<uint4*>(store.arena + move.gpu);
   uint4* home = reinterpret_cast<uint4*>(store.host_arena + move.other);
@@ -97,7 +97,7 @@ DEVICE void make_move(const Store& store, const Move& move) {
   }
 }
 
-// The whole block calls this, after a barrier that completes `request`.
+// Sends `request` and makes the reply's moves. The whole block calls this, after a barrier that completes `request`.
 DEVICE void fetch(const Store& store, const Request& request, int count) {
   __shared__ union {
     int64_t words[MAX_PICKS * MOVE_WORDS];
@@ -118,7 +118,7 @@ DEVICE void fetch(const Store& store, const Request& request, int count) {
     failed = (reply.words[word] = await_word(store, exchange->reply + word, asked)) == UNWRITTEN;
   }
   const int moves = __syncthreads_or(failed) ? 0 : misses;
-  // The first block times the reply. The others' looks for it queue behind that block's copy.
+  // The first block to get the reply times it, since the others' polls queue behind that block's copy.
   if (threadIdx.x == 0 && atomicAdd(&store.block_counts[0], 1) == 0) {
     exchange->asked = asked;
     exchange->answered = nanoseconds();
@@ -160,7 +160,7 @@ KERNEL(route_and_fetch, THREADS, 1)(const float* __restrict__ logits, const floa
   fetch(store, request, tokens * k);
 }
 
-// The same for `count` picks that another backend made.
+// Makes `count` picks resident, for a backend that has routed by itself.
 KERNEL(fetch_experts, THREADS, 1)(const int* __restrict__ picks, int count, int expert_count, int layer,
                                   int64_t mailbox, int64_t timeout_nanoseconds, uint8_t* arena, int64_t host_arena,
                                   int64_t* table, int* block_counts) {

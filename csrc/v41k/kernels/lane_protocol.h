@@ -28,7 +28,7 @@ enum MoveKind : int {
 struct Move {
   long long gpu, other, bytes;
   int kind, expert;
-  int evicted;  // who lost the slot `gpu`, or -1
+  int evicted;  // the expert that lost the slot `gpu`, or -1
   int padding;
 };
 
@@ -43,7 +43,7 @@ struct alignas(128) Exchange {
   long long asked, answered, copied;  // after a miss, the stream's clock in nanoseconds; read after the round
 };
 
-// The exchanges follow.
+// The mailbox's header. An Exchange for each layer follows it in memory.
 struct alignas(128) Mailbox {
   int failure;  // never cleared: once it is set, nobody waits, and no result of the round is used
 };

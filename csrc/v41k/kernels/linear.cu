@@ -32,7 +32,7 @@ KERNEL(linear_gemm_large, THREADS, GEMM_BLOCKS)(
   linear_gemm<LargeTile>({x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out);
 }
 
-// Twice the blocks, for a product that would leave multiprocessors idle. The bits are the same.
+// Smaller tiles give twice the blocks, for a product that would leave multiprocessors idle. The bits are the same.
 KERNEL(linear_gemm_small, THREADS, GEMM_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
     int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out) {

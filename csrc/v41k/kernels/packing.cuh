@@ -18,14 +18,14 @@ DEVICE int e2m1_code(float rounded) {
   return (magnitude & 7) | __float_as_uint(rounded) >> 31 << 3;
 }
 
-// The whole warp calls this on 64 consecutive values of a row, two to a lane, the lane's own being at `column`.
+// Quantises and stores 64 consecutive values of a row. The whole warp calls this, each lane with its two at `column`.
 DEVICE void store_packed(uint8_t* row, int width, int column, float2 v, int rounding) {
   const float scale = four_bit_scale(v, rounding);
   row[column / 2] = e2m1_code(e2m1(__fdiv_rn(v.x, scale))) | e2m1_code(e2m1(__fdiv_rn(v.y, scale))) << 4;
   const int block = rounding == ROUND_LATENT ? LATENT_BLOCK : KEY_BLOCK;
   const uint32_t byte = rounding == ROUND_LATENT ? __half_as_ushort(__float2half(scale / E4M3_BIAS)) >> E4M3_SHIFT
                                                  : __float_as_uint(scale) >> 23;
-  // The norm spreads a NaN over the whole row, so a block's first value tells.
+  // The norm spreads a NaN over the whole row, so checking a block's first value is enough.
   if (column % block == 0) row[width / 2 + column / block] = v.x != v.x ? NAN_SCALE : byte;
 }
 
@@ -59,7 +59,7 @@ DEVICE uint4 unpack_latent(PackedVector packed) {
   return unpack_codes(packed.codes, [=](half2 pair) { return __hmul2(pair, scale); });
 }
 
-// A key's scale can lie below FP16's least, 2⁻²⁴. The part beyond goes first, exactly, so there is one rounding.
+// A key's scale can lie below FP16's least, 2⁻²⁴. The part beyond that is applied first, exactly, so it rounds once.
 DEVICE uint4 unpack_key(PackedVector packed) {
   const float whole = __uint_as_float(packed.scale << 23), within = fmaxf(whole, 0x1p-24f);
   const half2 beyond = __half2half2(__float2half(fminf(whole * 0x1p24f, 1.0f)));

@@ -102,7 +102,7 @@ DEVICE void count_lanes(int64_t* counter, bool counted) {
   if (lane_id() == 0 && count > 0) atomicAdd(reinterpret_cast<uint64_t*>(counter), static_cast<uint64_t>(count));
 }
 
-// `lookups` counts the picks, then the rows read from the pool.
+// Fills the cache's lines. `lookups` counts the picks, then the rows read from the pool.
 KERNEL(fill_latents, THREADS, 2)(const int* __restrict__ indices, int k, const int* __restrict__ positions,
                                  const int* __restrict__ slots, int ratio, int hot_rows, const uint8_t* pool,
                                  int pool_pages, int64_t page_bytes, const int* __restrict__ pages, int sequence_pages,
@@ -129,7 +129,7 @@ KERNEL(fill_latents, THREADS, 2)(const int* __restrict__ indices, int k, const i
       in_pool(pool + page_offset, page_bytes, ratio, won_places[own])[vector];
 }
 
-// A row that lost its line to another comes from the pool.
+// Gathers from the hot ring and the cache. A row that lost its line to another is read from the pool.
 KERNEL(gather_latents, THREADS, 2)(const int* __restrict__ indices, int k, const int* __restrict__ positions,
                                    const int* __restrict__ slots, int ratio, int hot_rows, const uint8_t* pool,
                                    int pool_pages, int64_t page_bytes, const int* __restrict__ pages,

@@ -52,7 +52,7 @@ struct Exchange {
 
   // Channels are dealt in the order in which blocks start. Every rank thus serves its lowest unfinished channel,
   // however few blocks fit on the GPU; by blockIdx, two ranks could each wait for a block that the other has yet to
-  // start. False if an earlier wait timed out.
+  // start. Returns false if an earlier wait timed out.
   DEVICE bool open() {
     __shared__ int dealt;
     bool failed = false;
@@ -67,11 +67,12 @@ struct Exchange {
     return true;
   }
 
-  // False if a peer's chunk did not come within `timeout` nanoseconds; then the host's `*fault` is 1 + that peer.
+  // Sends this block's chunk, and waits for the peers'. If one does not come within `timeout` nanoseconds, it returns
+  // false, and sets the host's `*fault` to 1 + that peer.
   DEVICE bool swap(Piece piece, bool has_piece, int64_t timeout, volatile int* fault) const {
     if (has_piece) {
       for (int step = 1; step <= ranks; ++step) {
-        const int receiver = rank + step < ranks ? rank + step : rank + step - ranks;  // all links busy at once
+        const int receiver = rank + step < ranks ? rank + step : rank + step - ranks;  // staggered, to use all links
         slot(receiver, rank).halves[sequence & 1][threadIdx.x] = piece.whole;
       }
     }
@@ -107,7 +108,7 @@ struct Exchange {
     return true;
   }
 
-  // Volatile, since a peer's stores reach L2 and leave L1 as it was.
+  // Reads this thread's piece from `sender`. It is volatile, since a peer's stores reach L2 and leave L1 as it was.
   DEVICE Piece received(int sender) const {
     const volatile uint64_t* words =
         reinterpret_cast<const volatile uint64_t*>(&slot(rank, sender).halves[sequence & 1][threadIdx.x]);
@@ -118,7 +119,7 @@ struct Exchange {
 
 DEVICE bool is_aligned(const void* address) { return reinterpret_cast<uint64_t>(address) % sizeof(Piece) == 0; }
 
-// Zeros stand for what lies past the message's end.
+// Loads a piece of `message`, with zeros for what lies past its end.
 DEVICE Piece load_piece(const uint16_t* message, int offset, int length) {
   Piece piece{zero_vector()};
   if (is_aligned(message) && offset + PIECE_HALVES <= length) {

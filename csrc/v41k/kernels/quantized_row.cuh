@@ -13,7 +13,7 @@ struct QuantizedRow {
   int4 codes[2][GROUPS + 4];
   float scales[GROUPS];
 
-  // The whole block calls it, and synchronises before the row is read.
+  // Quantises a row of `input` into this one. The whole block calls it, and synchronises before the row is read.
   template <int THREADS>
   DEVICE void fill(const TileInput& input, int columns) {
     constexpr int TURNS = (MAX_QUANTIZED_COLUMNS / VECTOR + THREADS - 1) / THREADS;
@@ -31,11 +31,11 @@ struct QuantizedRow {
     }
   }
 
-  // The whole warp calls it.
+  // Quantises the row's vector `index`. The whole warp calls it.
   DEVICE void quantize(const uint4& vector, uint32_t index) {
     const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
-    // As integers, the sizes of halves order as their values do, with NaN on top. It has to reach the logits rather
-    // than turn into a plausible number, which it does through the scale.
+    // As integers, the sizes of halves order as their values do, with NaN on top. So a NaN spreads through the scale
+    // and reaches the logits, instead of turning into a plausible number.
     uint32_t top = 0;
 #pragma unroll
     for (uint32_t pair : pairs) top = max(top, max(pair & 0x7fff, pair >> 16 & 0x7fff));

@@ -1,4 +1,4 @@
-// Routing where every expert is at hand, as in a prefill and in the drafter. A decode round's is in lane.cu.
+// Routing that fetches no expert, as in a prefill and in the drafter. A decode round's routing is in lane.cu.
 #include "route.cuh"
 
 // A block for each token.

@@ -4,9 +4,9 @@
 #include "common.cuh"
 
 constexpr int MAX_EXPERTS = 1024;
-constexpr int TOKEN_THREADS = 128;  // score a token's experts; one warp then chooses
+constexpr int TOKEN_THREADS = 128;  // threads that score a token's experts; one warp then chooses
 
-// One token's, in shared memory.
+// One token's scores and best experts, in shared memory.
 struct Ranking {
   uint32_t keys[MAX_EXPERTS];
   uint16_t candidates[MAX_EXPERTS];
@@ -20,7 +20,7 @@ struct Pick {
 
 DEVICE float affinity(float logit) { return sqrtf(logit > 20.0f ? logit : log1pf(expf(logit))); }
 
-// By an aligned run of TOKEN_THREADS threads. A barrier must follow.
+// Fills `ranking.keys`. An aligned run of TOKEN_THREADS threads calls this, and a barrier must follow.
 DEVICE void score_experts(const float* logits, const float* bias, int expert_count, Ranking& ranking) {
   constexpr int AT_ONCE = 3;  // so that the loads of 384 experts are all in flight together
   for (int first = threadIdx.x % TOKEN_THREADS; first < expert_count; first += AT_ONCE * TOKEN_THREADS) {
@@ -52,8 +52,8 @@ DEVICE uint32_t least_candidate_key(const Ranking& ranking, int expert_count, in
   return __shfl_sync(ALL_LANES, own, __ffs(__ballot_sync(ALL_LANES, ahead == k - 1)) - 1);
 }
 
-// By a whole warp, whose first k lanes each get a pick. Ranking a few candidates at once is quicker than k reductions,
-// each of which would wait for the one before.
+// A whole warp calls this, and its first k lanes each get a pick. Ranking a few candidates at once is quicker than k
+// reductions, each of which would wait for the one before.
 DEVICE Pick choose_experts(const float* logits, int expert_count, int k, float routed_scale, Ranking& ranking) {
   const int lane = lane_id();
   const uint32_t least = least_candidate_key(ranking, expert_count, k);

@@ -7,7 +7,7 @@ constexpr int WARP_COLUMNS = 64;  // a warp rotates and rounds a pair in each la
 constexpr int BLOCK_COLUMNS = 512;
 static_assert(BLOCK_COLUMNS == 2 * THREADS);
 
-// The first columns' weights are loaded with x, and not after the sum: they come from DRAM.
+// RMS norm of a row. The first columns' weights come from DRAM, so they are loaded with x, and not after the sum.
 DEVICE void normalise_row(const float* x, const float* norm, int width, float eps, half* out) {
   constexpr int HELD = 2;
   const float4 *values = reinterpret_cast<const float4*>(x), *weights = reinterpret_cast<const float4*>(norm);
@@ -50,7 +50,7 @@ KERNEL(rotate, THREADS, 1)(const float* __restrict__ x, const int* __restrict__ 
                            const float* __restrict__ frequencies, int pairs, int heads, int width, int rounding,
                            half* out) {
   const int column = blockIdx.y * BLOCK_COLUMNS + 2 * threadIdx.x;
-  if (column >= heads * width) return;  // whole warps
+  if (column >= heads * width) return;  // whole warps leave together
   const int64_t place = static_cast<int64_t>(blockIdx.x) * heads * width + column;
   const Rotation rotation(positions[blockIdx.x], frequencies, pairs, column % width, width);
   store_pair(out + place, apply_rounding(rotation(load_pair(x + place)), rounding));
@@ -69,7 +69,7 @@ KERNEL(store_rows, THREADS, 1)(const float* __restrict__ x, const float* __restr
     normalise_row(other + token * other_width, other_norm, other_width, eps, other_out + token * other_width);
     return;
   }
-  const bool within = 2 * threadIdx.x < width;  // whole warps
+  const bool within = 2 * threadIdx.x < width;  // the same for a whole warp
   const int column = within ? 2 * threadIdx.x : 0, position = positions[token], group = position / ratio;
   const float2 v = load_pair(x + token * width + column), w = load_pair(norm + column);
   uint8_t* row = static_cast<uint8_t*>(cache) + slots[token] * slot_bytes;
@@ -118,7 +118,8 @@ KERNEL(pool_pairs, THREADS, 1)(const float* __restrict__ values, const float* __
   }
 }
 
-// For a longer pass, after pool_pairs: it overwrites the entry that its first token read.
+// Stores the waiting tokens of a longer pass. It runs after pool_pairs, as it overwrites the entry that the pass's
+// first token reads.
 KERNEL(keep_waiting, THREADS, 1)(const float* __restrict__ values, const float* __restrict__ gates, int width,
                                  const int* __restrict__ positions, const int* __restrict__ slots, float* waiting,
                                  int capacity) {

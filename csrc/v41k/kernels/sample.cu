@@ -14,7 +14,7 @@ constexpr int NO_TOKEN_ALLOWED = -2;
 constexpr int NO_PIVOT = 0x7fffffff;
 constexpr uint64_t LAST_TOKEN = (1 << TOKEN_BITS) - 1;
 
-// The noise lies between -3.7 and 36.8, so a token this far below the best cannot win. Nor has it any mass.
+// Gumbel noise lies between -3.7 and 36.8, so a token this far below the best cannot win, and its mass rounds to 0.
 constexpr float REACH = 42.0f;
 constexpr float BINS_PER_NAT = 48.0f;
 constexpr float FULL_MASS = 0x1p43f;  // of the best token; 2^TOKEN_BITS of them fit 64 bits
@@ -22,7 +22,7 @@ constexpr float FULL_MASS = 0x1p43f;  // of the best token; 2^TOKEN_BITS of them
 // What the kernels pass on about a row. The wrapper allocates TALLY_WORDS for it.
 struct Tally {
   uint64_t counts[BINS], masses[BINS];  // by distance from the best score
-  uint64_t cut, winner;                 // ranks
+  uint64_t cut, winner;                 // as `rank_of` gives them
 };
 constexpr int TALLY_WORDS = 4098;
 static_assert(sizeof(Tally) == TALLY_WORDS * sizeof(uint64_t));
@@ -35,7 +35,8 @@ DEVICE uint64_t rank_of(float score, int token) {
 }
 DEVICE int token_of(uint64_t rank) { return LAST_TOKEN - (rank & LAST_TOKEN); }
 
-// For a whole warp. `peaks` has each chunk's best score, or NaN if a logit there is not finite.
+// Whether a row has a logit that is not finite, which makes its chunk's entry in `peaks` NaN. The whole warp calls
+// this.
 DEVICE bool is_broken(const float* peaks, int chunks) {
   bool broken = false;
   for (int chunk = lane_id(); chunk < chunks; chunk += WARP) broken |= isnan(peaks[chunk]);
@@ -58,7 +59,7 @@ struct Field {
   DEVICE uint64_t mass(float score) const { return static_cast<uint64_t>(expf(score - best) * FULL_MASS); }
 };
 
-// Applies all that comes before truncation. `scores` is padded to whole chunks.
+// Applies the bias, the penalties, the temperature and the mask. `scores` is padded to whole chunks.
 KERNEL(score_tokens, THREADS, 4)(const float* __restrict__ logits, int64_t logits_stride, int vocab_size,
                                  const uint32_t* __restrict__ masks, const int* __restrict__ drafts,
                                  const float* __restrict__ bias, const int* __restrict__ uses,
@@ -104,7 +105,8 @@ KERNEL(score_tokens, THREADS, 4)(const float* __restrict__ logits, int64_t logit
   }
 }
 
-// The histograms are in global memory, since Volta has no 64-bit addition in shared memory.
+// Fills the histograms for top-k and top-p. They are in global memory, as Volta has no 64-bit addition in shared
+// memory.
 KERNEL(weigh_tokens, THREADS, 4)(const float* __restrict__ scores, const float* __restrict__ peaks,
                                  const float* __restrict__ temperature, const float* __restrict__ log_min_p,
                                  const int* __restrict__ top_k, const float* __restrict__ top_p, int64_t* tallies) {
@@ -161,7 +163,7 @@ DEVICE uint64_t own_bins(const uint64_t* histogram, int stop) {
 // The bin in which the best tokens reach a wanted weight, and its tokens. They are listed in any order.
 struct Boundary {
   int bin;          // BINS if the whole field weighs less
-  uint64_t wanted;  // from this bin
+  uint64_t wanted;  // the weight still wanted from this bin
   int members;
 };
 
@@ -238,7 +240,7 @@ DEVICE uint64_t last_needed(const Boundary& boundary, const float* scores, const
   }
 }
 
-// The lowest rank that top-k, and then top-p, keep. A block for each row.
+// Finds the lowest rank that top-k, and then top-p, keep. A block for each row.
 KERNEL(cut_tokens, CUT_THREADS, 1)(const float* __restrict__ scores, const float* __restrict__ peaks, int chunks,
                                    const float* __restrict__ temperature, const float* __restrict__ log_min_p,
                                    const int* __restrict__ top_k, const float* __restrict__ top_p, int* members,

@@ -24,7 +24,7 @@ DEVICE void load_column(const float* copies, int64_t token, int width, int colum
   }
 }
 
-// Two kernels call this, and must agree to the bit.
+// Mixes one column's copies and adds `y`. Two kernels call this, and must agree to the bit.
 DEVICE void update_column(float (&x)[STREAMS], float y, const float* coefficients) {
   const float4* vectors = reinterpret_cast<const float4*>(coefficients);
   const float4 post = vectors[1];
@@ -65,8 +65,8 @@ KERNEL(expand_stream, THREADS, 1)(const float* __restrict__ embedding, int width
   if (threadIdx.x < STREAMS) pending[token * STREAMS + threadIdx.x] = threadIdx.x == 0 ? 1.0f : 0.0f;
 }
 
-// M is `softened`, a softmax plus eta, with row a divided by rows[a] and column b by columns[b]. So a turn changes only
-// four divisors. One thread does it all: the chain is serial, and shuffles would lengthen it.
+// Sinkhorn's iteration. M is `softened`, a softmax plus eta, with row a divided by rows[a] and column b by columns[b].
+// So a turn changes only four divisors. One thread does it all: the chain is serial, and shuffles would lengthen it.
 DEVICE void sinkhorn(const float* softened, int iterations, float eta, float* m) {
   float k[STREAMS][STREAMS], rows[STREAMS], columns[STREAMS], shares[STREAMS];
 #pragma unroll
@@ -99,7 +99,7 @@ DEVICE void sinkhorn(const float* softened, int iterations, float eta, float* m)
 
 // What turns the segments' sums into a sublayer's input and coefficients.
 struct Finish {
-  const float *segment_sums, *weighted;  // the latter is the input but for its division by the rms
+  const float *segment_sums, *weighted;  // `weighted` is the input before its division by the rms
   int segments, width;
   float eps;
   int iterations;
@@ -147,7 +147,8 @@ struct Finish {
     }
   }
 
-  // The batches here and below are the release's whole row, so that each takes one trip to memory.
+  // Sums this lane's value over the segments. A batch, here and below, covers the released model's whole row, so it
+  // takes one trip to memory.
   DEVICE float own_total(int64_t token) const {
     constexpr int BATCH = 40;
     float total = 0.0f;
@@ -191,9 +192,10 @@ struct StepLoads {
   float x[STEP_TOKENS][STREAMS], y[STEP_TOKENS], coefficient;
 };
 
-// The one read of the stream that entering a sublayer needs. Given `y`, it first leaves the sublayer before, whose
-// `coefficients` it replaces. The grid is (segments, tiles of tokens). A thread updates one column of the four copies,
-// and passes it through shared memory to the warps, each of which keeps six rows of fn in registers for the whole tile.
+// Computes a sublayer's input and coefficients in one read of the stream. Given `y`, it first adds the output of the
+// sublayer before, whose `coefficients` it replaces. The grid is (segments, tiles of tokens). A thread updates one
+// column of the four copies, and passes it through shared memory to the warps, each of which keeps six rows of fn in
+// registers for the whole tile.
 //
 // Given `arrivals`, a tile is one step and its last block finishes it. A prefill's tiles are long, and one block would
 // keep the card waiting, so finish_mix follows instead.
@@ -231,7 +233,7 @@ KERNEL(mix_stream, SEGMENT, 2)(float* copies, float* pending, const float* __res
   }
   const float own_norm = column < width ? norm[column] : 0.0f;
   StepLoads next = load_step(start);
-  scales_and_bases[threadIdx.x] = Finish::own_scale_and_base(scale, base);  // now, while memory is being waited for
+  scales_and_bases[threadIdx.x] = Finish::own_scale_and_base(scale, base);  // overlaps with the loads above
 
 #pragma unroll 1
   for (int64_t first = start; first < stop; first += STEP_TOKENS) {

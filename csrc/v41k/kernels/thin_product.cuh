@@ -48,9 +48,9 @@ union ThinTile {
     return total;
   }
 
-  // Over the steps from `first` to `stop`, of which AHEAD are on their way at any time. Token t's row of x starts at
-  // `x_start(t)`. `codebook` needs no barrier before the call; `sum` needs none after it. The tokens need
-  // all FRAGMENTS.
+  // Multiplies the steps from `first` to `stop`, with AHEAD of them being loaded at any time. Token t's row of x starts
+  // at `x_start(t)`. `codebook` needs no barrier before the call, and `sum` needs none after it. `tokens` must reach
+  // into the last of the FRAGMENTS.
   template <class Format, int AHEAD, int FRAGMENTS = TOKENS / FRAGMENT_TOKENS, class XStart>
   DEVICE void multiply(const TileInput& input, int tokens, XStart x_start, const WeightRow& own, int first, int stop,
                        const uint32_t* codebook) {

@@ -29,7 +29,7 @@ struct Tile {
       Operands operands;
       alignas(32) float results[WARPS][FRAGMENT * FRAGMENT];
     };
-    // The caller fills these two. Past its `tokens`, it repeats the last.
+    // The caller fills these two arrays, and repeats the last entry past its `tokens`.
     int x_starts[TOKENS];
     int out_rows[TOKENS];
   };
@@ -49,7 +49,7 @@ struct TileWeights {
   Planes planes;
   const uint32_t* codebook;
   int groups_per_row;
-  int first_row, rows;  // of the matrix: the tile's first, and how many there are from it on
+  int first_row, rows;  // the tile's first row of the matrix, and how many rows there are from it on
 };
 
 // Calls `store(out row, weight row within the tile, sum)` for each result.
@@ -58,7 +58,7 @@ DEVICE void multiply_tile(typename T::Shared& shared, const TileInput& input, in
                           Store store) {
   constexpr int STEP_GROUPS = T::DEPTH / GROUP, STEP_VECTORS = T::DEPTH / VECTOR;
   constexpr int X_VECTORS = T::TOKENS * STEP_VECTORS / THREADS;
-  constexpr int EARLY_VECTORS = 1;  // the others would not fit the registers beside the fragments
+  constexpr int EARLY_VECTORS = 1;  // loaded ahead; more would not fit the registers beside the fragments
   constexpr int TOKEN_FRAGMENTS = T::TOKENS / FRAGMENT / T::TOKEN_WARPS;
   constexpr int ROW_FRAGMENTS = T::ROWS / FRAGMENT / T::ROW_WARPS;
 

@@ -31,7 +31,7 @@ DEVICE int earlier_warps(int warp_total) {
   return sum;
 }
 
-// Outside the template, so that a kernel's two searches share it.
+// The histogram is declared outside the template, so that a kernel's two searches share it.
 DEVICE int* shared_histogram() {
   __shared__ int histogram[BINS];
   return histogram;
@@ -60,7 +60,7 @@ DEVICE Threshold find_threshold(int count, int k, Key key_of) {
     }
     __syncthreads();
 
-    // From the highest bin down, until they hold as many keys as are still wanted.
+    // Walks from the highest bin down, until the bins hold as many keys as are still wanted.
     const int highest = BINS - 1 - threadIdx.x * BINS_PER_THREAD;
     int own = 0;
     for (int i = 0; i < BINS_PER_THREAD; ++i) own += histogram[highest - i];

@@ -34,7 +34,7 @@ public:
     }
 
 private:
-    // In whole pages, as the kernel does not drop a page that the range only touches.
+    // Advises whole pages, as the kernel does not drop a page that the range only touches.
     void advise(int64_t offset, int advice) const {
         const uint64_t start = round_down(offset, page_bytes_);
         posix_fadvise(descriptor_, start, round_up(offset + row_.size(), page_bytes_) - start, advice);

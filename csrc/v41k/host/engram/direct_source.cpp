@@ -15,8 +15,8 @@ namespace {
 // Twice the NVMe driver's own timeout, after which it resets the controller and tries again.
 constexpr std::chrono::seconds kTimeout{60};
 
-// Reads for each system call. The kernel holds a batch back until all of it is prepared, so with the whole queue as one
-// batch the disk and this thread would take turns.
+// How many reads one system call submits. The kernel holds a batch back until all of it is prepared, so with the whole
+// queue as one batch the disk and this thread would take turns.
 constexpr size_t kBatch = 8;
 
 }  // namespace
@@ -48,7 +48,7 @@ DirectSource::~DirectSource() {
 }
 
 void DirectSource::read(const RowRequest& request) {
-    drain();  // a stall leaves reads behind, which must not be taken for this one's
+    drain();  // a stall leaves reads in flight, which must not pass for this request's
     size_t next = 0;
     while (true) {
         for (size_t started = 1; started > 0 && !request.cancelled; next += started) started = submit(request, next);

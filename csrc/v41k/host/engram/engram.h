@@ -20,7 +20,7 @@ struct EngramColumns {
     int64_t layers, count, max_ngram, vocab_size, pad_token, row_bytes;
     const int64_t* token_map;    // [vocab_size]: compressed ids
     const int64_t* multipliers;  // [layers, max_ngram], by distance back
-    const int64_t* lengths;      // [count]: of each column's n-grams, never falling
+    const int64_t* lengths;      // [count]: each column's n-gram length, in rising order
     const int64_t* primes;       // [layers, count]: each column's number of rows
     const int64_t* starts;       // [layers, count]: where its first row starts in the file
 };
@@ -37,7 +37,7 @@ const char* engram_open(int descriptor, uint64_t row_bytes, uint64_t sector_byte
 const char* engram_gather(EngramReader* reader, const int64_t* offsets, uint64_t count, uint8_t* rows,
                           EngramCounts* counts);
 
-// While set, a gather fails as soon as its reads in flight have ended. May be called during one.
+// While `cancelled` is set, a gather fails once its reads in flight have ended. It may be set during a gather.
 void engram_set_cancelled(EngramReader* reader, bool cancelled);
 
 void engram_close(EngramReader* reader);

@@ -29,7 +29,7 @@ public:
           sets_(budget_bytes / (sizeof(Set) + kWays * row_bytes)),
           rows_(new uint8_t[sets_.size() * kWays * row_bytes]) {}
 
-    // The row, which lasts until the next insert, or null.
+    // Returns the cached row, which lasts until the next insert, or null.
     const uint8_t* find(int64_t offset) {
         if (sets_.empty()) return nullptr;
         Set& set = sets_[bucket_of(offset, sets_.size())];
@@ -42,7 +42,7 @@ public:
         return row_of(set, ways.front());
     }
 
-    // For a row that `find` did not have.
+    // Caches a row that `find` did not have.
     void insert(int64_t offset, const uint8_t* row) {
         if (sets_.empty()) return;
         Set& set = sets_[bucket_of(offset, sets_.size())];

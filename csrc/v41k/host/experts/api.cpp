@@ -18,7 +18,7 @@ int guarded(Call call) {
   }
 }
 
-// `out` has room for a move of every expert.
+// Copies `moves` to `out`, which has room for a move of every expert, and returns their number.
 int copied(const std::vector<Move>& moves, Move* out) { return std::copy(moves.begin(), moves.end(), out) - out; }
 
 }  // namespace
@@ -41,7 +41,7 @@ int v41k_placement_create(int layers, int experts, int round_experts, const int6
 
 void v41k_placement_destroy(Placement* placement) { delete placement; }
 
-// These stay at their addresses for the placement's life.
+// These arrays stay at their addresses for the placement's life.
 const int64_t* v41k_placement_gpu_offsets(Placement* placement) { return placement->gpu_offsets().data(); }
 const int64_t* v41k_placement_host_offsets(Placement* placement) { return placement->host_offsets().data(); }
 const float* v41k_placement_scores(Placement* placement) { return placement->scores().data(); }

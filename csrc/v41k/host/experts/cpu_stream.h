@@ -6,7 +6,7 @@
 
 #include "lane.h"
 
-// Afterwards the picks are resident and `table` [layers, experts] has their slots, unless the lane has failed.
+// Makes the picks resident and enters their slots in `table` [layers, experts], unless the lane has failed.
 inline void fetch_experts(Mailbox& mailbox, int layer, int experts, const int* picks, int count,
                           Clock::duration timeout, char* arena, char* host_arena, int64_t* table) {
   Exchange& exchange = exchange_of(mailbox, layer);

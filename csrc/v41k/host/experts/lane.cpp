@@ -25,7 +25,7 @@ Lane::Lane(Placement& placement, Mailbox& mailbox, Polling polling)
 
 void Lane::start_round(int most_write_backs) {
   const std::lock_guard lock(mutex_);
-  // A round that its caller never finished has left words behind, which would pass for this one's.
+  // A round that was never finished has left words in the mailbox, which would pass for this round's.
   if (open_ && acquire(mailbox_.failure) == HEALTHY) release<int>(mailbox_.failure, NO_REQUEST);
   open_ = true;
   if (acquire(mailbox_.failure) != HEALTHY) return;
@@ -56,7 +56,7 @@ Failure Lane::finish_round(Clock::duration timeout) {
   const auto healthy = [&] { return acquire(mailbox_.failure) == HEALTHY; };
   const bool done = healthy() && write_backs_taken_ && changed_.wait_for(lock, timeout, idle);
   if (!done && healthy()) release<int>(mailbox_.failure, NO_REQUEST);
-  changed_.wait_for(lock, std::chrono::seconds(1), idle);  // after a failure, a thread that lives gives up at once
+  changed_.wait_for(lock, std::chrono::seconds(1), idle);  // after a failure, a live thread gives up at once
   for (int layer = 0; layer < placement_.layers(); ++layer) {
     const Exchange& exchange = exchange_of(mailbox_, layer);
     if (!healthy() || exchange.miss_count == 0) continue;
@@ -90,8 +90,8 @@ void Lane::run() {
   }
 }
 
-// Within a reply a spinning thread stays awake. Waking it costs a system call, and may put it on the core of its
-// waker, which then waits busily for the GPU.
+// Between a reply's rounds the thread spins, if waits do. Waking it would cost a system call, and might put it on the
+// core of its waker, which then waits busily for the GPU.
 void Lane::await_round() {
   const auto due = [&] { return stopping_ || finished_ != started_; };
   const Clock::duration spin = polling_.nap.count() > 0 ? Clock::duration::zero() : polling_.eager;
@@ -113,7 +113,7 @@ void Lane::serve_round() {
   const auto abandoned = [&] { return stopping_ || acquire(mailbox_.failure) != HEALTHY; };
   for (int layer = 0; layer < placement_.layers(); ++layer) {
     Exchange& exchange = exchange_of(mailbox_, layer);
-    // finish_round bounds this wait. The stream may be held up by another rank, which is no fault of ours.
+    // finish_round bounds this wait. The stream may be held up by another rank, which is not the lane's fault.
     poll(polling_, Clock::duration::max(), [&] { return holds_request(exchange) || abandoned(); });
     if (abandoned()) return;
     answer(layer, exchange);

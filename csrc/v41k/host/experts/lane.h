@@ -34,8 +34,8 @@ inline Exchange& exchange_of(Mailbox& mailbox, int layer) { return reinterpret_c
 
 // A wait polls eagerly at first, and then with naps that grow.
 struct Polling {
-  Clock::duration eager;  // how long the first part lasts
-  Clock::duration nap;    // between its looks. Zero spins; sched_yield would still use up a cgroup's CPU quota
+  Clock::duration eager;  // how long the eager part lasts
+  Clock::duration nap;    // between eager polls. Zero spins; sched_yield would still use up a cgroup's CPU quota
 };
 
 // Polls until `done`. Gives up after `timeout`.
@@ -56,7 +56,7 @@ bool poll(Polling polling, Clock::duration timeout, Done done) {
 
 struct LaneCounters {
   int64_t replies, nanoseconds;  // from seeing a request that misses to answering it
-  int64_t wait_nanoseconds, copy_nanoseconds;  // the stream's, for those replies and for their moves
+  int64_t wait_nanoseconds, copy_nanoseconds;  // the stream's time waiting for replies and making moves
 };
 
 class Lane {
@@ -70,7 +70,7 @@ class Lane {
   // thread plans up to `most_write_backs`.
   void start_round(int most_write_backs);
 
-  // That plan, which the caller must carry out. A round fails unless it has been taken.
+  // Returns the planned write-backs, which the caller must carry out. A round fails unless they have been taken.
   std::vector<Move> take_write_backs(Clock::duration timeout);
 
   // Call once the stream has run the round. Afterwards the thread is idle, even if the round failed.

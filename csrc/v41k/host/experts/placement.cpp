@@ -26,7 +26,8 @@ Placement::Placement(const PlacementSpec& spec, const float* profile)
     const int spare = gpu_slots + static_cast<int>(size_class.free_host.size()) - members;
     if (spare < 0 || gpu_slots < spec.round_experts) throw std::invalid_argument("a size class has too few slots");
     size_class.slot_bytes = spec.slot_bytes[index];
-    // The other half of the spare slots keep the copies of experts just loaded, which are the likeliest to leave again.
+    // Half of the spare host slots hold clean copies of the coldest residents. The other half keep the copies of
+    // experts just loaded, which are the likeliest to leave again.
     size_class.clean_reserve = gpu_slots < members ? (spare + 1) / 2 : 0;
     size_class.transit_limit = gpu_slots - spec.round_experts;
 
@@ -58,7 +59,7 @@ std::vector<Move> Placement::route(int layer, const int* picks, int count) {
 
 Move Placement::load(int id, const std::vector<int>& pinned) {
   SizeClass& size_class = size_class_of(id);
-  transit_[id] = Transit::NONE;  // a background load comes too late, and finish_background will drop it
+  transit_[id] = Transit::NONE;  // any background load comes too late, and finish_background will drop it
   counters_.loaded_bytes += size_class.slot_bytes;
   Move move{NOWHERE, host_[id], size_class.slot_bytes, LOAD, id, -1, 0};
   if (!size_class.free_gpu.empty()) {
@@ -140,7 +141,7 @@ void Placement::admit(int id) {
 }
 
 void Placement::clean_coldest(SizeClass& size_class, size_t limit) {
-  // Empty slots are taken before anyone is evicted, so they count towards the reserve.
+  // Empty slots are used before any expert is evicted, so they count towards the reserve.
   const int wanted = size_class.clean_reserve - static_cast<int>(size_class.free_gpu.size());
   if (wanted <= 0) return;
   const std::vector<int> reserve = coldest_residents(size_class, wanted, [](int) { return true; });
@@ -203,7 +204,7 @@ void Placement::lend(SizeClass& size_class, int64_t offset, int idle_layer, std:
     else size_class.free_gpu.insert(vacated[index]);
   }
 
-  // The hottest go furthest from the next loan.
+  // The hottest experts get the highest slots, which the next loan is least likely to reach.
   std::sort(in_the_way.begin(), in_the_way.end(),
             [&](int a, int b) { return idle(a) != idle(b) ? idle(b) : colder(b, a); });
   for (int id : in_the_way) {
@@ -226,7 +227,7 @@ void Placement::reseed(const float* profile) {
   wanted_.clear();
 }
 
-// At most `count`, from the coldest up: a merge of the layers' rankings.
+// Up to `count` eligible residents, from the coldest up, by a merge of the layers' rankings.
 template <class Eligible>
 std::vector<int> Placement::coldest_residents(const SizeClass& size_class, size_t count, Eligible eligible) const {
   using Rest = std::pair<const int*, const int*>;
@@ -250,7 +251,7 @@ std::vector<int> Placement::coldest_residents(const SizeClass& size_class, size_
   return found;
 }
 
-// These two give -1 if none is eligible.
+// This function and the next give -1 if no expert is eligible.
 template <class Eligible>
 int Placement::coldest_evictable(const SizeClass& size_class, Eligible eligible) const {
   int found = -1;
@@ -276,12 +277,12 @@ int Placement::hottest(const SizeClass& size_class, Eligible eligible) const {
   return found;
 }
 
-// The highest, since lending starts from the lowest.
+// Takes the highest free slot, since lending starts from the lowest.
 int64_t Placement::take_gpu_slot(SizeClass& size_class) {
   return size_class.free_gpu.extract(std::prev(size_class.free_gpu.end())).value();
 }
 
-// A free slot, or else the host copy of the hottest resident that may lose it.
+// Takes a free host slot, or else the host copy of the hottest resident that may lose it.
 template <class Eligible>
 int64_t Placement::take_host_slot(SizeClass& size_class, Eligible may_lose_its_copy) {
   if (!size_class.free_host.empty()) {

@@ -33,14 +33,14 @@ class Placement {
   // The best experts of `profile`, which may be null, start on the GPU, and the others on the host.
   Placement(const PlacementSpec& spec, const float* profile);
 
-  // A decode round's picks in one layer. Afterwards all of them are resident.
+  // Records one layer's picks in a decode round, and returns the moves that make them all resident.
   std::vector<Move> route(int layer, const int* picks, int count);
 
-  // The picks of a prompt's last tokens. Those that are not resident are admitted in the background.
+  // Records the picks of a prompt's last tokens. Those that are not resident are admitted in the background.
   void end_prompt(int layer, const int* picks, int count);
 
-  // Between rounds: at most so many moves, which may run beside the next one. They keep the experts that are next to
-  // be evicted clean, admit a prompt's experts, and fill empty slots.
+  // Plans, between rounds, up to `loads` and `write_backs` moves that may run beside the next round. They keep the next
+  // victims of eviction clean, admit a prompt's experts, and fill empty slots.
   std::vector<Move> start_background(int loads, int write_backs);
   void finish_background();
 
@@ -96,11 +96,11 @@ class Placement {
   std::vector<int64_t> layer_size_classes_;
   std::vector<SizeClass> size_classes_;
   Policy policy_;
-  std::vector<int64_t> gpu_, host_;  // by expert, or NOWHERE
+  std::vector<int64_t> gpu_, host_;  // each expert's slot, or NOWHERE
   std::vector<Transit> transit_;
   std::vector<Move> background_;
-  std::deque<int> wanted_;  // by the last prompt
+  std::deque<int> wanted_;  // the last prompt's picks that are yet to be admitted
   bool prompt_is_new_ = false;
-  size_t next_size_class_ = 0;  // background work goes round the size classes
+  size_t next_size_class_ = 0;  // background work takes the size classes in turn
   PlacementCounters counters_{};
 };

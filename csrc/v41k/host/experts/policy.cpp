@@ -6,7 +6,7 @@
 
 namespace {
 
-const float RECENT_KEPT = std::exp2(-1.0f / 64);  // a round; these two are half-lives of 64 and 1,024 rounds
+const float RECENT_KEPT = std::exp2(-1.0f / 64);  // decay per round: half-lives of 64 and 1,024 rounds
 const float HABIT_KEPT = std::exp2(-1.0f / 1024);
 constexpr float RECENT_KEPT_BY_PROMPT = 0.25f;  // a prompt may change the subject, and its own picks say more
 constexpr float FULL_HABIT = 2.0f;
@@ -25,7 +25,7 @@ Policy::Policy(int layers, int experts)
   for (int layer = 0; layer < layers; ++layer) rank(layer);
 }
 
-// A profile holds only the sums. A low one is nearly all habit, and a high one nearly all recent use.
+// A profile holds only each score's total. A low one is taken as nearly all habit, a high one as nearly all recent use.
 void Policy::seed(const float* scores) {
   for (size_t id = 0; id < scores_.size(); ++id) {
     scores_[id] = scores[id];
@@ -69,7 +69,7 @@ void Policy::rank(int layer) {
   std::sort(ids, ids + experts_, [&](int a, int b) { return colder(a, b); });
 }
 
-// An insertion sort from the hot end, as a round moves few experts far, and those upwards.
+// Restores the layer's order by an insertion sort from the hot end: a round moves few experts far, and those upwards.
 void Policy::adjust_ranking(int layer) {
   int *const ids = &rankings_[layer * experts_], *const end = ids + experts_;
   for (int* sorted = end - 1; sorted > ids; --sorted) {

@@ -1,4 +1,4 @@
-// Which experts deserve to be resident. It sees only picks, so a trace replays it exactly.
+// The eviction policy: it scores which experts should be resident. It sees only picks, so a trace replays it exactly.
 //
 // A score has two parts. *Recent use* counts the rounds that picked the expert, and fades within a reply or two.
 // *Habit* is the share of a much longer past in which the expert was in recent use. It is capped at the worth of two
@@ -14,13 +14,13 @@ class Policy {
   // Starts from a profile: `scores` [layers, experts], as an earlier `scores()` gave them.
   void seed(const float* scores);
 
-  // A decode round's picks in one layer.
+  // Learns from a decode round's picks in one layer.
   void observe_round(int layer, const int* picks, int count);
 
-  // The picks of a prompt's last tokens in one layer, which predict the reply. The rest of a prefill is never shown.
+  // Learns from one layer's picks for a prompt's last tokens, which predict the reply. It sees no other prefill picks.
   void observe_prompt(int layer, const int* picks, int count);
 
-  // By layer x experts + number. The lowest is the first to go.
+  // Indexed by layer x experts + number. The expert with the lowest score is evicted first.
   const std::vector<float>& scores() const { return scores_; }
 
   // Equal scores go by the expert's number before its layer, so that an empty profile spreads evenly over the layers.
