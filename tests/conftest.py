@@ -1,13 +1,13 @@
 """Checkpoints for every test folder."""
 
 import logging
-import os
 from pathlib import Path
 
 import pytest
 
 from tests.checkpoint.layout_b import complete_layout_b
 from tests.conformance_rule import load_goldens
+from tests.data_files import TINY_DIR
 from tests.model.drafter.forms import tiny_drafters  # noqa: F401 (a fixture)
 from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.synth import TINY, write_checkpoint
@@ -22,18 +22,9 @@ def warnings_reach_caplog():
 
 
 @pytest.fixture(scope="session")
-def test_data():
-    """The folder of conformance data, which is not part of the repository."""
-    folder = Path(os.environ.get("V41_TEST_DATA") or REPOSITORY.parent / "shared").absolute()
-    if not (folder / "conformance").is_dir():
-        pytest.skip(f"no conformance data in {folder}; set V41_TEST_DATA to its folder")
-    return folder
-
-
-@pytest.fixture(scope="session")
-def tiny_dir(test_data):
+def tiny_dir():
     """The conformance checkpoint in layout A, beside its golden outputs."""
-    return test_data / "conformance" / "tiny"
+    return TINY_DIR
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +35,7 @@ def tiny_layout_b(tiny_dir, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def synth_dir(tmp_path_factory):
-    """A random checkpoint of the tiny geometry, which needs no test data."""
+    """A random checkpoint of the tiny geometry."""
     return write_checkpoint(tmp_path_factory.mktemp("synth"), TINY).parent
 
 

@@ -30,11 +30,10 @@ def editable(originals, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def releases(test_data, tmp_path_factory):
+def releases(tmp_path_factory):
     """The release in each layout, opened from sparse files."""
     return {
-        layout: open_checkpoint(write_release(test_data, tmp_path_factory.mktemp(f"release-{layout}"), layout))
-        for layout in "AB"
+        layout: open_checkpoint(write_release(tmp_path_factory.mktemp(f"release-{layout}"), layout)) for layout in "AB"
     }
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, TokenType
 
 from tests.checkpoint.gguf_files import Tensor, write_gguf, write_shards
+from tests.data_files import RELEASE_DIR, official_tokenizer_file
 
 BUILD = "DeepSeek-V4.1-Flash-1017-GSQ-RCO-IQ2_XXS"
 ENGRAM_FILE = "DeepSeek-V4.1-Flash-Engram-IQ4_NL.gguf"
@@ -68,26 +69,26 @@ RENAMED = [
 ]
 
 
-def release_rows(test_data, layout):
+def release_rows(layout):
     """The layout's rows of the tensor list, each with its `shard`."""
-    with (test_data / "spec" / "release-tensors.tsv").open() as file:
+    with (RELEASE_DIR / "tensors.tsv").open() as file:
         rows = [row | {"shard": row[SHARD_COLUMNS[layout]]} for row in csv.DictReader(file, delimiter="\t")]
     return [row for row in rows if row["shard"] != "-"]
 
 
-def release_token_map(test_data):
-    return np.fromfile(test_data / "data" / "engram-token-map.i32", "<i4")
+def release_token_map():
+    return np.fromfile(RELEASE_DIR / "engram-token-map.i32", "<i4")
 
 
-def write_release(test_data, folder, layout):
+def write_release(folder, layout):
     files = {}
-    for row in release_rows(test_data, layout):
+    for row in release_rows(layout):
         files.setdefault(row["shard"], {})[row["name"]] = _tensor(row)
-    constants = json.loads((test_data / "data" / "engram-hash.json").read_text())
+    constants = json.loads((RELEASE_DIR / "engram-hash.json").read_text())
     primes, multipliers, offsets = (
         np.array(constants[name], np.int64) for name in ("primes", "multipliers", "offsets_within_layer")
     )
-    token_map = release_token_map(test_data)
+    token_map = release_token_map()
 
     keys = COMMON | {(a if layout == "A" else b): value for a, b, value in RENAMED}
     if layout == "A":
@@ -107,11 +108,11 @@ def write_release(test_data, folder, layout):
         shards, count, tensor_count = [{}, *(files[number] for number in "2345")], 6, 1043
 
     metadata = {"general.architecture": "deepseek41"} | {f"deepseek41.{key}": value for key, value in keys.items()}
-    return write_shards(folder, BUILD, metadata | tokenizer_keys(test_data), shards, count, tensor_count)
+    return write_shards(folder, BUILD, metadata | tokenizer_keys(), shards, count, tensor_count)
 
 
-def write_release_drafter(test_data, folder):
-    with (test_data / "data" / "drafter-gguf-tensors.tsv").open() as file:
+def write_release_drafter(folder):
+    with (RELEASE_DIR / "drafter-gguf-tensors.tsv").open() as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
     tensors = {row["name"]: _tensor(row) for row in rows}
     keys = COMMON | {"block_count": 3, "expert_count": 128, "expert_used_count": 3, "block_size": 5}
@@ -126,8 +127,8 @@ def _tensor(row):
 
 
 @cache
-def tokenizer_keys(test_data):
-    official = json.loads((test_data / "data" / "tokenizer" / "tokenizer.json").read_text())
+def tokenizer_keys():
+    official = json.loads(official_tokenizer_file().read_text())
     added = {token["id"]: token["content"] for token in official["added_tokens"]}
     tokens = {token_id: token for token, token_id in official["model"]["vocab"].items()} | added
 

@@ -20,10 +20,10 @@ def engram_hash(synth_dir):
 
 
 @layouts
-def test_release_rows_match_exactly(releases, test_data, tiny_dir, layout):
+def test_release_rows_match_exactly(releases, tiny_dir, layout):
     golden = json.loads((tiny_dir / "engram-release-hashes.json").read_text())
     # The last token with each compressed id, so that the map has work to do.
-    spellings = {compressed: token for token, compressed in enumerate(release_token_map(test_data).tolist())}
+    spellings = {compressed: token for token, compressed in enumerate(release_token_map().tolist())}
     layer_starts = np.array([[0], [golden["table_rows"][0]]])
     assert golden["cases"]
     for case in golden["cases"]:

@@ -45,9 +45,9 @@ def test_layouts_have_the_same_names_and_shapes(releases):
 
 
 @layouts
-def test_every_listed_tensor_has_one_use(releases, test_data, layout):
+def test_every_listed_tensor_has_one_use(releases, layout):
     checkpoint = releases[layout]
-    listed = {row["name"]: row for row in release_rows(test_data, layout)}
+    listed = {row["name"]: row for row in release_rows(layout)}
     used = [stored for tensor in checkpoint.tensors.values() for stored in stored_tensors(tensor)]
     for tensor in (*used, *checkpoint.unused_tensors.values()):
         row = listed.pop(tensor.name)
@@ -91,7 +91,7 @@ def test_each_rank_holds_an_equal_share_of_the_experts(releases, layout, world_s
 
 
 @layouts
-def test_synth_plans_the_tensors_of_the_release(test_data, layout):
+def test_synth_plans_the_tensors_of_the_release(layout):
     files = plan_checkpoint(RELEASE, layout=layout, engram_buckets=RELEASE_BUCKETS)
     planned = {t.name: (",".join(map(str, t.shape[::-1])), t.type.name) for file in files for t in file.tensors}
-    assert planned == {row["name"]: (row["shape"], row["type"]) for row in release_rows(test_data, layout)}
+    assert planned == {row["name"]: (row["shape"], row["type"]) for row in release_rows(layout)}

@@ -6,6 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import TokenizersBackend, tokenization_utils_tokenizers
 
+from tests.data_files import official_tokenizer_file
 from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.tokenizer import build_tokenizer, write_tokenizer_files
 from v41.errors import InputError
@@ -26,8 +27,8 @@ TEXTS = [
 
 
 @pytest.fixture(scope="module")
-def official(test_data):
-    return Tokenizer.from_file(str(test_data / "data" / "tokenizer" / "tokenizer.json"))
+def official():
+    return Tokenizer.from_file(str(official_tokenizer_file()))
 
 
 @pytest.fixture(scope="module")

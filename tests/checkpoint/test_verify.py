@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 import tarfile
 
@@ -11,6 +10,7 @@ import pytest
 
 from tests.checkpoint.small_release import ENGRAM, small_releases
 from tests.cli.conftest import v41  # noqa: F401
+from tests.data_files import RELEASE_DIR
 from v41.checkpoint import published
 from v41.checkpoint.drafter.official_tensors import SHARD_NAMES
 from v41.checkpoint.fetch import survey
@@ -225,21 +225,14 @@ def test_the_table_agrees_with_the_release_rebuilt_from_its_tensors(releases):
         assert [file.nbytes for file in files[1:-1]] == [path.stat().st_size for path in checkpoint.files[1:-1]]
 
 
-def test_the_table_holds_the_specified_sizes_and_hashes(test_data):
-    specification = (test_data / "spec/checkpoint.md").read_text()
-    _, *rows = (test_data / "data/sibling-build-hashes.tsv").read_text().splitlines()
+def test_the_table_holds_the_published_sizes_and_hashes():
+    _, *rows = (RELEASE_DIR / "files.tsv").read_text().splitlines()
     assert set(rows) == {
-        f"{release.build}\t{release.layout}\t{number}\t{sha256}"
+        f"{file.repository}\t{file.revision}\t{file.name}\t{size}\t{sha256}"
         for release in published.RELEASES
-        for number, shard in enumerate(release.shards, start=1)
-        for sha256 in shard.versions
-        if release.build != published.DEFAULT_BUILD
+        for file in (*release.shards, release.engram, *release.official_drafter, release.converted_drafter)
+        for sha256, size in file.versions.items()
     }
-    for release in published.RELEASES:
-        for file in (*release.shards, release.engram, *release.official_drafter, release.converted_drafter):
-            assert file.revision in specification
-            for sha256, size in file.versions.items():
-                assert re.search(rf"{size}[ |`B,\n]+({sha256}|{sha256[:8]})\b", specification), file.name
 
 
 @pytest.fixture

@@ -1,21 +1,19 @@
 """A target prepares a folder and returns a case: a function that writes one damaged input and returns its reader."""
 
 import json
-import os
 import re
 import struct
 import tarfile
 import zlib
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from gguf import GGMLQuantizationType
 
 from tests.checkpoint.editable import File
 from tests.checkpoint.gguf_files import read_gguf, write_gguf
-from tests.conftest import REPOSITORY
+from tests.data_files import TINY_DIR
 from tests.fuzz.mutations import EDGES, damaged, other_json, other_value
 from v41.checkpoint.drafter.discovery import find_drafter
 from v41.checkpoint.drafter.files import open_drafter
@@ -27,7 +25,6 @@ from v41.memory.experts.profile import load_profile, save_profile
 from v41.memory.experts.trace import MAGIC, VERSION, Round, read_trace
 from v41.settings.choices import gather
 
-_CONFORMANCE = Path(os.environ.get("V41_TEST_DATA") or REPOSITORY.parent / "shared") / "conformance" / "tiny"
 _HEADER_BYTES = 1 << 20
 _NAME = re.compile(rb"GGUF|(?:deepseek41|dflash|general|split|tokenizer|blk|engram_|per_layer)[a-z0-9_.]+")
 _CONFIG = """\
@@ -117,9 +114,9 @@ def gguf_values(folder):
 
 
 def official_drafter(folder):
-    with tarfile.open(_CONFORMANCE / "dspark.tar.xz") as archive:
+    with tarfile.open(TINY_DIR / "dspark.tar.xz") as archive:
         archive.extractall(folder, filter="data")
-    model = open_checkpoint(_CONFORMANCE)
+    model = open_checkpoint(TINY_DIR)
     originals = {path: path.read_bytes() for path in sorted((folder / "dspark").iterdir())}
 
     def case(random):
@@ -206,6 +203,4 @@ def trace(folder):
     return case
 
 
-TARGETS = {target.__name__: target for target in (gguf_bytes, gguf_values, config, profile, trace)}
-if _CONFORMANCE.is_dir():
-    TARGETS["official_drafter"] = official_drafter
+TARGETS = {target.__name__: target for target in (gguf_bytes, gguf_values, config, profile, trace, official_drafter)}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import filelock
 import pytest
+from uv import find_uv_bin
 
 import v41
 from tests.packaging.wheels import write_lock, write_wheel
@@ -86,10 +87,9 @@ def test_another_version_is_shadowed_and_the_install_is_kept(machine):
 @pytest.mark.parametrize("uv", ["with uv", "without uv"])
 def test_an_environment_without_pip(tmp_path, uv):
     machine = Machine(tmp_path, make_environment(tmp_path / "environment", "--without-pip"))
-    if uv == "without uv":
-        machine.environment["PATH"] = str(tmp_path)
-    elif not shutil.which("uv"):
-        pytest.skip("uv is not installed")
+    machine.environment["PATH"] = str(tmp_path)
+    if uv == "with uv":
+        (tmp_path / "uv").symlink_to(find_uv_bin())
     output, log = machine.run()
     assert output == PINNED_HERE_AND_IN_A_CHILD, log
 

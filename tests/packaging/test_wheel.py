@@ -31,6 +31,8 @@ def files_under(folder):
 def test_the_wheel_holds_the_package_the_kernels_and_the_configs(unpacked, pytestconfig):
     root = pytestconfig.rootpath
     resources = {f"{name}/{path}" for name in ("csrc", "configs") for path in files_under(root / name)}
+    assert {path.name for path in unpacked.iterdir() if path.suffix != ".dist-info"} == {"v41"}
+    assert not any(unpacked.parent.glob("v41-*/tests")), "the source distribution holds the tests' data"
     assert files_under(unpacked / "v41") == files_under(root / "recipe/v41") | resources
 
 

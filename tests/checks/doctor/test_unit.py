@@ -35,7 +35,7 @@ def test_the_unit_waits_for_the_machines_address(unit):
     assert all("network-online.target" in parser["Unit"].get(key, "").split() for key in ("Wants", "After"))
 
 
-@pytest.mark.skipif(shutil.which("systemd-analyze") is None, reason="systemd-analyze is not installed")
+@pytest.mark.install
 def test_systemd_accepts_the_unit(unit, tmp_path):
     program = shutil.which("true")
     (path := tmp_path / "v41.service").write_text(

@@ -5,6 +5,7 @@ from random import Random
 import pytest
 from tokenizers import Tokenizer
 
+from tests.data_files import official_tokenizer_file
 from v41.checks.validate.needle_task import BLOCK, fact, filler, needle_task
 
 
@@ -28,8 +29,8 @@ def test_only_the_value_itself_is_an_answer():
     assert not any(map(task.is_answered_by, ["", value[:-1], f"{value}0", f"{value} or {task.decoy_values[0]}"]))
 
 
-def test_every_block_of_filler_has_the_same_tokens(test_data):
-    tokenizer = Tokenizer.from_file(str(test_data / "data" / "tokenizer" / "tokenizer.json"))
+def test_every_block_of_filler_has_the_same_tokens():
+    tokenizer = Tokenizer.from_file(str(official_tokenizer_file()))
     assert len({len(tokenizer.encode(" ".join(filler(Random(seed), BLOCK)))) for seed in range(20)}) == 1
 
 

@@ -172,13 +172,15 @@ def test_a_read_that_the_system_refuses_is_a_fault(stored, either_way):
             reader.read([1, 2, 3], 0, 3)
 
 
-def test_a_direct_read_that_fails_once_started_is_a_fault(stored, monkeypatch):
-    """As a bad sector's would. Here it is for its alignment."""
-    monkeypatch.setattr("v41.memory.engram.row_file._smallest_sector", lambda descriptor: 1)
-    with closing(EngramReader(*stored, COLUMN)) as reader:
-        if reader.file.refusal or not os.major(stored[1].path.stat().st_dev):
-            pytest.skip("this file system may take a read of any alignment")
-        with pytest.raises(FaultError, match=f"{stored[1].path}: Invalid argument"):
+def test_a_read_that_fails_once_started_is_a_fault(stored):
+    """As a bad sector's would. The kernel accepts a direct read of an empty pipe, and fails it on completion."""
+    path = stored[1].path
+    empty, unused = os.pipe2(os.O_NONBLOCK)
+    with closing(EngramReader(*stored, COLUMN)) as reader, open(empty), open(unused):
+        (descriptor,) = (int(link.name) for link in Path("/proc/self/fd").iterdir() if link.resolve() == path)
+        os.dup2(empty, descriptor)
+        cause = os.strerror(errno.ESPIPE if reader.file.refusal else errno.EAGAIN)
+        with pytest.raises(FaultError, match=f"{path}: {cause}"):
             reader.read([1, 2, 3], 0, 3)
 
 
@@ -212,11 +214,10 @@ def test_the_table_stays_out_of_the_page_cache(stored, either_way):
     with stored[1].path.open("rb") as file:
         os.fsync(file)
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if cached_pages():
-        pytest.skip("this file system keeps files in RAM")
+    before = cached_pages()  # none, unless the file system keeps its files in RAM
     with closing(EngramReader(*stored, range(24))) as reader:
         reader.read(random_tokens(10), 0, 10)
-    assert cached_pages() < reader.counters()["engram_reads"] // 10
+    assert cached_pages() - before < reader.counters()["engram_reads"] // 10
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

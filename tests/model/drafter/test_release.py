@@ -62,12 +62,12 @@ def official_stage(stage):
 
 
 @pytest.fixture(scope="module")
-def drafters(test_data, tmp_path_factory):
+def drafters(tmp_path_factory):
     """The official shards have no config.json, as `v41 fetch` leaves them."""
     folders = {form: tmp_path_factory.mktemp(form) for form in FORMS}
     for stage, number in enumerate(SHARD_BYTES):
         write_shard(folders["official"] / f"model-{number:05d}-of-00048.safetensors", official_stage(stage))
-    write_release_drafter(test_data, folders["gguf"])
+    write_release_drafter(folders["gguf"])
     return {form: open_drafter(find_drafter(folder), RELEASE) for form, folder in folders.items()}
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import anthropic
 import pytest
 
+from tests.data_files import official_tokenizer_dir
 from tests.plugin.agents.scripted_model import ScriptedModel, real_tokenizer, write_checkpoint_with_real_tokenizer
 from tests.plugin.agents.scripted_runner import script_environment
 from tests.plugin.agents.shared_server import CONTEXT, KEY
@@ -13,13 +14,13 @@ from v41.plugin.compat.torch_shim import apply_torch_shim
 
 
 @pytest.fixture(scope="session")
-def model(test_data):
-    return ScriptedModel(real_tokenizer(test_data))
+def model():
+    return ScriptedModel(real_tokenizer())
 
 
 @pytest.fixture(scope="session")
-def real_tokenizer_dir(test_data, tmp_path_factory):
-    return write_checkpoint_with_real_tokenizer(tmp_path_factory.mktemp("real-tokenizer"), test_data)
+def real_tokenizer_dir(tmp_path_factory):
+    return write_checkpoint_with_real_tokenizer(tmp_path_factory.mktemp("real-tokenizer"))
 
 
 @pytest.fixture(scope="session")
@@ -48,9 +49,9 @@ def scripted(model, checkpoint):
 
 
 @pytest.fixture(scope="session")
-def vllm_tokenizer(test_data):
+def vllm_tokenizer():
     """With DeepSeek's encoder. Tests import the plugin only after this: vLLM is slow, and needs the shim."""
     apply_torch_shim()
     from vllm.tokenizers.deepseek_v41 import DeepseekV41Tokenizer
 
-    return DeepseekV41Tokenizer.from_pretrained(test_data / "data" / "tokenizer")
+    return DeepseekV41Tokenizer.from_pretrained(official_tokenizer_dir())

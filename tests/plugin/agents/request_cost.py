@@ -7,12 +7,10 @@ The server is real and the model is scripted, so all of its processes' CPU time 
 
 import argparse
 import json
-import os
 import re
 import tempfile
 from pathlib import Path
 
-from tests.conftest import REPOSITORY
 from tests.plugin.agents.apis import TEXT, schema
 from tests.plugin.agents.scripted_model import (
     ScriptedModel,
@@ -131,10 +129,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--strict", action="store_true", help="make the tools strict, so that a grammar is compiled")
     arguments = parser.parse_args()
-    test_data = Path(os.environ.get("V41_TEST_DATA") or REPOSITORY.parent / "shared")
-    model = ScriptedModel(real_tokenizer(test_data))
+    model = ScriptedModel(real_tokenizer())
     with tempfile.TemporaryDirectory() as name, model.listening(socket_path := Path(name, "script")):
-        checkpoint = write_checkpoint_with_real_tokenizer(Path(name, "model"), test_data)
+        checkpoint = write_checkpoint_with_real_tokenizer(Path(name, "model"))
         flags = "--model", checkpoint, "--device", "cpu", "--cache-disk", 0
         env = script_environment(Path(name), socket_path)
         for path in arguments.paths:

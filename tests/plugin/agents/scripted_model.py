@@ -11,6 +11,7 @@ from unittest import mock
 from tokenizers import Tokenizer
 
 from tests.checkpoint.release import tokenizer_keys
+from tests.data_files import official_tokenizer_file
 from v41.checkpoint.synth import TINY, assembly
 from v41.checkpoint.vocabulary import Vocabulary
 
@@ -38,12 +39,12 @@ def calls(*invokes):
     return "\n".join(["\n\n<｜DSML｜ calls>", *invokes, "</｜DSML｜ calls>"])
 
 
-def real_tokenizer(test_data):
-    return Tokenizer.from_file(str(test_data / "data" / "tokenizer" / "tokenizer.json"))
+def real_tokenizer():
+    return Tokenizer.from_file(str(official_tokenizer_file()))
 
 
-def write_checkpoint_with_real_tokenizer(folder, test_data):
-    keys = tokenizer_keys(test_data)
+def write_checkpoint_with_real_tokenizer(folder):
+    keys = tokenizer_keys()
     lists = (tuple(keys[f"tokenizer.ggml.{name}"]) for name in ("tokens", "token_type", "merges"))
     vocabulary = Vocabulary(*lists, bos_token_id=0, eos_token_id=EOS)
     with mock.patch.object(assembly, "make_vocabulary", return_value=vocabulary):

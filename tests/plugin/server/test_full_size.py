@@ -28,11 +28,11 @@ LONG_PROMPT_TOKENS = 131_072
 
 
 @pytest.fixture(scope="module")
-def sparse_release(test_data, tmp_path_factory):
+def sparse_release(tmp_path_factory):
     """The release's headers and sizes. Every weight reads as zero."""
     folder = tmp_path_factory.mktemp("sparse-release")
-    write_release(test_data, folder, "B")
-    write_release_drafter(test_data, folder)
+    write_release(folder, "B")
+    write_release_drafter(folder)
     return folder
 
 

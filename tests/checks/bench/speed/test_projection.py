@@ -88,7 +88,6 @@ def test_a_projection_needs_a_measurement_and_gives_the_same_from_its_stored_inp
     assert bench("project").stdout.count("ESTIMATE") == 2
 
 
-@pytest.mark.skipif(not projection.STORED.exists(), reason="no measurement is stored")
 def test_the_stored_measurement_can_be_read():
     assert json.loads(bench("project", "--json").stdout)["check_against_1277"]
 
