@@ -36,7 +36,7 @@ class Item:
     path: Path  # where it is if it is sound, or else where it will be
     sound: bool = False
     beginning: Path | None = None  # an unfinished download to go on from
-    in_the_way: tuple[Path, ...] = ()  # other files that would be taken for this one
+    in_the_way: tuple[Path, ...] = ()  # other files that a server would mistake for this one
     conflict: Path | None = None  # a complete file in the way, which the user has not let us replace
 
     @property
@@ -51,7 +51,7 @@ class Item:
 
 
 def check_folder(folder: Path) -> None:
-    """It need not exist yet."""
+    """Refuses a path that cannot be used as the model's folder. The folder need not exist yet."""
     try:
         os.scandir(folder).close()
     except FileNotFoundError:
@@ -61,7 +61,7 @@ def check_folder(folder: Path) -> None:
 
 
 def choose_release(folder: Path, build: str | None, layout: Layout | None) -> Release:
-    """Where the user leaves it open, the one of which the folder holds most."""
+    """The release that `build` and `layout` name. What they leave open follows the files already in `folder`."""
     builds = dict.fromkeys(release.build for release in RELEASES)
     if build is not None and build.upper() not in builds:
         raise InputError(f"--build is {build!r}; it must be one of {', '.join(builds)}")
@@ -78,7 +78,7 @@ def choose_release(folder: Path, build: str | None, layout: Layout | None) -> Re
 
 
 def survey(folder: Path, release: Release, drafter: bool, replace: bool) -> list[Item]:
-    """What is there and what is not. It hashes the files of the right size, and changes nothing."""
+    """Finds the state of each of the release's files. It hashes those of the right size, and changes nothing."""
     places = {shard: [folder / shard.name] for shard in release.shards}
     # In the order in which a checkpoint's reader looks: the last shard's name, beside the shards, one folder up.
     split_names = shard_names(folder / release.shards[0].name)[len(release.shards) :]
@@ -126,7 +126,7 @@ def check_space(folder: Path, items: Sequence[Item]) -> None:
 def sole_writer(folder: Path) -> Iterator[InputError | None]:
     """Makes the folder, and keeps a second fetch out of it.
 
-    If it is there but read-only, this yields the error for a download: a complete folder needs none.
+    If the folder is read-only, this yields the error instead of raising it, since a complete folder needs no writing.
     """
     with ExitStack() as held:
         refusal = None
@@ -143,7 +143,7 @@ def sole_writer(folder: Path) -> Iterator[InputError | None]:
 
 
 def download(items: Sequence[Item]) -> None:
-    """Asks the hub about every file before it takes the first, so that a wrong mirror shows in seconds."""
+    """Downloads the missing files. It asks the hub about all of them first, so a wrong mirror shows in seconds."""
     remotes = [(item, RemoteFile(item.file)) for item in items if item.needs_download]
     for number, (item, remote) in enumerate(remotes, start=1):
         try:
@@ -168,14 +168,14 @@ def _has_size_of(file: PublishedFile, path: Path) -> bool:
 
 
 def _item(file: PublishedFile, home: Path, found: list[Path], sha256: str | None, replace: bool) -> Item:
-    """`sha256` is of the first file found, which is the one that a server would read."""
+    """Decides what to do about one file. `sha256` is of the first of `found`, which a server would read."""
     if file.is_uncensored(sha256):
         logger.warning("%s is AtomicChat's Uncensored shard, not ISTA's; keeping it", found[0])
         return Item(file, found[0], sound=True)
     if sha256 and file.has_hash(sha256):
         return Item(file, found[0], sound=True)
     path = home / file.name
-    in_the_way = tuple(other for other in found if other.parent == home)  # ours takes precedence over any other
+    in_the_way = tuple(other for other in found if other.parent == home)  # a file in `home` hides any found elsewhere
     if not replace and (complete := [other for other in in_the_way if _may_be_complete(other, file)]):
         return Item(file, path, conflict=complete[0])
     if os.path.isfile(_partial(path)):
@@ -187,7 +187,7 @@ def _item(file: PublishedFile, home: Path, found: list[Path], sha256: str | None
 
 
 def _may_be_complete(path: Path, file: PublishedFile) -> bool:
-    """False only for what a failed download leaves. A header that we refuse may be that of a build we do not know."""
+    """False only for the remains of a failed download. A header that we refuse may be an unknown build's."""
     if not os.path.exists(path) or _is_cut_short(path, file):  # a broken link, or an unfinished download
         return False
     is_small = path.is_file() and path.stat().st_size <= _LARGEST_ERROR_PAGE_BYTES and not _has_size_of(file, path)
@@ -254,7 +254,7 @@ def _complete(partial: Path, remote: RemoteFile, description: str) -> str:
 
 
 def _set_aside(path: Path) -> None:
-    """It may be someone's own build, so only they may delete it."""
+    """Renames a file instead of deleting it, since it may be the user's own build."""
     names = (path.with_name(f"{path.name}.replaced-{number}") for number in count(1))
     aside = path.rename(next(name for name in names if not os.path.lexists(name)))
     logger.warning("the old %s is now %s, which you may delete", path.name, aside)

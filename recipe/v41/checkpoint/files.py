@@ -106,7 +106,7 @@ def _read_files(first: Header, shard_paths: list[Path], metadata: Metadata) -> t
 
 
 def _is_engram_file(header: Header) -> bool:
-    """No later shard has an architecture, but layout A's Engram file does."""
+    """Whether this is an Engram file: layout A's has an architecture, as no later shard does; B's has one tensor."""
     return Keys.General.ARCHITECTURE in header.metadata or list(header.tensors) == [JOINED_TABLE]
 
 

@@ -27,7 +27,7 @@ class _OwnType(Enum):
 
 
 MXFP8 = cast(GGMLQuantizationType, _OwnType.MXFP8)
-"""How the official drafter's FP8 is held: a scale byte e for 2^(e - 127), then 32 E4M3 codes. Used as a ggml type."""
+"""The type of the official drafter's FP8, used like a ggml type: a scale byte e for 2^(e - 127), then 32 E4M3 codes."""
 
 DRAFTER_TYPES = (GGMLQuantizationType.MXFP4, MXFP8)
 """Only a drafter has these: the first for its routed experts, the second for its dense matrices."""

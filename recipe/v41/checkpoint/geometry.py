@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 STREAMS = 4
-"""Copies in the residual stream."""
+"""How many copies the residual stream has (the hyper-connection count)."""
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ CANDIDATE_BLOCK_SIZE_KEY = "attention.indexer.candidate_block_size"
 NO_CANDIDATE_SOURCE = -1
 
 _RATIOS = {0, 1, 2}
-# No tensor's shape vouches for these, and the time or the memory of a pass grows with each.
+# Upper bounds on sizes that no tensor's shape confirms. The time or the memory of a pass grows with each.
 _MOST = {"sinkhorn_iterations": 1 << 10, "window": 1 << 20, "index_top_k": 1 << 20}
 _ROUNDING_BLOCK = 32  # cached rows are rounded in blocks of up to this many values
 

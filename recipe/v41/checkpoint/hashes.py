@@ -31,7 +31,7 @@ class _Record(BaseModel):
 
 
 def hash_files(paths: Collection[Path], again: bool = False) -> dict[Path, str]:
-    """Reads only the files whose hash is not remembered, or all of them with `again`."""
+    """The SHA-256 of each file. It reads only those whose hash is not cached, or all of them with `again`."""
     hashes = {} if again else {path: sha256 for path in paths if (sha256 := remembered_hash(path))}
     unread = sorted(set(paths) - set(hashes), key=lambda path: path.stat().st_size, reverse=True)
     if not unread:
@@ -82,7 +82,7 @@ def remembered_hash(path: Path) -> str | None:
 
 
 def remember_hash(path: Path, sha256: str, status: os.stat_result) -> None:
-    """`status` is from before the file was read, so that a change during the read voids the record."""
+    """Caches a file's hash. `status` is from before the read, so that a change during it voids the record."""
     record = _Record(version=_VERSION, nbytes=status.st_size, modified_ns=status.st_mtime_ns, sha256=sha256)
     target = _record_path(path)
     try:

@@ -22,7 +22,7 @@ _VERSION = 3
 _MAX_DIMENSIONS = 4
 # The release's header is 6 MB. Without a bound, one damaged length would pull gigabytes of weights into memory.
 _MAX_HEADER_BYTES = 128 << 20
-# Its longest arrays have 129,280 items, and each item takes several times its stored size as an object.
+# The release's longest arrays have 129,280 items. As an object, an item takes several times its stored size.
 _MAX_ITEMS = 1 << 22
 _LENGTH_BYTES = 8
 

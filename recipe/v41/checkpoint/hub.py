@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _CONNECTIONS = 4
 _PIECE_BYTES = 64 << 20  # each costs a request, of which the hub allows some thousands in five minutes
 _TIMEOUT_SECONDS = 60
-_RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60)  # before each new try at a piece, while no try brings a byte
+_RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60)  # pauses before retries; they restart when a try brings a byte
 _QUOTE_CHARACTERS = 200
 _SHA256 = re.compile("[0-9a-f]{64}")
 _ADVICE_BY_STATUS = {
@@ -38,7 +38,7 @@ _ADVICE_BY_STATUS = {
 
 
 class RemoteFile:
-    """Constructing one asks for the file's first byte, and refuses a file that is not the published one."""
+    """A file on the hub. Constructing one asks for its first byte, and refuses a file that is not the published one."""
 
     def __init__(self, file: PublishedFile) -> None:
         self._file = file
@@ -91,7 +91,7 @@ class RemoteFile:
 
     def _append(self, piece: bytearray, extent: range) -> None:
         whole = len(piece) + len(extent)
-        # Left to retry a lost connection, the library would close the other threads' too.
+        # If the library retried a lost connection, it would close the other threads' connections too.
         with self._get(extent, retry_on_exceptions=()) as response:
             served = response.headers.get("Content-Range", f"bytes 0-{self.nbytes - 1}/")
             if not served.startswith(f"bytes {extent[0]}-{extent[-1]}/"):
@@ -103,7 +103,7 @@ class RemoteFile:
 
     @contextmanager
     def _get(self, extent: range, **retries: Any) -> Iterator[httpx.Response]:
-        """Always by way of the hub, as the CDN's addresses expire. The library waits out 429 and 5xx."""
+        """Requests a range, always via the hub, as the CDN's addresses expire. The library waits out 429 and 5xx."""
         headers = self._headers | {"Range": f"bytes={extent[0]}-{extent[-1]}"}
         with http_stream_backoff("GET", self._url, headers=headers, timeout=_TIMEOUT_SECONDS, **retries) as response:
             hf_raise_for_status(response)
@@ -152,6 +152,6 @@ def _size_of(response: httpx.Response) -> int | None:
 
 
 def _hash_of(response: httpx.Response) -> str | None:
-    """The hub gives it with its redirect. A plain ETag may look the same, but is the CDN's own kind of hash."""
+    """The SHA-256 that the hub sends with its redirect. A plain ETag may look like one, but is the CDN's own hash."""
     tags = (step.headers.get("X-Linked-Etag", "") for step in (*response.history, response))
     return next((match[0] for tag in tags if (match := _SHA256.search(tag))), None)

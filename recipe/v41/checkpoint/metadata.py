@@ -39,7 +39,7 @@ def stored_key(key: str, layout: Layout) -> str:
 
 
 class Metadata:
-    """A first shard's values. One that is missing or of the wrong kind is an InputError that names its key."""
+    """Typed access to a first shard's metadata. A missing or mistyped value is an InputError that names its key."""
 
     def __init__(self, header: Header, layout: Layout) -> None:
         self.path = header.path

@@ -18,7 +18,7 @@ _REVISIONS: dict[Layout, str] = {
     "A": "cb02422c900df489cea5833e8a92171224059b3c",
     "B": "a419d74cd28d5b9f8c5e2b9077d11a609c17bc32",
 }
-_SHARD_COUNTS: dict[Layout, int] = {"A": 4, "B": 6}  # B's sixth is the Engram file
+_SHARD_COUNTS: dict[Layout, int] = {"A": 4, "B": 6}  # layout B's sixth shard is the Engram file
 
 # The size of each version of a file, by its SHA-256.
 Versions = dict[str, int]
@@ -114,7 +114,7 @@ class PublishedFile:
 
     @property
     def nbytes(self) -> int:
-        """Of the largest version."""
+        """The size of the file's largest version."""
         return max(self.versions.values())
 
     def has_size(self, nbytes: int) -> bool:

@@ -131,7 +131,7 @@ class SliceReader:
                 advise(index, index + 1, os.POSIX_FADV_DONTNEED)
 
     def _drop_earlier_stack(self, stack: TensorInfo) -> None:
-        """Shared expert stacks are too large to stay cached. By now the other ranks are past the previous one too."""
+        """Drops the previous expert stack from the page cache. All ranks read it whole, and are past it by now."""
         earlier, self._shared_stack = self._shared_stack, stack
         if earlier is not None and earlier != stack:
             os.posix_fadvise(self._descriptor(earlier.path), earlier.offset, earlier.nbytes, os.POSIX_FADV_DONTNEED)

@@ -21,7 +21,7 @@ def open_or_release(path: Path | None) -> Checkpoint:
 
 @cache
 def release_checkpoint() -> Checkpoint:
-    """Names, types, shapes and sizes are the release's. The vocabulary is made up, and no byte can be read."""
+    """A checkpoint with the release's names, types and shapes. Its vocabulary is made up, and it has no bytes."""
     weights = RandomWeights(RELEASE, seed=0, types={})
     stored = {
         tensor.name: TensorInfo(tensor.name, tensor.type, tensor.shape, _NO_FILE, offset=0, nbytes=tensor.nbytes)

@@ -75,7 +75,7 @@ def rank_slices(checkpoint: Checkpoint, rank: int, world_size: int, down_rows: b
 def slice_tensors(
     tensors: Mapping[str, TensorInfo], geometry: Geometry, rank: int, world_size: int, down_rows: bool
 ) -> dict[str, TensorSlice]:
-    """For the tensors of a model or of its drafter."""
+    """A rank's slice of each of a model's or a drafter's `tensors`."""
     check_world_size(geometry, world_size)
     if not 0 <= rank < world_size:
         raise ValueError(f"there is no rank {rank} among {world_size}")

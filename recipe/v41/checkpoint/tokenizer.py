@@ -10,7 +10,7 @@ from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.vocabulary import Vocabulary
 from v41.errors import InputError
 
-# A header only names these rules. Each is applied to the pieces that the one before leaves.
+# The pre-tokenizer's rules, which a header only names. Each splits the pieces that the one before leaves.
 _SPLIT_PATTERNS = (
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",  # Chinese characters and kana

@@ -52,7 +52,7 @@ class Verdict:
 
 
 def verify_checkpoint(path: Path, drafter: Path | None, hashing: Hashing) -> Verdict:
-    """Raises InputError only if `path` names no checkpoint at all."""
+    """Checks every file, and reports the problems. It raises InputError only if `path` names no checkpoint at all."""
     shards = find_shards(path)
     release = release_of(shards[0].name)
     joint_problems = []
@@ -81,7 +81,10 @@ def verify_checkpoint(path: Path, drafter: Path | None, hashing: Hashing) -> Ver
 
 
 def open_with_advice(path: Path, check_hashes: bool) -> Checkpoint:
-    """For a server. It hashes nothing, but `check_hashes` refuses a file that an earlier hash showed to be damaged."""
+    """Opens a checkpoint to serve it, and adds a remedy to any error.
+
+    It hashes nothing, but `check_hashes` refuses a file that an earlier hash showed to be damaged.
+    """
     first_shard = find_shards(path)[0]
     try:
         checkpoint = open_checkpoint(path)
@@ -99,7 +102,7 @@ def open_with_advice(path: Path, check_hashes: bool) -> Checkpoint:
 
 
 def remedy(first_shard: Path) -> str | None:
-    """What mends a published build."""
+    """Advice on how to repair a published build, or None for any other."""
     if (release := release_of(first_shard.name)) is None:
         return None
     folder = shlex.quote(str(first_shard.parent))
@@ -111,7 +114,7 @@ def remedy(first_shard: Path) -> str | None:
 
 
 def warn_of_missing_drafter(first_shard: Path) -> None:
-    """A download gets the drafter last, so one that was stopped can look complete."""
+    """Warns that no drafter was found. A download gets it last, so one that was stopped can look complete."""
     advice = remedy(first_shard) or "--draft names one elsewhere"
     logger.warning("there is no drafter beside the model, so decoding is slower. %s", advice)
 
@@ -121,7 +124,7 @@ def _likely_files(shards: list[Path], release: Release | None) -> list[Path]:
     needs_last = len(shards) == 1 or (release is not None and len(release.shards) == len(shards))
     paths = shards[:] if needs_last or os.path.lexists(shards[-1]) else shards[:-1]
     if release is None or len(paths) == len(release.shards):
-        with suppress(InputError):  # which opening the checkpoint reports
+        with suppress(InputError):  # opening the checkpoint reports this
             return [*paths, find_engram_file(shards[0], None)]
         if release is not None:
             return [*paths, shards[0].with_name(release.engram.name)]

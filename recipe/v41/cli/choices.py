@@ -31,15 +31,15 @@ def print_table(heading: str, choices: Choices, meanings: Mapping[str, str] | No
     table = Table(*columns, box=None, pad_edge=False)
     for name, choice in choices.items():
         cells = [name, _words(choice.value), _origin(choice), *([meanings[name]] if meanings else [])]
-        table.add_row(*map(Text, cells))  # Text, or brackets in a path would be read as markup.
+        table.add_row(*map(Text, cells))  # as Text, or brackets in a path would be read as markup
     console = Console()
     if not console.is_terminal:
-        console.width = _UNWRAPPED_WIDTH  # A row a line, for grep.
+        console.width = _UNWRAPPED_WIDTH  # one line for each row, for grep
     console.print(table)
 
 
 def _plain(value: object) -> object:
-    return str(value) if isinstance(value, Path | SecretStr) else value  # A secret's str() is a row of stars.
+    return str(value) if isinstance(value, Path | SecretStr) else value  # a secret's str() is a row of stars
 
 
 def _words(value: object) -> str:

@@ -21,7 +21,7 @@ from v41.settings.choices import Choices, gather
 
 logger = logging.getLogger(__name__)
 
-_KEY_VARIABLE = "VLLM_API_KEY"  # the settings name it, so that the key is in no file
+_KEY_VARIABLE = "VLLM_API_KEY"  # the printed settings name this variable, so the key is in no file
 _TIMEOUT_SECONDS = 5
 _LONGEST_REPLY = 32_000
 _REQUEST_TIMEOUT_MS = 60 * 60 * 1000  # a full context takes minutes to read, and may wait behind another
@@ -42,7 +42,7 @@ class Served:
 
     @property
     def longest_reply(self) -> int:
-        """Clients keep this much of the context free."""
+        """The most tokens in a reply. Clients keep this much of the context free."""
         return min(_LONGEST_REPLY, self.context // 4)
 
 

@@ -93,7 +93,7 @@ def _findings(choices: Choices, scratch: Path | None, measure: bool) -> Iterator
 
     on_gpus = choices["device"].value != "cpu"
     fitted = _fitted(choices)
-    # First, or the probes' own contexts would count against the plan.
+    # Memory is measured first, or the probes' own contexts would count against the plan.
     try:
         machine = _machine(fitted, real_cards=_has_cards())
     except FaultError as error:
@@ -120,12 +120,12 @@ def _findings(choices: Choices, scratch: Path | None, measure: bool) -> Iterator
 def _has_cards() -> bool:
     try:
         return find_gpus().count > 0
-    except FaultError:  # which the driver's check reports
+    except FaultError:  # the driver's check reports this
         return False
 
 
 def _fitted(choices: Choices) -> Choices:
-    """A machine that offers no cards is planned with the reference box's, so that its RAM can still be judged."""
+    """Fits `choices` to this machine. Without cards it assumes the reference box's, so the RAM can still be judged."""
     from v41.cli.bench.reference_box import CARDS
 
     if choices["device"].value == "cpu":

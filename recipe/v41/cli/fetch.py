@@ -62,7 +62,7 @@ def fetch(
                 print(f"{_action(item):8}  {decimal(item.file.nbytes):>9}  {item.path}")
             print(f"{decimal(missing)} to download for {release}.", flush=True)
         wanted = any(item.needs_download for item in items)
-        if conflicts and (dry_run or wanted):  # now, as the error comes only after hours of downloading
+        if conflicts and (dry_run or wanted):  # warn now, as the error comes only after hours of downloading
             logger.warning("%s", conflicts)
         if refusal and wanted:
             raise refusal

@@ -15,7 +15,10 @@ from v41.settings.machine import Machine
 
 
 def fit_to_checkpoint(choices: Choices, checkpoint: Checkpoint, dummy: bool = False) -> Choices:
-    """For a `dummy`, or without a `model` among the choices, `draft` stays auto and stands for the release's."""
+    """Finds the drafter, and fits `tp` and the context to the model.
+
+    For a `dummy`, or without a `model` among the choices, `draft` stays auto and stands for the released drafter.
+    """
     geometry, model = checkpoint.geometry, choices["model"].value
     if choices["draft"].value == "auto" and model is not None and not dummy:
         found = find_drafter(model)
@@ -35,7 +38,7 @@ def drafter_of(choices: Choices, checkpoint: Checkpoint) -> DrafterFiles | None:
 
 
 def plan_memory(choices: Choices, checkpoint: Checkpoint, machine: Machine) -> Plan:
-    """Needs choices that have been fitted to the machine and the checkpoint."""
+    """Makes the memory plan. `choices` must have been fitted to the machine and the checkpoint."""
     offload, cache_ram = choices["offload"].value, choices["cache_ram"].value
     return make_plan(
         checkpoint,

@@ -72,7 +72,7 @@ def plan(
 
 
 def _machine(device: str, ranks: int, cards: list[int] | None, host_bytes: int | None) -> Machine:
-    """This machine, but for what the user described."""
+    """This machine, with the cards or the RAM replaced where the user described them."""
     found = find_machine(device if cards is None else "cpu", ranks)
     if cards is not None:
         found = replace(found, gpu_bytes=rank_share(cards, ranks))

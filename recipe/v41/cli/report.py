@@ -72,7 +72,7 @@ def report(
 def _why_no_selftest() -> str | None:
     from v41.checks.doctor.cards import BUSY_BYTES
 
-    with suppress(FaultError):  # the selftest's own words may tell more
+    with suppress(FaultError):  # the selftest's own error may tell more
         if not (gpus := find_gpus()).count:
             return gpus.evidence
         if min(free_bytes(gpus.uuids)) < BUSY_BYTES:
@@ -81,7 +81,7 @@ def _why_no_selftest() -> str | None:
 
 
 def _shareable_settings(choices: Choices) -> Choices:
-    """vLLM's flags go without their values, among which may be a password or a token."""
+    """The settings for a report. vLLM's flags go without their values, which may hold a password or a token."""
     arguments = choices["vllm_args"]
     names = tuple(argument.partition("=")[0] for argument in arguments.value if argument.startswith("--"))
     return {name: choices[name] for name in SETTING_NAMES} | {"vllm_args": replace(arguments, value=names)}
@@ -94,7 +94,7 @@ def _keys(choices: Choices) -> set[str]:
 
 @contextmanager
 def _new_file(path: Path | None) -> Iterator[TextIO | None]:
-    """Opened before minutes of work, and removed if that is not finished."""
+    """Creates the report's file before minutes of work, and removes it if that work does not finish."""
     if path is None:
         yield None
         return

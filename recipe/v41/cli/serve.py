@@ -116,7 +116,7 @@ def serve(
         "vllm_args": vllm_args or None,
     }
     choices = gather(flags, config)
-    withhold(KEY_VARIABLE)  # from the installer and the compiler too
+    withhold(KEY_VARIABLE)  # hides the key from the installer and the compiler too
     _check_vllm_args(choices["vllm_args"].value)
     if not (demo or dummy or dry_run or choices["model"].value):
         raise InputError("there is no model to serve; pass --model PATH, or --demo for a tiny built-in one")
@@ -139,7 +139,7 @@ def serve(
 
 
 def _check_vllm_args(arguments: tuple[str, ...]) -> None:
-    """Here as well as at launch, so that a dry run refuses what a real one would."""
+    """Runs the launcher's checks of vLLM's flags early, so that a dry run refuses what a real one would."""
     from v41.plugin.common.vllm_flags import check_user_flags
 
     check_vllm_args(arguments)
@@ -152,7 +152,7 @@ def _demo_model() -> Choice:
 
 
 def _dummy_choices(choices: Choices) -> Choices:
-    """A config file may already name the files that have yet to be downloaded. Only --model lends its shapes."""
+    """The overrides for --dummy. It takes shapes only from --model, as a config may name files not yet downloaded."""
     model, draft = choices["model"], choices["draft"]
     if isinstance(draft.value, Path) and draft.origin == "flag":
         raise InputError("--dummy makes up its own drafter; --draft must be auto or none")

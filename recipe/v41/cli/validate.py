@@ -187,7 +187,7 @@ def _text_files(given: list[str] | None, texts_url: str) -> tuple[str, ...]:
 
 
 def _writable(path: Path) -> Path:
-    """Found out now, not after an hour's run."""
+    """Checks that the report can be written, before a run that may take an hour."""
     target = path if os.path.exists(path) else path.parent
     if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(target, os.W_OK):
         raise InputError(f"--html is {path}; it must be a file that can be written, in a folder that exists")

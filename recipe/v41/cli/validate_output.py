@@ -26,7 +26,7 @@ def open_console(stderr: bool) -> Console:
 
 @contextmanager
 def progress_on(console: Console) -> Iterator[Callable[[str], None]]:
-    """One line that changes on a terminal; else a line for each step, on stderr."""
+    """Yields a function that shows the current step: as a changing line on a terminal, else as lines on stderr."""
     if console.is_terminal:
         with console.status("", refresh_per_second=4) as status:
             yield lambda step: status.update(Text(step))

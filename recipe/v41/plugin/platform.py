@@ -19,15 +19,15 @@ class V41Platform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """vLLM's own need CUDA 13 and a newer card than Volta."""
+        """Imports nothing: vLLM's kernels need CUDA 13 and a newer card than Volta."""
 
     @classmethod
     def import_ir_kernels(cls) -> None:
-        """As `import_kernels`."""
+        """Imports nothing, for the same reason as `import_kernels`."""
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """vLLM holds no KV blocks for us."""
+        """Does nothing: vLLM holds no KV blocks for us."""
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

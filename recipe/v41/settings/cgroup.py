@@ -62,7 +62,7 @@ def _unescaped(field: str) -> str:
 
 
 def _text(path: Path) -> str:
-    """Empty for a file that is absent or closed to us: which exist depends on the kernel and the controllers."""
+    """A file's text, or "" if it is absent or unreadable: which exist depends on the kernel and the controllers."""
     try:
         return path.read_text(errors="surrogateescape")
     except (FileNotFoundError, PermissionError):

@@ -50,7 +50,7 @@ def phase_defaults(phase: int) -> Choices:
 
 
 def to_settings(choices: Choices, *, dummy: bool = False) -> ServeSettings:
-    """Needs choices that have been fitted to the machine and the model."""
+    """The server's settings. `choices` must have been fitted to the machine and the model."""
     values = {name: choices[name].value for name in SETTING_NAMES}
     return ServeSettings(**values, dummy=dummy, switches=to_switches(choices))
 

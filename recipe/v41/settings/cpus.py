@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from v41.settings.cgroup import cpu_quota
 
-_SPINNING_THREADS = 2  # of a rank on a GPU: its own, and its expert lane
+_SPINNING_THREADS = 2  # for each rank on a GPU: its main thread and its expert lane
 _SERVER_THREADS = 2  # vLLM's engine core, which spins too, and the API server
 
 
@@ -37,5 +37,5 @@ def cpus_to_spin(ranks: int) -> int:
 
 
 def quota_to_spin(ranks: int) -> int:
-    """It covers each rank's Engram reader too, as a spent quota stops every thread until the next period."""
+    """The CPU quota that spinning needs. It includes the Engram readers, as a spent quota stops every thread."""
     return cpus_to_spin(ranks) + ranks

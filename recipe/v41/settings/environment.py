@@ -9,7 +9,7 @@ def variable(name: str) -> str | None:
 
 
 def withhold(name: str) -> None:
-    """From every process that this one starts."""
+    """Hides a variable from every process that this one starts."""
     os.environ.pop(name, None)
 
 
@@ -18,7 +18,7 @@ def names_with_prefix(prefix: str) -> list[str]:
 
 
 def number_gpus_by_bus() -> None:
-    """CUDA counts from the fastest card unless told this, and NVML, by which the plan is made, in the bus's order."""
+    """Makes CUDA number the cards in bus order, as NVML and so the plan do. Its default is the fastest first."""
     os.environ["CUDA_DEVICE_ORDER"] = variable("CUDA_DEVICE_ORDER") or "PCI_BUS_ID"
 
 

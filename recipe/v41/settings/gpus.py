@@ -16,7 +16,7 @@ _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_
 class Gpus:
     uuids: tuple[str, ...]  # in the order of CUDA's device numbers
     evidence: str  # for messages: "4 GPUs are visible", or why none is
-    installed: int = 0  # those that CUDA_VISIBLE_DEVICES hides included
+    installed: int = 0  # all cards, including those that CUDA_VISIBLE_DEVICES hides
 
     @property
     def count(self) -> int:
@@ -51,7 +51,7 @@ def free_bytes(uuids: Sequence[str]) -> list[int]:
 
 @contextmanager
 def nvml() -> Iterator[None]:
-    """NVML counts its starts, so these nest."""
+    """A context in which NVML is initialised. NVML counts its starts, so these can nest."""
     pynvml.nvmlInit()
     try:
         yield
@@ -66,7 +66,7 @@ def _installed_uuids() -> tuple[str, ...]:
 
 
 def _selected(selection: str, uuids: Sequence[str]) -> tuple[str, ...]:
-    """CUDA's rules: the list ends at its first entry that names no one GPU, and a repeat voids all of it."""
+    """Parses CUDA_VISIBLE_DEVICES as CUDA does: it ends at the first bad entry, and a repeat voids all of it."""
     entries = [entry.strip() for entry in selection.split(",")]
     if selection.startswith("MIG-"):
         return (entries[0],)  # A process gets one instance, however many are listed.

@@ -37,7 +37,7 @@ _Count = Annotated[int, whole_number(1)]
 
 
 class ServeOptions(BaseModel):
-    """A field is a flag and a config key. None and "auto" stand for what the phase, machine or model decides."""
+    """The options of `v41 serve`, each a flag and a config key. None and "auto" are left to be decided."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
@@ -64,10 +64,10 @@ class ServeOptions(BaseModel):
 
 
 class ServeSettings(ServeOptions):
-    """With nothing left to decide. All but `api_key` survives a trip through JSON."""
+    """The options with nothing left to decide. All but `api_key` survives a trip through JSON."""
 
-    model: UserPath | None  # None, for the release's headers, only with `dummy`
-    draft: PathAutoOrNone = None  # "auto", for a made-up one, only with `dummy`
+    model: UserPath | None  # None only with `dummy`, and then means the release's shapes
+    draft: PathAutoOrNone = None  # "auto" only with `dummy`, and then means a random drafter
     dummy: bool = False
     device: Literal["cpu", "cuda"]
     tp: _Count

@@ -16,7 +16,7 @@ PREFIX = "VLLM_V41_"
 
 
 class Switches(BaseModel):
-    """A field is a switch: `OnOff`, or `Annotated[int, whole_number(...)]`.
+    """Every switch, as a field of the type `OnOff` or `Annotated[int, whole_number(...)]`.
 
     A phase that wants another default says so under `switches:` in its file in configs/.
     """

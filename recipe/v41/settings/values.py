@@ -70,7 +70,7 @@ def _fraction_or_auto(raw: object) -> float | str:
 
 
 def size_in_bytes(text: str, decimal_base: int = 1000, prefixes: str = "KMGT") -> int | None:
-    """None unless `text` is a number and a unit. 54G is binary, as it is to Docker and systemd."""
+    """Parses a number and a unit, or returns None. 54G is binary, as it is to Docker and systemd."""
     match = _SIZE.fullmatch(text.strip().upper())
     if match is None or match["prefix"] not in prefixes:
         return None
@@ -79,7 +79,7 @@ def size_in_bytes(text: str, decimal_base: int = 1000, prefixes: str = "KMGT") -
 
 
 def _size(raw: object) -> int:
-    """A number without a unit is bytes, but only as our own processes pass it on: `8` surely does not mean that."""
+    """Parses a size. Only our own processes may omit the unit, as a user's `8` surely does not mean bytes."""
     word = str(raw).strip().upper()
     if word in ("0", "OFF", "NONE", "FALSE", "NO"):
         return 0
@@ -115,7 +115,7 @@ UserPath = Annotated[Path, BeforeValidator(_path)]
 
 
 def whole_number(least: int, most: int | None = None) -> BeforeValidator:
-    """For `Annotated[int, ...]`. Takes 524288, 524,288, 524_288 and 512K alike."""
+    """A validator for `Annotated[int, ...]` that takes 524288, 524,288, 524_288 and 512K alike."""
 
     def validate(raw: object) -> int:
         if match := _NUMBER.fullmatch(str(raw).strip().upper()):
@@ -128,7 +128,7 @@ def whole_number(least: int, most: int | None = None) -> BeforeValidator:
 
 
 def one_of(*choices: object) -> BeforeValidator:
-    """For `Annotated[Literal[...], ...]`. Takes each choice's spelling in either case."""
+    """A validator for `Annotated[Literal[...], ...]` that takes each choice in either case."""
     by_spelling = {str(choice): choice for choice in choices}
 
     def validate(raw: object) -> object:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """One rename publishes the file, so a kill leaves the old one or the new. Makes its folder if need be."""
+    """Writes a file atomically, so a kill leaves the old one or the new. It makes the folder if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         partial = Path(folder) / path.name

@@ -14,7 +14,7 @@ _FP32_PRECISION = 1e-6
 
 
 class Description:
-    """A value that is missing or wrong is an InputError that names its key."""
+    """Typed access to a drafter's metadata. A missing or wrong value is an InputError that names its key."""
 
     def __init__(self, path: Path, values: Mapping[str, Any]) -> None:
         self._path = path
@@ -40,7 +40,7 @@ class Description:
         return tuple(listed)
 
     def check_fit(self, of_model: Mapping[str, float]) -> None:
-        """Each of these keys that is there must have the model's value, or be a list of it."""
+        """Checks that each key of `of_model` that is present has the model's value, or is a list of that value."""
         for key, expected in of_model.items():
             found = self._values.get(key, ())
             for value in found if isinstance(found, tuple) else (found,):

@@ -16,7 +16,7 @@ def find_drafter(model_path: Path) -> Path | None:
 
 
 def drafter_in(folder: Path, but: Path | None = None) -> Path | None:
-    """A GGUF file, or a folder of official shards. Their values are the same, and BF16 is only larger."""
+    """Finds a GGUF drafter, or a folder of official shards. A BF16 file comes last: it is only larger."""
     for place in (folder, *filter(os.path.isdir, _entries(folder))):
         files = [path for path in _entries(place) if _GGUF_NAME.fullmatch(path.name) and path != but]
         if files:

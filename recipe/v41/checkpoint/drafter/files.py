@@ -22,7 +22,7 @@ from v41.errors import InputError
 
 _SAMPLE_BYTES = 4096
 _IDENTITY_BYTES = 12
-_MARKOV_STEP = 8  # the kernels read so many BF16 values at once
+_MARKOV_STEP = 8  # the kernels read this many BF16 values at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class DrafterFiles:
 
     @cached_property
     def identity(self) -> str:
-        """The same wherever the files lie. It samples every weight, as two releases' shards have equal headers."""
+        """A hash that ignores the files' paths. It samples every weight, as two releases' shards have equal headers."""
         digest = hashlib.blake2b(repr(self.geometry).encode(), digest_size=_IDENTITY_BYTES)
         for name, tensor in self.tensors.items():
             digest.update(f"{name} {tensor.type.name}".encode())
@@ -44,7 +44,7 @@ class DrafterFiles:
 
 
 def open_drafter(path: Path, model: Geometry, vocabulary: Vocabulary | None = None) -> DrafterFiles:
-    """`path` is the GGUF file, any official shard, or a folder with either. No weight is read.
+    """Opens the drafter at `path`: the GGUF file, any official shard, or a folder with either. No weight is read.
 
     Official shards that have no config.json get their noise token from the model's `vocabulary`.
     """

@@ -6,7 +6,7 @@ from v41.checkpoint.catalog import Shape, tensor_shapes
 from v41.checkpoint.geometry import Geometry
 
 BLOCK = 5
-"""The release's drafts in a round, and the most that a decode step can verify."""
+"""The tokens that the released drafter proposes in a round, and the most that a decode step can verify."""
 
 EXPERTS_PER_TOKEN = 3
 NOISE_TOKEN = "<｜System｜>"
@@ -25,7 +25,7 @@ class DrafterGeometry:
     stages: Geometry  # the stages, as the layers of a model
     block: int  # B
     noise_token: int
-    tap_layers: tuple[int, ...]  # of the target, in the order in which their taps are joined
+    tap_layers: tuple[int, ...]  # the target model's layers whose inputs the drafter reads, in order
     markov_rank: int
 
     def tensor_shapes(self) -> dict[str, Shape]:
@@ -42,7 +42,7 @@ class DrafterGeometry:
 
 
 def stages_for(model: Geometry, stages: int, experts: int, experts_per_token: int) -> Geometry:
-    """A stage is a layer of the model that has only its window, with experts of its own."""
+    """The geometry of a drafter's stages. Each is like a window-only layer of `model`, with experts of its own."""
     return replace(
         model,
         compress_ratios=(0,) * stages,

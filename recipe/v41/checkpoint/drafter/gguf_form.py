@@ -30,7 +30,7 @@ _SHARED_FIELDS = (
 
 
 def shared_values(model: Geometry) -> dict[str, float]:
-    """The keys in which a drafter repeats its model."""
+    """The header keys whose values a drafter shares with its model, and those values."""
     keys = geometry_keys.INTEGER_KEYS | geometry_keys.FLOAT_KEYS
     return {f"{ARCHITECTURE}.{keys[name]}": getattr(model, name) for name in _SHARED_FIELDS.split()}
 

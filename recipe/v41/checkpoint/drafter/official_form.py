@@ -28,7 +28,7 @@ _RELEASE_NOISE_TOKENS = {129_280: 128_799}  # by the size of the vocabulary
 
 
 def holds_official_form(folder: Path) -> bool:
-    """Other models have `mtp` tensors too, so a shard of another name counts only if it has DSpark's projection."""
+    """Whether `folder` has official shards. Other models have `mtp` tensors too, so it looks for DSpark's own."""
     return any(
         path.name in SHARD_NAMES or official_name(PROJECTION, 1) in _stage_tensors(path, required=False)
         for path in _shards(folder)
@@ -38,7 +38,7 @@ def holds_official_form(folder: Path) -> bool:
 def open_official(
     path: Path, model: Geometry, vocabulary: Vocabulary | None
 ) -> tuple[DrafterGeometry, dict[str, TensorInfo]]:
-    """`path` is the folder, or any shard in it."""
+    """The geometry and the tensors of the official drafter at `path`, its folder or any shard in it."""
     folder = path if path.is_dir() else path.parent
     stored = _join_shards(folder, path)
     tensors = OfficialTensors(stored)
@@ -92,7 +92,7 @@ def _join_shards(folder: Path, given: Path) -> dict[str, StoredTensor]:
 
 
 def _stage_tensors(path: Path, required: bool) -> dict[str, StoredTensor]:
-    """The folder may hold the rest of the official model, or part of it: what is wrong there does not matter."""
+    """A shard's `mtp` tensors. Unless it is `required`, a bad shard is skipped: it may be of the main model."""
     try:
         return {name: tensor for name, tensor in read_shard_header(path).items() if _STAGE.match(name)}
     except InputError:

@@ -59,7 +59,7 @@ class ScaledTensor(TensorInfo):
 
 
 def official_name(name: str, stages: int) -> str:
-    """For a stack of experts, a pattern with `{expert}`."""
+    """DeepSeek's name for a GGUF tensor. For a stack of experts it is a pattern with `{expert}`."""
     if name in _OF_FIRST_STAGE:
         return f"mtp.0.{_OF_FIRST_STAGE[name]}"
     if name in _OF_LAST_STAGE:

@@ -14,7 +14,7 @@ _NO_FILE = Path("dspark-DeepSeek-V4.1-Flash-1017-Q8_0")
 
 @cache
 def release_drafter(model: Geometry = RELEASE) -> DrafterFiles:
-    """Names, types and shapes are the release's, scaled to `model` if that is another. No byte can be read."""
+    """The released drafter's names, types and shapes, scaled to `model`. It has no bytes to read."""
     geometry = RELEASE_DRAFTER if model == RELEASE else drafter_for(model)
     tensors = {
         tensor.name: TensorInfo(tensor.name, tensor.type, tensor.shape, _NO_FILE, offset=0, nbytes=tensor.nbytes)

@@ -36,7 +36,7 @@ class StoredTensor:
 
 
 def read_shard_header(path: Path) -> dict[str, StoredTensor]:
-    """Also refuses a file that is shorter than its tensors."""
+    """The tensors of a safetensors file, by name. It refuses a file that is shorter than its tensors."""
     try:
         if not path.is_file():
             raise InputError(f"{path} is {'a broken link' if path.is_symlink() else 'not a regular file'}")

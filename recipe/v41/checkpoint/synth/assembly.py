@@ -33,7 +33,7 @@ def plan_checkpoint(
     engram_buckets: int = SMALL_BUCKETS,
     drafter: bool = False,
 ) -> list[PlannedFile]:
-    """The shards, the Engram file and any drafter. No weight is made until a tensor's pieces are asked for.
+    """Plans the shards, the Engram file and any drafter. No weight is made until a tensor's pieces are asked for.
 
     `types` replaces the release's, by kind (`attn_kv`) or by tensor (`blk.3.attn_kv.weight`). `engram_buckets` is the
     least number of table rows for each hash column.
@@ -82,7 +82,7 @@ def write_checkpoint(
 
 
 def _divide(tensors: list[PlannedTensor], count: int) -> list[list[PlannedTensor]]:
-    """`count` runs of about equal size."""
+    """Divides `tensors` into `count` runs of about equal size."""
     *starts, total = accumulate((tensor.nbytes for tensor in tensors), initial=0)
     shards: list[list[PlannedTensor]] = [[] for _ in range(count)]
     for start, tensor in zip(starts, tensors, strict=True):

@@ -56,7 +56,7 @@ def encode_floats(type: GGMLQuantizationType, values: NDArray[np.float32]) -> ND
 def _power_scaled_blocks(
     type: GGMLQuantizationType, rows: int, columns: int, rng: np.random.Generator, std: float
 ) -> NDArray[np.uint8]:
-    """A scale is a power of two, so blocks take the two powers round the wanted one, mixed to give its variance."""
+    """Random MXFP4 or MXFP8 blocks. Their scales mix the two nearest powers of two, to give the deviation `std`."""
     count, size = rows * columns // block_values(type), rows * row_bytes(type, columns)
     blocks = _random_words(rng, -(-size // 2)).view(np.uint8)[:size].reshape(count, -1)
     if type == MXFP8:

@@ -43,7 +43,7 @@ RELEASE = Geometry(
 )
 
 FEWEST_LAYERS = 5
-"""Window only; a KV source of pairs; a layer that reuses its selection; the candidate source; a re-indexing layer."""
+"""One layer for each role: window only, KV source of pairs, reusing a selection, candidate source, re-indexing."""
 
 
 def with_layers(geometry: Geometry, layers: int) -> Geometry:

@@ -19,7 +19,7 @@ _SEED_STEP = 10_007
 
 
 def make_engram_hash(geometry: Geometry, token_map: NDArray[np.int64], pad_token_id: int, buckets: int) -> EngramHash:
-    """Each column gets a prime number of rows of its own, of at least `buckets`."""
+    """Hash constants in which each column has its own prime number of rows, at least `buckets`."""
     if buckets < 2:
         raise InputError(f"an Engram column of {buckets} rows is too small; it needs at least 2")
     layers = len(geometry.engram_layers)

@@ -59,7 +59,7 @@ def _added_type(token: str) -> TokenType:
 
 
 def _syllable_merges() -> Iterator[tuple[str, str]]:
-    """Merges without end, which spell pronounceable words of more and more syllables."""
+    """An endless series of merges, which spell pronounceable words of more and more syllables."""
     yield from ((consonant, vowel) for consonant in _CONSONANTS for vowel in _VOWELS)
     syllables = [consonant + vowel for consonant in _CONSONANTS for vowel in _VOWELS]
     words = [SPACE]

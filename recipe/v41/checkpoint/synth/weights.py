@@ -60,7 +60,7 @@ _GAINS = {"ffn_down_exps": 0.15, "ffn_down_shexp": 0.3, "attn_output_b": 0.5, "e
 
 
 class RandomWeights:
-    """A tensor's values depend only on the seed, its name and its type, so both layouts hold the same model.
+    """Makes random tensors. Each depends only on the seed, its name and its type, so both layouts hold the same model.
 
     `types` replaces the release's, for a kind of tensor (`attn_kv`) or for one (`blk.3.attn_kv.weight`), as layout B
     names them.

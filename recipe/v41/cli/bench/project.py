@@ -80,5 +80,5 @@ def _table(estimates: Sequence["Estimate"], checked: bool) -> Table:
 
 
 def _span(each: "Range") -> str:
-    """To two digits, as more would claim too much."""
+    """Formats a range to two significant digits, as more would claim too much."""
     return " to ".join(dict.fromkeys(number(float(f"{end:.2g}")) for end in each))

@@ -15,7 +15,7 @@ CARDS = parse_cards(GPUS)
 
 
 def plan_reference_box(checkpoint: Checkpoint, chunk: str | None = None) -> tuple[Plan, Switches]:
-    """As `v41 plan` would for that machine, in the default phase and with the environment's switches."""
+    """Plans as `v41 plan` would for GPUS and HOST_RAM, in the default phase and with the environment's switches."""
     model = None if checkpoint is release_checkpoint() else checkpoint.path
     choices = fit_to_checkpoint(fit_to_cards(gather({"chunk": chunk, "model": model}), len(CARDS)), checkpoint)
     plan = plan_memory(choices, checkpoint, Machine(min(CARDS), parse_host_ram(HOST_RAM)))

@@ -27,5 +27,5 @@ def _offered_keys(headers: Headers) -> Iterator[bytes]:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are compared, so that the time taken does not even tell the key's length."""
+    """Keys are compared by their digests, so that the time taken does not even tell a key's length."""
     return hashlib.sha256(key).digest()

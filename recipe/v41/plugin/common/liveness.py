@@ -1,4 +1,4 @@
-"""Which of the server's processes has died without a word, or been stopped.
+"""Detects a process of the server that has died silently, or been stopped by a signal.
 
 Such a process is the cause of whatever the others go on to report: they see only a lost connection, or nothing.
 """
@@ -14,23 +14,23 @@ STOPPED_SECONDS = 10  # a profiler stops a process for a moment
 
 
 class Liveness:
-    """A folder with a file for each process, named by its id."""
+    """A registry of the server's processes: a folder with a link for each, named by its pid."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._stopped_since: dict[int, float] = {}
 
     def register(self, role: str) -> None:
-        """A process with two roles goes by the first."""
+        """Registers this process under `role`. A process with two roles keeps the first."""
         with suppress(FileExistsError):
             (self._folder / str(os.getpid())).symlink_to(role)  # a link, as it is written whole or not at all
 
     def unregister(self) -> None:
-        """Before an end that is wanted, or has been explained."""
+        """Unregisters this process, before an exit that is intended or has been reported."""
         (self._folder / str(os.getpid())).unlink(missing_ok=True)
 
     def failure(self) -> str | None:
-        """For the launcher, which asks several times a second."""
+        """Describes a registered process that is dead or stopped, if any. The launcher asks several times a second."""
         for entry in self._folder.iterdir():
             if trouble := self._trouble(int(entry.name)):
                 with suppress(FileNotFoundError):  # it has unregistered since

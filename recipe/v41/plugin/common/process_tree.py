@@ -18,7 +18,7 @@ _REAP_SECONDS = 30  # a killed worker can take a while to hand back its memory
 
 
 class ProcessTree:
-    """The child must call `lead_process_tree` before it starts any process."""
+    """Starts a child, which must call `lead_process_tree` before it starts any process of its own."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], stdin: str, shared_fd: int) -> None:
         # Orphans then become our children, so that `kill` can wait for them too.
@@ -50,6 +50,6 @@ class ProcessTree:
 
 def lead_process_tree() -> None:
     """Start a process group, which also keeps the terminal's Ctrl-C away: the launcher decides how to stop."""
-    # First, so that it is outside the group, survives the kill, and frees the shared memory that the group leaves.
+    # The tracker starts first, outside the group, so that it survives the kill and frees the group's shared memory.
     resource_tracker.ensure_running()
     os.setsid()

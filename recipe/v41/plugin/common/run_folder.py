@@ -33,7 +33,7 @@ class RunFolder:
 
     @property
     def status(self) -> Path:
-        """Replaced whole by rank 0 while it loads, and then by the scheduler."""
+        """The server's status. Rank 0 writes it while it loads, and the scheduler afterwards."""
         return self.path / "status.json"
 
     @property
@@ -43,12 +43,12 @@ class RunFolder:
 
     @property
     def ready(self) -> Path:
-        """Exists from just before the API server takes its first connection."""
+        """A marker that the API server creates just before it takes its first connection."""
         return self.path / "ready"
 
     @property
     def processes(self) -> Path:
-        """The folder of the `Liveness`."""
+        """The folder in which `Liveness` registers the processes."""
         return self.path / "processes"
 
     @property
@@ -62,7 +62,7 @@ class RunFolder:
     @staticmethod
     @contextmanager
     def create() -> Iterator["RunFolder"]:
-        """For the launcher. The kernel releases the lock when it ends, however it ends."""
+        """Makes the launcher's folder, and holds a lock in it that the kernel releases however the launcher ends."""
         parent = tempfile.gettempdir()
         if len(os.fsencode(parent)) > _LONGEST_PARENT_PATH:
             parent = _SHORT_PARENT

@@ -36,7 +36,7 @@ class RequestRecord(BaseModel):
     queue_seconds: float = 0
     prefill_seconds: float = 0  # from leaving the queue to the first token
     decode_seconds: float = 0
-    rounds: int = 0  # the steps after the first token
+    rounds: int = 0  # steps after the first token
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     expert_hits: int = 0
@@ -73,7 +73,7 @@ class RequestRecord(BaseModel):
 
 
 class Loading(BaseModel):
-    """Of rank 0's weights. Both are 0 until it begins to read them."""
+    """How far rank 0 has read its weights. Both fields are 0 until it begins."""
 
     done_bytes: int = 0
     total_bytes: int = 0
@@ -94,7 +94,7 @@ class DrafterStatus(BaseModel):
 
 
 class Status(BaseModel):
-    """Rates are since the start, and None until there is something to count."""
+    """The reply of GET /v41/status. Rates are since the start, and None until there is something to count."""
 
     state: Literal["loading", "idle", "prefill", "decode"]
     loading: Loading | None = None

@@ -13,7 +13,7 @@ PLUGIN_NAME = "v41"
 """The name of each of our entry points."""
 
 ARCHITECTURE = "V41ForCausalLM"
-"""Not DeepSeek's name for it, which would bring in vLLM's own model code."""
+"""Our name for the architecture. DeepSeek's would bring in vLLM's own model code."""
 
 MODEL_TYPE = "deepseek_v41"
 """Selects vLLM's config class, prompt encoder, reasoning parser and tool parser."""
@@ -48,7 +48,7 @@ CLOSE_SECONDS = 25
 """How long the engine then has to finish its step, which may be a whole chunk, and to save its state."""
 
 MAX_QUEUED_REPLIES = 1024
-MAX_QUEUED_TOKENS = 16 << 20  # of prompts, each token of which takes some tens of bytes in two processes
+MAX_QUEUED_TOKENS = 16 << 20  # of prompts; each takes some tens of bytes in two processes
 
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*")  # ends before "=value" and ".key"
 _MISSING_EFFORTS = {"minimal": "low", "medium": "high"}  # OpenAI's levels that DeepSeek's encoder refuses
@@ -68,7 +68,7 @@ def flag_names(arguments: Sequence[str]) -> list[str]:
 
 
 def vllm_arguments(settings: ServeSettings, folder: RunFolder, worker_json: str) -> list[str]:
-    """The user's come last, and so win."""
+    """The command line for vLLM's server. The user's flags come last, and so win."""
     valued = {
         "--model": folder.model,
         "--served-model-name": settings.served_model_name,

@@ -11,11 +11,11 @@ from vllm.utils.torch_utils import startup_omp_num_threads
 logger = logging.getLogger(__name__)
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_BUSY_THREADS = 3  # of a rank: its own and its lane, which both spin, and its Engram reader
+_BUSY_THREADS = 3  # for each rank: its main thread and its lane, which spin, and its Engram reader
 
 
 def renew_thread_pool() -> None:
-    """Call in each process that vLLM forks, before any work on CPU tensors.
+    """Recreates torch's thread pool. Call it in each process that vLLM forks, before any work on CPU tensors.
 
     After a fork, torch replaces its thread pool at the pool's next use, without a lock. Every new thread uses the pool
     in its first op, so OpenMP's threads would race to replace it, and the losers raise "Invalid thread pool!".
@@ -33,14 +33,14 @@ def share_cpus(device: torch.device, world_size: int) -> None:
     address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
     allowed = os.sched_getaffinity(0)
     near = cpus_near(_PCI_DEVICES / address, allowed)
-    # All the cards may hang on one uplink, so all ranks may come here. A lane that waits for a CPU stalls every card.
+    # All cards may be on one socket, and a lane that waits for a CPU stalls every card, so it must have room for all.
     if len(near) >= _BUSY_THREADS * world_size and near != allowed:
         os.sched_setaffinity(0, near)
         logger.info("The rank on %s runs on the %d CPUs next to it.", device, len(near))
 
 
 def cpus_near(pci_device: Path, allowed: set[int]) -> set[int]:
-    """Empty where the kernel does not say, as in some containers."""
+    """The `allowed` CPUs that are local to a PCI device. None if the kernel does not say, as in some containers."""
     try:
         mask = int((pci_device / "local_cpus").read_text().replace(",", ""), 16)
     except OSError:

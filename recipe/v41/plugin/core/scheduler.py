@@ -26,7 +26,7 @@ _NO_CACHE = Lookup(0, "the prefix cache is off")
 
 
 class Scheduler(VllmScheduler):
-    """One request runs at a time. With no KV to allocate, vLLM admits each one that it looks up, and preempts none."""
+    """Runs one request at a time. With no KV to allocate, vLLM admits each one that it looks up, and preempts none."""
 
     def __init__(self, vllm_config: VllmConfig, **arguments: Any) -> None:
         renew_thread_pool()
@@ -46,10 +46,10 @@ class Scheduler(VllmScheduler):
             drafting=config.draft is not None,
         )
         self._current: Request | None = None
-        self._stop = 0  # of its latest step
+        self._stop = 0  # the position at which the current request's latest step ends
         self._sound = True
-        self._prompts: dict[str, Prompt] = {}  # of the queue, in its order
-        self._closing: CacheCommands | None = None  # what is left to do for a request that has ended
+        self._prompts: dict[str, Prompt] = {}  # the queued requests' prompts, in order
+        self._closing: CacheCommands | None = None  # the cache's pending commands for a request that has ended
 
     def add_request(self, request: Request) -> None:
         grammar = request.structured_output_request
@@ -63,7 +63,7 @@ class Scheduler(VllmScheduler):
             self._prompts[request.request_id] = Prompt.of(request.prefill_token_ids, request.cache_salt)
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus) -> list[Request]:
-        """May be called during a step, so the running request's end is left to `_notice_end`."""
+        """Drops requests from the queue. A step may be running, so `_notice_end` handles the current request."""
         finished = super().finish_requests(request_ids, finished_status)
         for request in finished:
             self._prompts.pop(request.request_id, None)
@@ -73,7 +73,7 @@ class Scheduler(VllmScheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         self._notice_end()
         limits = self.max_num_active_reqs, self.num_spec_tokens
-        # Or vLLM would pad a request that has one token left with five drafts of -1, and count them as rejected.
+        # Otherwise vLLM would pad a request that has one token left with five drafts of -1, and count them rejected.
         self.num_spec_tokens = 0
         if self._closing is not None:  # the next request may resume from the snapshot that this step saves
             self.max_num_active_reqs = 0
@@ -88,7 +88,7 @@ class Scheduler(VllmScheduler):
         return output
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
-        """vLLM calls this once the workers have the step, so they need not wait for the status file."""
+        """Also refreshes the status: vLLM calls this once the workers have the step, so they need not wait for it."""
         self._board.refresh()
         return super().get_grammar_bitmask(scheduler_output)
 

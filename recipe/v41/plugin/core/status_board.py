@@ -43,7 +43,7 @@ class StatusBoard:
         self._publish()
 
     def left_queue(self, request_id: str, end: str) -> None:
-        """Without having run."""
+        """Records the end of a request that never ran."""
         if request_id in self._queued:
             self._close(self._dequeue(request_id), end)
 
@@ -58,7 +58,7 @@ class StatusBoard:
         self._publish()
 
     def stepped(self, stop: int, drafted: int, sampled: int, counters: Mapping[str, float]) -> None:
-        """A step has computed up to `stop`. `counters` are the engine's running totals."""
+        """Records a step that computed up to `stop`. `counters` are the engine's running totals."""
         record, now = self._record, time.monotonic()
         seconds, self._last_event = now - self._last_event, now
         if record.reply_tokens:
@@ -83,7 +83,7 @@ class StatusBoard:
             self._publish()
 
     def ended(self, end: str, reply_tokens: int) -> None:
-        """`reply_tokens` are those kept: a stop may have cut the last round short."""
+        """Records the running request's end. `reply_tokens` are those kept, as a stop may cut a round short."""
         record, self._running = self._record, None
         record.reply_tokens = reply_tokens
         self._totals.update({name: getattr(record, name) for name in _SUMMED})

@@ -54,4 +54,4 @@ class Executor(MultiprocExecutor):
     """vLLM's executor for several ranks, less one round trip to the workers in each step."""
 
     def take_draft_token_ids(self) -> None:
-        """The drafts came with the step's result, and the scheduler has them already."""
+        """Does nothing: the drafts came with the step's result, and the scheduler has them already."""

@@ -11,7 +11,7 @@ _LEAD_SECONDS = 5
 
 
 class StepTimer:
-    """`on_hang` is called once, from another thread, a little before `vllm_seconds` so that its cause comes first."""
+    """Calls `on_hang` once, from another thread, just before vLLM's own timeout, so that the cause is logged first."""
 
     def __init__(self, vllm_seconds: float, on_hang: Callable[[], None]) -> None:
         self.seconds = vllm_seconds - min(vllm_seconds / 2, _LEAD_SECONDS)

@@ -57,7 +57,7 @@ class Worker(WorkerBase):
         self._liveness.register(f"Rank {self.rank}")
         self._timer = StepTimer(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, self._end_a_hang)
         self._resources = ExitStack()
-        self._running: tuple[str, Runner] | None = None  # with its request's id
+        self._running: tuple[str, Runner] | None = None  # (request id, runner)
         self._serving = False
         self._metrics = Metrics(self.rank)
         self._recorder: TraceRecorder | None = None
@@ -95,7 +95,7 @@ class Worker(WorkerBase):
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        """None asks vLLM to call `sample_tokens`. That costs a round trip, which only a grammar's masks need."""
+        """Runs a step. For a grammar it returns None, and vLLM calls `sample_tokens`, at the cost of a round trip."""
         with self._failures_end_the_server():
             self._engine.apply(commands_of(scheduler_output))
             if self._running is not None and self._running[0] in scheduler_output.finished_req_ids:
@@ -123,10 +123,10 @@ class Worker(WorkerBase):
             return self._sample(None if grammar_output is None else torch.tensor(grammar_output.grammar_bitmask))
 
     def take_draft_token_ids(self) -> None:
-        """The drafts travel with the step's result."""
+        """Does nothing: the drafts travel with the step's result."""
 
     def probe_forward(self) -> str | None:
-        """Backs /health_generate. None is healthy."""
+        """Runs one token for /health_generate. Returns the failure, or None if the model is healthy."""
         if self._running is not None:  # a probe would overwrite its sequence
             return None
         with self._failures_end_the_server():
@@ -214,7 +214,7 @@ class Worker(WorkerBase):
 
     @contextmanager
     def _failures_end_the_server(self) -> Iterator[None]:
-        """vLLM would only log an exception on a rank other than 0, and the rest would hang in a collective."""
+        """Ends the server on any exception. vLLM only logs one on ranks other than 0, and the rest would hang."""
         try:
             with self._timer.step() if self._serving else nullcontext():
                 yield
@@ -246,7 +246,7 @@ class Worker(WorkerBase):
         if isinstance(error, InputError | FaultError):
             self._folder.report_failure(error)
             return
-        if self._folder.reported_failure() is None:  # or this is merely a collective that has lost the failed rank
+        if self._folder.reported_failure() is None:  # otherwise this error only follows from another rank's
             logger.error("Rank %d failed.", self.rank, exc_info=error)
         gist = str(error).partition("\n")[0]  # torch follows a CUDA error with lines of general advice
         self._folder.report_failure(FaultError(f"Rank {self.rank} failed: {type(error).__name__}: {gist}"))

@@ -32,7 +32,7 @@ def pinned_version() -> str:
 
 
 def ensure_vllm(offline: bool) -> None:
-    """Call before anything imports vLLM. Afterwards this process and its children import the pinned one."""
+    """Installs the pinned vLLM if needed, for this process and its children. Call it before anything imports vLLM."""
     pinned = pinned_version()
     found = _version_on(sys.path)
     if found == pinned:
@@ -59,7 +59,7 @@ def _version_on(path: list[str]) -> str | None:
 
 
 def _install_once(target: Path, pinned: str) -> None:
-    """`target` appears whole or not at all, however many servers start at once and wherever one is killed."""
+    """Installs into `target` atomically, however many servers start at once and wherever one is killed."""
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(f"{target}.lock")
     try:
@@ -77,7 +77,7 @@ def _install_once(target: Path, pinned: str) -> None:
 def _install(target: Path) -> None:
     for abandoned in target.parent.glob(f"{target.name}.partial-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    # Named for this process: the installer of a killed server may still be writing to its own.
+    # The folder is named by pid, since the installer of a killed server may still be writing to its own.
     scratch = Path(f"{target}.partial-{os.getpid()}")
     try:
         for command in _commands(scratch / "packages", scratch=scratch / "pip"):
@@ -90,7 +90,7 @@ def _install(target: Path) -> None:
 
 
 def _commands(target: Path, scratch: Path) -> list[list[str]]:
-    """Uses the tool that made this environment if it can, as that is the one set up for the user's package index."""
+    """The commands that install vLLM. They prefer the tool that made this environment, which knows the user's index."""
     what = ["--no-deps", "--require-hashes", "--only-binary", "vllm", "--target", str(target), "-r", str(LOCK_FILE)]
     if importlib.util.find_spec("pip"):
         return [[sys.executable, "-m", "pip", "install", *what]]

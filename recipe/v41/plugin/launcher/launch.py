@@ -53,7 +53,7 @@ logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.1
-# For the server to end open streams and finish its files, before everything is killed.
+# The time that the server gets to end open streams and finish its files, before everything is killed.
 _STOP_GRACE_SECONDS = DRAIN_SECONDS + CLOSE_SECONDS + 5
 _FAULT_GRACE_SECONDS = 8
 
@@ -186,7 +186,7 @@ def _signals_raise_stop() -> Iterator[None]:
 
 
 def greeting(settings: ServeSettings, plan: Plan) -> str:
-    """The request can be pasted into a shell on this machine. It takes the key from VLLM_API_KEY."""
+    """The message that the server is up, with a request to paste into a shell. That takes the key from VLLM_API_KEY."""
     body = {
         "model": settings.served_model_name,
         "messages": [{"role": "user", "content": "Hello"}],

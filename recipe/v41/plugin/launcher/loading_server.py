@@ -29,7 +29,7 @@ class LoadingServer:
         listener.setblocking(False)
 
     def answer_for(self, seconds: float) -> None:
-        """Takes at most one connection, and none once the API server could: its clients must never get a 503."""
+        """Waits up to `seconds` for one connection. It takes none once the API server is ready, to spare it a 503."""
         if select.select([self._listener], [], [], seconds)[0] and not self._folder.ready.exists():
             with suppress(OSError):
                 threading.Thread(target=self._answer, args=self._listener.accept(), daemon=True).start()
@@ -59,7 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_HEAD = do_OPTIONS = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A health check every second would bury the progress lines."""
+        """Logs nothing: a health check every second would bury the progress lines."""
 
     def _has_key(self) -> bool:
         headers = ((name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in self.headers.items())

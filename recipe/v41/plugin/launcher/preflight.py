@@ -28,7 +28,7 @@ _OWNER_ONLY = 0o700
 
 @contextmanager
 def reserve_port(host: str, port: int) -> Iterator[socket.socket]:
-    """A bound socket. It does not listen yet."""
+    """Yields a socket that is bound to the port, but does not listen yet."""
     with ExitStack() as sockets:
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -56,7 +56,7 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def shared_memory_bytes(ranks: int, device: str) -> int:
-    """vLLM's message queues and NCCL's buffers lie in /dev/shm, which a container keeps small by default."""
+    """What vLLM's message queues and NCCL's buffers need of /dev/shm, which a container keeps small by default."""
     if ranks == 1:
         return 0
     return _QUEUE_BYTES + (ranks * _NCCL_BYTES_PER_RANK if device == "cuda" else 0)
@@ -74,7 +74,7 @@ def check_shared_memory(ranks: int, device: str) -> None:
 
 @contextmanager
 def claim_state_folder(path: Path) -> Iterator[bool]:
-    """Yields whether snapshots can be kept there. The folder itself is locked, so that it works on a full disk."""
+    """Locks the state folder, and yields whether it is usable. Locking the folder itself works on a full disk."""
     with ExitStack() as stack:
         usable = True
         try:
