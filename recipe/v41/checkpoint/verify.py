@@ -32,7 +32,7 @@ Hashing = Literal["remembered", "new", "all"]
 
 
 @dataclass
-class FileVerdict:
+class FileReport:
     path: Path
     nbytes: int | None = None
     sha256: str | None = None
@@ -41,9 +41,9 @@ class FileVerdict:
 
 
 @dataclass
-class Verdict:
+class VerifyReport:
     release: Release | None
-    files: list[FileVerdict]
+    files: list[FileReport]
     joint_problems: list[str] = field(default_factory=list)  # between files that are each sound
 
     @property
@@ -51,7 +51,7 @@ class Verdict:
         return [file.problem for file in self.files if file.problem] + self.joint_problems
 
 
-def verify_checkpoint(path: Path, drafter: Path | None, hashing: Hashing) -> Verdict:
+def verify_checkpoint(path: Path, drafter: Path | None, hashing: Hashing) -> VerifyReport:
     """Checks every file, and reports the problems. It raises InputError only if `path` names no checkpoint at all."""
     shards = find_shards(path)
     release = release_of(shards[0].name)
@@ -77,7 +77,7 @@ def verify_checkpoint(path: Path, drafter: Path | None, hashing: Hashing) -> Ver
     faulty = [file.path.name for file in files if file.problem]
     joint_problems = [problem for problem in joint_problems if not any(name in problem for name in faulty)]
     _check_hashes([file for file in files if file.path in published and not file.problem], published, hashing)
-    return Verdict(release, files, joint_problems)
+    return VerifyReport(release, files, joint_problems)
 
 
 def open_with_advice(path: Path, check_hashes: bool) -> Checkpoint:
@@ -90,7 +90,7 @@ def open_with_advice(path: Path, check_hashes: bool) -> Checkpoint:
         checkpoint = open_checkpoint(path)
         if check_hashes and (release := release_of(first_shard.name)):
             published = _published_files(checkpoint.files, release)
-            files = [FileVerdict(path) for path in published]
+            files = [FileReport(path) for path in published]
             _check_hashes(files, published, "remembered")
             if problems := [file.problem for file in files if file.problem]:
                 raise InputError(f"{problems[0]}. --skip-checks serves it regardless")
@@ -149,21 +149,21 @@ def _published_files(paths: Sequence[Path], release: Release) -> dict[Path, Publ
     return {path: by_name[path.name] for path in paths if path.name in by_name}
 
 
-def _check_file(path: Path, published: PublishedFile | None) -> FileVerdict:
-    verdict = FileVerdict(path)
+def _check_file(path: Path, published: PublishedFile | None) -> FileReport:
+    report = FileReport(path)
     try:
         if not os.path.exists(path):
             raise missing_shard(path)
-        verdict.nbytes = path.stat().st_size
+        report.nbytes = path.stat().st_size
         if path.suffix == ".safetensors":
             read_shard_header(path)
         else:
             _check_gguf(path)
-        if published is not None and not published.has_size(verdict.nbytes):
-            raise InputError(f"{path} has {verdict.nbytes:,} bytes, and the published file {published.nbytes:,}")
+        if published is not None and not published.has_size(report.nbytes):
+            raise InputError(f"{path} has {report.nbytes:,} bytes, and the published file {published.nbytes:,}")
     except InputError as error:
-        verdict.problem = str(error)
-    return verdict
+        report.problem = str(error)
+    return report
 
 
 def _check_gguf(path: Path) -> None:
@@ -177,7 +177,7 @@ def _check_gguf(path: Path) -> None:
         )
 
 
-def _check_hashes(files: list[FileVerdict], published: Mapping[Path, PublishedFile], hashing: Hashing) -> None:
+def _check_hashes(files: list[FileReport], published: Mapping[Path, PublishedFile], hashing: Hashing) -> None:
     paths = [file.path for file in files]
     hashes = {} if hashing == "remembered" else hash_files(paths, again=hashing == "all")
     for file in files:

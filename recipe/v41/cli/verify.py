@@ -15,7 +15,7 @@ from v41.settings.serve import ServeOptions
 from v41.settings.values import parse_field
 
 if TYPE_CHECKING:
-    from v41.checkpoint.verify import Verdict
+    from v41.checkpoint.verify import VerifyReport
 
 
 def verify(
@@ -36,36 +36,36 @@ def verify(
     drafter = find_drafter(model) if chosen == "auto" else chosen and chosen.absolute()
     if drafter and not os.path.lexists(drafter):
         raise InputError(f"the drafter {drafter} does not exist")
-    verdict = verify_checkpoint(model, drafter, "remembered" if quick else "all" if rehash else "new")
-    advice = remedy(verdict.files[0].path) if verdict.problems else None
+    report = verify_checkpoint(model, drafter, "remembered" if quick else "all" if rehash else "new")
+    advice = remedy(report.files[0].path) if report.problems else None
     if json_output:
-        release = verdict.release and {"build": verdict.release.build, "layout": verdict.release.layout}
-        summary = {"ok": not verdict.problems, "published": release, "problems": verdict.problems, "remedy": advice}
-        print(json.dumps(summary | {"files": [asdict(file) for file in verdict.files]}, indent=2, default=str))
+        release = report.release and {"build": report.release.build, "layout": report.release.layout}
+        summary = {"ok": not report.problems, "published": release, "problems": report.problems, "remedy": advice}
+        print(json.dumps(summary | {"files": [asdict(file) for file in report.files]}, indent=2, default=str))
     else:
-        _print(verdict)
-    if verdict.problems:
-        raise FaultError("\n  ".join(["the checkpoint is faulty:", *verdict.problems, *filter(None, [advice])]))
+        _print(report)
+    if report.problems:
+        raise FaultError("\n  ".join(["the checkpoint is faulty:", *report.problems, *filter(None, [advice])]))
     if chosen == "auto" and drafter is None:
-        warn_of_missing_drafter(verdict.files[0].path)
+        warn_of_missing_drafter(report.files[0].path)
 
 
-def _print(verdict: "Verdict") -> None:
+def _print(report: "VerifyReport") -> None:
     from v41.checkpoint.verify import UNCENSORED
 
-    for file in verdict.files:
+    for file in report.files:
         size = "" if file.nbytes is None else decimal(file.nbytes)
         note = f" ({file.note})" if file.note else ""
         print(f"{'FAULTY' if file.problem else 'ok':6}  {size:>9}  {file.path}{note}")
-    if verdict.joint_problems:
+    if report.joint_problems:
         print("A file marked ok is sound by itself, but together they do not make a checkpoint.")
-    if verdict.problems:
+    if report.problems:
         return
-    if verdict.release is None:
+    if report.release is None:
         print("The structure is sound. This is no published build, so there are no hashes to check the weights with.")
-    elif any(file.sha256 is None for file in verdict.files):
-        print(f"The structure is sound, and is that of {verdict.release}. Not every file was hashed.")
-    elif any(file.note == UNCENSORED for file in verdict.files):
-        print(f"The structure and the hashes are sound: {verdict.release}, but for AtomicChat's shards.")
+    elif any(file.sha256 is None for file in report.files):
+        print(f"The structure is sound, and is that of {report.release}. Not every file was hashed.")
+    elif any(file.note == UNCENSORED for file in report.files):
+        print(f"The structure and the hashes are sound: {report.release}, but for AtomicChat's shards.")
     else:
-        print(f"The structure and the hashes are sound: {verdict.release}.")
+        print(f"The structure and the hashes are sound: {report.release}.")

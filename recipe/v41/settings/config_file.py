@@ -29,7 +29,7 @@ _LIST_KEYS = ("vllm_args",)
 
 
 @dataclass(frozen=True)
-class Entry:
+class RawValue:
     raw: str | list[str]
     label: str  # the file, the line and the key as the user spelt it
 
@@ -40,7 +40,7 @@ class _Item:
     label: str
 
 
-def read_config(path: Path) -> dict[str, Entry]:
+def read_config(path: Path) -> dict[str, RawValue]:
     """The file's settings and switches by field name. Most keys without a value are left out."""
     items = _items(_compose(path), path, str(path))
     # First, so that a newer file is refused for its version and not for a key that this v41 has yet to learn.
@@ -57,7 +57,7 @@ def read_config(path: Path) -> dict[str, Entry]:
     if "api_key" in items and items["api_key"].node.tag == _NULL:
         # YAML reads a key that starts with # or & as nothing, and taking that for "unset" would leave the server open.
         raise InputError(f"{items['api_key'].label} has no value; put the key in quotes, or remove the line")
-    return {name: Entry(_raw(name, item), item.label) for name, item in items.items() if item.node.tag != _NULL}
+    return {name: RawValue(_raw(name, item), item.label) for name, item in items.items() if item.node.tag != _NULL}
 
 
 def _read_text(path: Path) -> str:

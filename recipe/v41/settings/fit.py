@@ -40,7 +40,7 @@ def fit_to_cards(choices: Choices, cards: int) -> Choices:
 
 def fit_to_cpus(choices: Choices) -> Choices:
     """Turns `spin_waits` off where the ranks, whose number must be settled, would starve each other."""
-    if choices["device"].value != "cuda" or not waits_are_open(choices):
+    if choices["device"].value != "cuda" or not spin_waits_is_unset(choices):
         return choices
     if (shortage := find_cpus().shortage(choices["tp"].value)) is None:
         return choices
@@ -48,7 +48,7 @@ def fit_to_cpus(choices: Choices) -> Choices:
     return choices | {"spin_waits": Choice(False, "machine", shortage)}
 
 
-def waits_are_open(choices: Choices) -> bool:
+def spin_waits_is_unset(choices: Choices) -> bool:
     """Whether the user has left `spin_waits` to us."""
     return choices["spin_waits"].origin == "default"
 

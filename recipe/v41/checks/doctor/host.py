@@ -9,7 +9,7 @@ from v41.engine.plan.planner import Plan
 from v41.settings.cgroup import memory_limit
 from v41.settings.choices import Choices
 from v41.settings.cpus import cpus_to_spin, find_cpus, quota_to_spin
-from v41.settings.fit import waits_are_open
+from v41.settings.fit import spin_waits_is_unset
 from v41.settings.machine import GIB
 
 
@@ -55,6 +55,6 @@ def check_cpus(fitted: Choices) -> Finding:
     remedy = f"Give the server {cpus_to_spin(ranks)} CPUs or more: Docker's --cpuset-cpus, or AllowedCPUs in systemd"
     if cpus.quota is not None:
         remedy += f"; lift the quota, or raise it to {quota_to_spin(ranks)}: Docker's --cpus, or CPUQuota in systemd"
-    if spin.value and not waits_are_open(fitted):
+    if spin.value and not spin_waits_is_unset(fitted):
         return warning("CPUs", f"{shortage}; {spin.detail} makes them spin, which stalls the GPUs", "Unset it")
     return warning("CPUs", f"{shortage}; they will yield the CPU instead, so decoding is somewhat slower", remedy)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from v41.engine.prefix.entry_file import (
-    DRAFT_SUFFIX,
+    PARTIAL_SUFFIX,
     SUFFIX,
     DamagedFileError,
     ForeignFileError,
@@ -199,7 +199,7 @@ class Disk:
         foreign: list[InputError] = []
         files = [(path, path.stat()) for path in self._folder.iterdir() if path.is_file()]
         for path, status in sorted(files, key=lambda file: file[1].st_mtime):
-            if path.suffix == DRAFT_SUFFIX:
+            if path.suffix == PARTIAL_SUFFIX:
                 _delete_file(path)
             if path.suffix != SUFFIX:
                 continue

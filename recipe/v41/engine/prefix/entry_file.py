@@ -17,7 +17,7 @@ from v41.memory.kv.pages import PAGE_TOKENS
 
 MAGIC, VERSION = b"v41 kv\r\n", 1
 IDENTITY_BYTES = 16
-SUFFIX, DRAFT_SUFFIX = ".kv", ".part"
+SUFFIX, PARTIAL_SUFFIX = ".kv", ".part"
 
 # Magic, version, identity, the parent's name, kind, first position, tokens, bytes of pages, their checksum.
 _FIELDS = struct.Struct(f"<8sI{IDENTITY_BYTES}s{NAME_BYTES}sIIIQI")
@@ -62,18 +62,18 @@ def write_entry(folder: Path, header: Header, payload: bytes) -> None:
     fields = header.identity, header.parent, header.kind, header.start, count, len(payload), zlib.crc32(payload)
     head = _FIELDS.pack(MAGIC, VERSION, *fields) + header.tokens
     path = folder / header.file_name
-    draft = path.with_suffix(DRAFT_SUFFIX)
+    partial = path.with_suffix(PARTIAL_SUFFIX)
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, _OWNER_ONLY)) as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, _OWNER_ONLY)) as file:
             file.write(head + _checksum(head))
             file.write(payload)
             file.flush()
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # RAM is better spent on Engram rows
-        draft.replace(path)
+        partial.replace(path)
     except OSError:
         with suppress(OSError):
-            draft.unlink()
+            partial.unlink()
         raise
 
 

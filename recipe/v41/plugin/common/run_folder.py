@@ -87,10 +87,10 @@ class RunFolder:
 
     def report_failure(self, failure: InputError | FaultError) -> None:
         """Leave a message for the launcher to show. The first is kept, as later ones are mostly its consequences."""
-        with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
-            json.dump({"is_input": isinstance(failure, InputError), "message": str(failure)}, draft)
-            draft.flush()
-            self._failure.hardlink_to(draft.name)  # whole or not at all
+        with tempfile.NamedTemporaryFile("w", dir=self.path) as partial, suppress(FileExistsError):
+            json.dump({"is_input": isinstance(failure, InputError), "message": str(failure)}, partial)
+            partial.flush()
+            self._failure.hardlink_to(partial.name)  # whole or not at all
 
     def reported_failure(self) -> InputError | FaultError | None:
         if not self._failure.exists():

@@ -20,7 +20,7 @@ STATUS_PATH = "/v41/status"
 REFRESH_SECONDS = 0.5
 
 
-def share(part: float, whole: float) -> float | None:
+def ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
@@ -46,12 +46,12 @@ class RequestRecord(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def prefill_tokens_per_second(self) -> float | None:
-        return share(self.computed_tokens - self.cached_tokens, self.prefill_seconds)
+        return ratio(self.computed_tokens - self.cached_tokens, self.prefill_seconds)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def decode_tokens_per_second(self) -> float | None:
-        return share(self.reply_tokens - 1, self.decode_seconds)
+        return ratio(self.reply_tokens - 1, self.decode_seconds)
 
     def log_line(self) -> str:
         name = ascii(self.id[:_LONGEST_ID])  # a client can choose it
@@ -67,7 +67,7 @@ class RequestRecord(BaseModel):
             parts.append(
                 f"{self.accepted_tokens:,} of {self.drafted_tokens:,} drafts accepted in {self.rounds:,} rounds"
             )
-        if (hit_rate := share(self.expert_hits, self.expert_hits + self.expert_misses)) is not None:
+        if (hit_rate := ratio(self.expert_hits, self.expert_hits + self.expert_misses)) is not None:
             parts.append(f"{hit_rate:.1%} expert hits")
         return "; ".join(parts) + "."
 
@@ -112,13 +112,13 @@ class StatusFile:
         self._failing = False
 
     def write(self, status: Status) -> None:
-        draft = self._path.with_suffix(".part")
+        partial = self._path.with_suffix(".part")
         try:
-            draft.write_text(status.model_dump_json())
-            draft.replace(self._path)
+            partial.write_text(status.model_dump_json())
+            partial.replace(self._path)
         except OSError as error:
             if not self._failing:
-                logger.warning("%s falls behind, as %s cannot be written: %s.", STATUS_PATH, draft, error.strerror)
+                logger.warning("%s falls behind, as %s cannot be written: %s.", STATUS_PATH, partial, error.strerror)
             self._failing = True
         else:
             self._failing = False

@@ -16,7 +16,7 @@ from v41.plugin.common.status import (
     RequestRecord,
     Status,
     StatusFile,
-    share,
+    ratio,
 )
 
 logger = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class StatusBoard:
 
     def _publish(self) -> None:
         totals, running = self._totals, self._running
-        expert_hit_rate = share(self._expert_hits, self._expert_hits + self._expert_misses)
+        expert_hit_rate = ratio(self._expert_hits, self._expert_hits + self._expert_misses)
         status = Status(
             state="idle" if running is None else "decode" if running.reply_tokens else "prefill",
             running=running,
@@ -120,12 +120,12 @@ class StatusBoard:
             recent_requests=list(self._recent),
         )
         if self._usage is not None:
-            hit_rate = share(totals["cached_tokens"], totals["prompt_tokens"])
+            hit_rate = ratio(totals["cached_tokens"], totals["prompt_tokens"])
             status.prefix_cache = CacheStatus(**dict(self._usage), hit_rate=hit_rate)
         if self._drafting:
             status.drafter = DrafterStatus(
-                acceptance=share(totals["accepted_tokens"], totals["drafted_tokens"]),
-                tokens_per_round=share(totals["accepted_tokens"] + totals["rounds"], totals["rounds"]),
+                acceptance=ratio(totals["accepted_tokens"], totals["drafted_tokens"]),
+                tokens_per_round=ratio(totals["accepted_tokens"] + totals["rounds"], totals["rounds"]),
             )
         self._file.write(status)
         self._next_refresh = time.monotonic() + REFRESH_SECONDS
