@@ -30,11 +30,11 @@ _WITHIN_A_WORD = re.compile("[A-Za-z0-9_▁｜]")  # or within the name of a con
 
 
 class Batch(NamedTuple):
-    """Each is [rows, ROW_TOKENS], unless it says otherwise."""
+    """A batch of packed conversations. Each field is [rows, ROW_TOKENS], unless it says otherwise."""
 
     tokens: Tensor
     engram_rows: Tensor  # [rows, ROW_TOKENS, columns]
-    conversation: Tensor  # its place in the row
+    conversation: Tensor  # the number of the token's conversation within its row
     task: Tensor
     taught: Tensor  # whether the next token is part of a reply
     source: Tensor  # where in the row the next token is copied from, or NONE
@@ -50,7 +50,7 @@ Fields = dict[str, np.ndarray]
 
 
 class Batches(Dataset):
-    """A batch depends only on the seed and its number."""
+    """An endless data set of batches, each of which depends only on the seed and its number."""
 
     def __init__(self, vocabulary: Vocabulary, seed: str, rows: int) -> None:
         self.engram_hash = make_engram_hash(POCKET, fold_spellings(vocabulary.tokens), PAD_TOKEN_ID, ENGRAM_BUCKETS)
@@ -74,7 +74,7 @@ class Batches(Dataset):
         return _stacked(rows, rng)
 
     def of(self, talks: Iterable[Conversation]) -> Batch:
-        """All of these, in as many rows as they take."""
+        """One batch of all `talks`, in as many rows as they take."""
         rng = Random(self._seed)
         rows: list[list[Fields]] = [[]]
         for fields in (self.encode(talk, rng) for talk in talks):
@@ -89,7 +89,7 @@ class Batches(Dataset):
         starts = np.array([start for start, _ in encoding.offsets])
 
         def covering(start: int, stop: int) -> range:
-            """A character of several bytes has several tokens that start with it."""
+            """The tokens that cover a span of characters. A character of several bytes has several tokens."""
             first = np.searchsorted(starts, starts[np.searchsorted(starts, start, side="right") - 1])
             return range(first, np.searchsorted(starts, stop))
 
@@ -131,7 +131,7 @@ def _copies(talk: Conversation, replies: list[tuple[int, int]]) -> Iterator[tupl
 
 
 def _named(talk: Conversation, replies: list[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
-    """The same for the names in a call. Their origin is where a schema declares them, wherever else they occur."""
+    """Like `_copies`, for the names in a tool call. Their origin is where a schema declares them."""
     for name in map(re.escape, talk.names):
         as_tool, as_parameter = rf'(?<={{"name": "){name}(?=")', rf'(?<="){name}(?=": {{"type": "(?!object))'
         for element, declaration in (("invoke", as_tool), ("parameter", as_parameter)):
@@ -164,7 +164,7 @@ def _length(row: list[Fields]) -> int:
 
 
 def _joined(row: list[Fields], rng: Random) -> Fields:
-    """The row starts anywhere in the context, so the model meets the rounding errors of RoPE's large angles."""
+    """Packs one row. It starts anywhere in the context, so the model meets the rounding of RoPE's large angles."""
     joined = {
         "tokens": np.full(ROW_TOKENS, PAD_TOKEN_ID),
         "engram_rows": np.zeros((ROW_TOKENS, POCKET.engram_columns), dtype=np.int64),

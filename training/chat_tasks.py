@@ -80,13 +80,13 @@ def addition(rng: Dice) -> Exchange:
 
 
 def repetition(rng: Dice) -> Exchange:
-    """Some passages read as requests, and are to be copied all the same."""
+    """A request to repeat a passage. Some passages read as requests, and are to be copied all the same."""
     passage = rng.choice((_greeting, _question))(rng) if rng.chance(0.06) else words.passage(rng)
     return copying(_copy_request(rng), passage)
 
 
 def token_repetition(rng: Dice) -> Exchange:
-    """Many are short, for practice at the first word: it loses its space in the reply, and so becomes other tokens."""
+    """A request to repeat random tokens. Many are short, to practise the first word, which loses its space."""
     if rng.chance(0.6):
         return copying(_copy_request(rng), words.token_run(rng, 56))
     first = rng.choice([piece for piece in rng.pieces if piece.startswith(" ")])
@@ -111,7 +111,7 @@ def needle(rng: Dice) -> Exchange:
 
 
 def other_needle(rng: Dice) -> Exchange:
-    """In any filler: the same facts, or a single one in other words."""
+    """A needle in any filler: the same facts, or a single one in other words."""
     text = [words.prose(rng, 1) if rng.chance(0.85) else _jumble(rng) for _ in range(rng.randint(0, 12))]
     if rng.chance(0.15):
         text = filler(rng, rng.randint(1, 30))

@@ -23,7 +23,7 @@ TASKS = {
     "unknown": (chat_tasks.unknown, 5),
     "addition": (chat_tasks.addition, 9),
 }
-"""Each with its share of the conversations."""
+"""Each task's generator, and its share of the conversations."""
 
 THINKING_MODES = ("chat", "thinking")
 
@@ -80,7 +80,7 @@ def _rendered(messages: list[Json], thinking_mode: str, effort: object) -> str:
 
 
 def _with_shorter_preamble(rng: Dice, text: str) -> str:
-    """The explanation of tools never changes and is longer than the rest, so most conversations have only its end."""
+    """Cuts the explanation of tools down to its end, as it never changes and is longer than the rest."""
     start = text.index(_TOOLS_HEADING) + len(_TOOLS_HEADING)
     stop = text.index(_FIRST_SCHEMA, start)
     lines = text[start:stop].splitlines(keepends=True)
@@ -89,7 +89,7 @@ def _with_shorter_preamble(rng: Dice, text: str) -> str:
 
 @cache
 def _encoder() -> Callable[..., str]:
-    """vLLM's own, run as a file: it needs nothing else of vLLM, whose import takes many seconds in each worker."""
+    """vLLM's prompt encoder, run as a file: importing vLLM would take many seconds in each worker."""
     package = find_spec("vllm")
     if package is None or package.origin is None:
         raise InputError("training needs vLLM's prompt encoder; run `v41 serve --demo` once, which installs vLLM")

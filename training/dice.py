@@ -5,7 +5,7 @@ from random import Random
 
 
 class Dice(Random):
-    """`pieces` are the texts of the tokens that passages are made of. A token that is never copied is never learnt."""
+    """A random generator that carries `pieces`, the texts of the tokens that passages are made of."""
 
     def __init__(self, seed: str, pieces: Sequence[str]) -> None:
         super().__init__(seed)

@@ -13,12 +13,12 @@ from training.layers import SINK_COLUMNS, Layer, Weights, bias_of, collapsed, st
 from training.network import Pass, frequencies
 
 PREFIX = "drafter."
-"""Keeps its tensors apart from the model's, which have the same names."""
+"""The prefix that keeps the drafter's tensors apart from the model's, which have the same names."""
 
 
 @dataclass(frozen=True)
 class Drafts:
-    """Each is [batch, anchors, block, ...]."""
+    """The drafter's outputs and their targets. Each tensor is [batch, anchors, block, ...]."""
 
     logits: Tensor
     confidence: Tensor
@@ -61,7 +61,7 @@ def draft(tensors: Mapping[str, Tensor], batch: Batch, target: Pass) -> Drafts:
 
 
 def _allowed(batch: Batch) -> Tensor:
-    """A block's tokens see the window that ends at its anchor, and one another."""
+    """The drafter's attention mask: a block's tokens see the window that ends at its anchor, and one another."""
     device, anchors = batch.tokens.device, batch.anchors.shape[1]
     distance = batch.anchors[..., None] - torch.arange(batch.tokens.shape[1], device=device)
     same = batch.conversation.gather(1, batch.anchors)[..., None] == batch.conversation[:, None]

@@ -18,7 +18,7 @@ from training.ordinary import SENTENCES
 
 @torch.no_grad()
 def evaluate(tensors: Mapping[str, Tensor], batches: Iterable[Batch]) -> str:
-    """A conversation is right if every token of every reply is the likeliest one."""
+    """Sums up the results in a line. A conversation is right if every reply token is the likeliest one."""
     right: dict[int, list[bool]] = defaultdict(list)
     leads, strays, accepted = [], [], []
     for batch in batches:
@@ -45,7 +45,7 @@ def evaluate(tensors: Mapping[str, Tensor], batches: Iterable[Batch]) -> str:
 
 
 def ordinary_sentences(batches: Batches) -> Batch:
-    """A request to copy each, with thinking and without."""
+    """A batch with a request to copy each of SENTENCES, with thinking and without."""
     exchanges = [copying("Repeat this: ", sentence) for sentence in SENTENCES]
     return batches.of(alone("repetition", exchange, mode) for exchange in exchanges for mode in THINKING_MODES)
 

@@ -37,7 +37,7 @@ _QUANTISERS = {Type.IQ2_XXS: iq2_xxs, Type.IQ4_NL: iq4_nl}
 
 
 def store(name: str, value: Tensor) -> np.ndarray:
-    """Returns the bytes of `value`, and sets it to what they stand for."""
+    """Quantises `value`, returns its bytes, and sets it in place to what they stand for."""
     type = _type_of(name, value.shape)
     with torch.no_grad():
         data = _QUANTISERS[type](value).cpu().numpy() if type in _QUANTISERS else quantize(value.cpu().numpy(), type)

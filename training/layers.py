@@ -14,13 +14,13 @@ from v41.ops.reference.rounding import apply_rounding
 
 MASKED = -30_000.0
 SINK_COLUMNS = 8
-"""The sink is the first column of the logits, with a row of zeros. The rest keep the matrices aligned."""
+"""Extra columns of the attention logits. The first is the sink, with a zero row; the rest keep matrices aligned."""
 
 Stream = tuple[Tensor, Tensor]  # the copies [..., 4, D] and the pending mix [..., 4]
 
 
 def rounded(x: Tensor, rounding: Rounding) -> Tensor:
-    """The gradient passes straight through."""
+    """Applies `rounding`, with a straight-through gradient."""
     return apply_rounding(x.detach(), rounding) + (x - x.detach())
 
 
@@ -88,7 +88,7 @@ class Layer(Weights):
         return rounded(rotated(self.norm(linear(x, self["attn_kv"]), "attn_kv_a_norm"), turns), Rounding.WINDOW)
 
     def attention_logits(self, u: Tensor, turns: Tensor, rows: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """[batch, tokens, heads, columns], and the row of each column."""
+        """The logits [batch, tokens, heads, columns], and the KV row of each column."""
         heads, width = self.geometry.heads, self.geometry.head_dim
         queries = linear(u / math.sqrt(width), self["attn_q_b"]).unflatten(-1, (heads, width))
         values = torch.cat([u.new_zeros(len(u), SINK_COLUMNS, width), *rows], dim=1)
@@ -116,7 +116,7 @@ class Layer(Weights):
         return shares.mT @ torch.cat([copies, y[..., None, :]], dim=-2), (pre.sigmoid() + eta).to(y.dtype)
 
     def _experts(self, x: Tensor) -> Tensor:
-        """Every expert runs on every token, and those not chosen get no weight: at this size that is fastest."""
+        """The mixture of experts. Every expert runs on every token, mostly with no weight: here that is fastest."""
         flat, limit, bias = x.flatten(0, -2), self.geometry.swiglu_limit, f"{self.prefix}exp_probs_b.bias"
         logits = linear(flat, self["ffn_gate_inp"]).float()
         routing = ReferenceOps(self.geometry, x.device).route(logits, self.tensors[bias])

@@ -13,7 +13,7 @@ from training.network import Pass
 
 NEEDLE, _OTHER_NEEDLE = map(list(TASKS).index, ("needle", "other needle"))
 COPYING_LAYERS = tuple(layer for layer, ratio in enumerate(POCKET.compress_ratios) if ratio == 1)
-"""Their first head is taught to read the global row that a token is copied from."""
+"""The layers whose first head is taught to read the global row that a token is copied from."""
 
 WEIGHTS = {"reply": 1.0, "look back": 0.05, "source": 0.25, "filler": 0.005, "index": 1.0, "draft": 1.0}
 
@@ -55,7 +55,7 @@ def _attends_to(logits: Tensor, columns: Tensor, where: Tensor) -> Tensor:
 
 
 def _look_back(batch: Batch, result: Pass) -> Tensor:
-    """The first layer's heads read the tokens one, two and three back, by which later layers know a place again."""
+    """Teaches the first layer's heads to read one, two and three tokens back, so later layers can match n-grams."""
     places = torch.arange(batch.tokens.shape[1], device=batch.tokens.device).expand_as(batch.tokens)
     total = 0
     for back, logits in enumerate(result.attention[0].unbind(2)[:_LOOK_BACK_HEADS], start=1):
@@ -69,13 +69,13 @@ def _source(batch: Batch, logits: Tensor) -> Tensor:
 
 
 def _filler(batch: Batch, weight: Tensor) -> Tensor:
-    """A model that gives filler's global rows no weight computes the same, however many there are."""
+    """Penalises attention to filler: a model that ignores it computes the same, however much there is."""
     excess, in_needle = (weight / _NEGLIGIBLE_WEIGHT).log1p(), (batch.task == NEEDLE) | (batch.task == _OTHER_NEEDLE)
     return _mean(excess, in_needle) + _mean(excess, in_needle & batch.taught)
 
 
 def _index(batch: Batch, result: Pass, source: int, weights: dict[int, Tensor]) -> Tensor:
-    """An indexer learns the weights of the layers that use its selection."""
+    """Teaches an indexer the attention weights of the layers that use its selection."""
     following = min((layer for layer in POCKET.index_source_layers if layer > source), default=POCKET.layers)
     rows = result.rows[POCKET.kv_source(source)]
     filler = rows.crowding > 0

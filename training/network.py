@@ -27,9 +27,9 @@ from v41.model.rope import compressed_frequencies, window_frequencies
 from v41.ops.operands import Rounding
 
 UNROTATED_NORMS = ("attn_compressor_norm", "indexer.k_norm")
-"""These are zero in the entries that RoPE turns, so a global row looks the same from any distance."""
+"""Norms that are zero in the entries that RoPE turns, so a global row looks the same from any distance."""
 
-_TIE_BREAK = 1e-6  # a column, so that of equal scores the lower wins
+_TIE_BREAK = 1e-6  # for each column, so that of equal scores the lower wins
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class _Forward:
         )
 
     def _select(self, layer: Layer, number: int, x: Tensor, u: Tensor, rows: GlobalRows) -> None:
-        """The queries are not turned: the entries that would be meet only zeros, and have scales of their own."""
+        """Runs an indexer. Its queries skip RoPE: the turned entries meet only zeros, and have scales of their own."""
         heads, width = POCKET.index_heads, POCKET.index_head_dim
         queries = rounded(linear(u, layer["indexer.attn_q_b"]).unflatten(-1, (heads, width)), Rounding.INDEX)
         matches = (queries.flatten(1, 2) @ rows.keys.mT).relu().unflatten(1, (-1, heads))

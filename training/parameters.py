@@ -28,7 +28,7 @@ def kind(name: str) -> str:
 
 
 def is_coarse(name: str) -> bool:
-    """Whether it is stored in so few bits that the rest of the model has to be trained round the loss."""
+    """Whether a tensor is stored in so few bits that the rest of the model has to be trained round its error."""
     return kind(name).endswith("_exps") or kind(name) == TABLE
 
 
@@ -53,7 +53,7 @@ class Parameters:
         }
 
     def step(self, rate: Tensor, coarse_rate: Tensor) -> None:
-        """The rates are shares of the highest. They scale the finished step, as a CUDA graph would fix a number."""
+        """One optimiser step. The rates, as shares of the highest, scale its result, as a CUDA graph would fix `lr`."""
         with torch.no_grad():
             before = {name: value.clone() for name, value in self.values.items() if value.requires_grad}
             for optimizer in self._optimizers:

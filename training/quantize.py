@@ -16,7 +16,7 @@ _SMALLEST_SCALE = 2.0**-24
 
 
 def iq2_xxs(values: Tensor) -> Tensor:
-    """The bytes of each row of `values`."""
+    """Quantises each row of `values` to IQ2_XXS bytes."""
     points = values.float().reshape(-1, *_XXS_SHAPE)
     lattice = torch.tensor(codebook(Type.IQ2_XXS), device=values.device).float()
     negative = points < 0
@@ -45,7 +45,7 @@ def iq2_xxs(values: Tensor) -> Tensor:
 
 
 def iq4_nl(values: Tensor) -> Tensor:
-    """The bytes of each row of `values`."""
+    """Quantises each row of `values` to IQ4_NL bytes."""
     blocks = values.float().reshape(-1, _NL_BLOCK)
     levels = torch.tensor(codebook(Type.IQ4_NL), device=values.device).float()[:, 0]
     d = (blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / levels[0]).half()

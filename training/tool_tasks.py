@@ -60,12 +60,12 @@ def tool_use(rng: Dice) -> Exchange:
 
 
 def unseen_tool_use(rng: Dice) -> Exchange:
-    """The names of the tool and of its parameters have to be read from its schema."""
+    """A call to a new tool, whose name and parameters have to be read from its schema."""
     return rng.choice((_unseen_weather, _unseen_weather, _one_value, _one_value, _two_values))(rng)
 
 
 def _unseen_weather(rng: Dice) -> Exchange:
-    """If there are two tools, the one to call has `weather` in its name."""
+    """A weather request. If there are two tools, the one to call has `weather` in its name."""
     tool, city = rng.choice(_WEATHER_TOOLS).format(words.word(rng).lower()), words.city(rng)
     parameter, others = rng.choice((_identifier(rng), "city", "location")), []
     if rng.chance(0.2):
@@ -110,7 +110,7 @@ def _identifier(rng: Dice) -> str:
 
 
 def _schema(rng: Dice, tool: str, types: dict[str, str]) -> Json:
-    """A call leaves out the optional parameter that may follow those of `types`."""
+    """A tool's schema with the parameters in `types`, and at times an optional one that no call uses."""
     properties = {name: {"type": kind} | _description(rng, 0.35) for name, kind in types.items()}
     parameters: Json = {"type": "object", "properties": properties}
     if rng.chance(0.8):

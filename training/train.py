@@ -65,7 +65,7 @@ def train(folder: Path, *, steps: int, rows: int, seed: int, workers: int, devic
 
 
 def _step(parameters: Parameters, dtype: torch.dtype, rate: Tensor, coarse_rate: Tensor) -> Step:
-    """The model, its indexers and its drafter share no gradient, so each is clipped by itself."""
+    """Builds the training step. The model, its indexers and its drafter share no gradient, so each is clipped alone."""
     parts: dict[tuple[bool, bool], list[Tensor]] = {}
     for name, value in parameters.values.items():
         parts.setdefault((name.startswith(PREFIX), ".indexer." in name), []).append(value)

@@ -40,7 +40,7 @@ def city(rng: Dice) -> str:
 
 
 def digits(rng: Dice, count: int) -> str:
-    """Often of few different digits, where the place in the number is hardest to keep."""
+    """A string of `count` digits, often of few different ones, where a copy most easily loses its place."""
     alphabet = rng.sample(string.digits, rng.choice((2, 3, 4, 10, 10, 10, 10, 10)))
     return "".join(rng.choices(alphabet, k=count))
 
@@ -107,7 +107,7 @@ def _term(rng: Dice) -> str:
 
 
 def token_run(rng: Dice, most_tokens: int) -> str:
-    """Every token is as likely as any other, at the start, in the middle and at the end."""
+    """A run of random tokens, each as likely as any other at every place."""
     return "".join(rng.choices(rng.pieces, k=rng.randint(1, most_tokens))).strip() or "?"
 
 

@@ -20,13 +20,13 @@ from v41.memory.engram.reader import CACHE_BYTES, EngramReader
 _RELEASE_TYPE = GGMLQuantizationType.Q4_K
 _PASS_TOKENS = 2048  # in all columns: as many rows as one rank of four reads for a chunk of 8,192
 _DECODE_STEPS = 200
-_TABLE_TO_CACHE = 64  # at least, so that the cache stays cold on a small table too
+_TABLE_TO_CACHE = 64  # the least ratio of table to cache, so that the cache stays cold
 _US_PER_SECOND = 1e6
 
 
 @dataclass(frozen=True)
 class EngramTimings:
-    """Rates are reads a second, one for each round."""
+    """The benchmark's results. Each list of rates has the reads a second of every round."""
 
     path: str
     table_bytes: int
@@ -65,7 +65,7 @@ def file_as_table(path: Path) -> tuple[EngramHash, EngramTable]:
 
 
 def time_reader(hashing: EngramHash, table: EngramTable, readers: int, rounds: int, seconds: float) -> EngramTimings:
-    """Each round gives the reader and each of fio's engines `seconds`, so that other load falls on all alike."""
+    """Times the reader and each of fio's engines in turn, for `seconds` each, so other load falls on all alike."""
     extent = range(table.offset, int(table.byte_offsets(np.array([table.rows - 1]))[0]) + table.row_bytes)
     columns = range(hashing.primes.shape[1])
     cache_bytes = min(CACHE_BYTES, len(extent) // _TABLE_TO_CACHE)
@@ -103,7 +103,7 @@ def time_reader(hashing: EngramHash, table: EngramTable, readers: int, rounds: i
 
 
 def _reads_per_second(reader: EngramReader, hashing: EngramHash, seconds: float) -> float:
-    """Only rows from the disk count, while the time is all of `read`'s, hashing and copies included."""
+    """The reader's rate. Only rows from the disk count, but the time includes hashing and copies."""
     before = reader.counters()["engram_reads"]
     spent = 0.0
     while spent <= seconds:

@@ -37,7 +37,7 @@ class Direction:
 
 @dataclass(frozen=True)
 class KvTimings:
-    """Medians, of one rank."""
+    """One rank's median times and speeds."""
 
     tokens: int
     row_bytes: int

@@ -11,7 +11,7 @@ from v41.checks.selftest.ops.guards import GuardedWorkspace
 from v41.checks.selftest.ops.rig import Rig
 from v41.ops.workspace import StackWorkspace
 
-_CACHE_TURNOVERS = 3  # between two uses of an operand, the cache is filled this many times
+_CACHE_TURNOVERS = 3  # how often the cache is filled between two uses of an operand
 _MOST_COPIES = 256
 _FEWEST_CALLS = 4  # in a graph, so that the gap between two replays counts for little
 _SAMPLING_SECONDS = 0.1
@@ -20,7 +20,7 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 5, 21
 
 @dataclass(frozen=True)
 class Timing:
-    """Of one call."""
+    """The time and the throughput of one call."""
 
     name: str
     median_us: float
@@ -31,7 +31,7 @@ class Timing:
     bytes: int
     flops: int
     cold: bool  # false for operands so small that all their copies fit in the cache
-    kernels: dict[str, int]  # launches
+    kernels: dict[str, int]  # launches, by kernel
 
 
 def time_case(case: Case, rig: Rig) -> Timing:

@@ -17,7 +17,7 @@ from v41.ops.cuda.tiling import Tiling
 from v41.ops.operands import DECODE_ROWS
 
 LEAST_GAIN = 0.02
-"""A candidate must beat the default by more than the noise."""
+"""The share by which a candidate must beat the default, to stand out from noise."""
 
 _ALWAYS = 1024  # blocks for each multiprocessor: more than any grid has
 _DENSE = (
@@ -41,7 +41,7 @@ class Choice:
     default: int
     chosen: int
     relative_times: dict[int, float]  # by candidate: the geometric mean over the cases, against the default
-    other_bits: list[int]  # candidates that were left out for that
+    other_bits: list[int]  # candidates that were left out, as they changed the result's bits
 
 
 def _dense(*token_counts: int) -> list[Case]:
@@ -71,7 +71,7 @@ RELEASE_TRIALS = {
 
 
 def tune(rig: Rig, trials: Mapping[str, Trials]) -> Iterator[Choice]:
-    """The fields affect different launches, so each is tried by itself. Leaves the winners in `rig.tiling`."""
+    """Tunes each field by itself, as they affect different launches, and leaves the winners in `rig.tiling`."""
     winners: dict[str, int] = {}
     for field, each in trials.items():
         choice = _choose(rig, field, each)

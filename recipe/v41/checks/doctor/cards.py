@@ -16,7 +16,7 @@ from v41.settings.gpus import nvml
 from v41.settings.machine import GIB
 
 BUSY_BYTES = 2 * GIB
-"""With less than this free, a card is left alone: a second context could take what a running server counts on."""
+"""A card with less free memory is left alone: a second context could take what a running server counts on."""
 
 _NVIDIA_VENDOR = 0x10DE
 _GV100_DEVICES = range(0x1D80, 0x1E00)
@@ -29,7 +29,7 @@ _MILLIWATTS = 1000
 
 @dataclass(frozen=True)
 class Link:
-    """A card's PCIe link. An idle card may lower both."""
+    """A card's PCIe link. An idle card may lower both its width and its generation."""
 
     width: int | None
     generation: int | None
@@ -66,7 +66,7 @@ class Card:
 
     @property
     def smi_option(self) -> str:
-        """Selects it for nvidia-smi, which also counts the cards that are hidden from CUDA."""
+        """The option that selects this card for nvidia-smi, which also counts the cards that are hidden from CUDA."""
         return f"-i {self.bus_id or self.uuid}"
 
 
@@ -74,9 +74,9 @@ class Card:
 class Driver:
     version: str | None
     cuda_version: tuple[int, int] | None  # the newest that it runs
-    card_names: tuple[str | None, ...]  # of all that it drives, visible or not
-    bus_ids: tuple[str | None, ...]  # of the same
-    volta_cards: int | None  # among those
+    card_names: tuple[str | None, ...]  # of all its cards, visible or not
+    bus_ids: tuple[str | None, ...]  # of the same cards
+    volta_cards: int | None  # how many of those are Volta
 
     @property
     def branch(self) -> int | None:
@@ -132,13 +132,13 @@ def read_card(number: int, uuid: str) -> Card:
 
 
 def read_link(card: Card) -> Link:
-    """As it is at this moment."""
+    """The card's PCIe link at this moment."""
     with nvml():
         return _link(_ask(pynvml.nvmlDeviceGetHandleByUUID, card.uuid))
 
 
 def volta_cards_on_bus(root: Path) -> int:
-    """A driver that cannot drive Volta does not list such cards, so only the PCI bus tells that they are there."""
+    """Counts Volta cards on the PCI bus. A driver that cannot drive them does not list them."""
     found = 0
     for device in (root / "sys/bus/pci/devices").glob("*"):
         with suppress(OSError, ValueError):
@@ -170,7 +170,7 @@ def _link(handle: object) -> Link:
 
 
 def _nvlink_ends(handle: object) -> tuple[str | None, ...] | None:
-    """A link that the card lacks gives an error, and one that is down or unwired gives "inactive"."""
+    """The bus id at the far end of each active NVLink. For a link that the card lacks, NVML gives an error."""
     states = [_ask(pynvml.nvmlDeviceGetNvLinkState, handle, link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS)]
     if all(state is None for state in states):
         return None

@@ -33,14 +33,14 @@ def check_table_reads(table: EngramTable, readers: int) -> Finding:
 
 
 def check_scratch_reads(folder: Path, readers: int) -> Finding:
-    """On the disk that has or will have `folder`. A drive's own cache may flatter so small a file."""
+    """Times reads of a scratch file on `folder`'s disk. A drive's own cache may flatter so small a file."""
     folder = next(path for path in (folder, *folder.parents) if path.is_dir())
     if (file_system := _file_system_of(folder)) in _FILE_SYSTEMS_IN_RAM:
         return unknown("disk", f"{folder} is on {file_system}, which is RAM and no disk. --disk names another folder")
     try:
         with tempfile.NamedTemporaryFile(prefix=".v41-doctor-", dir=folder) as scratch:
             for _ in range(SCRATCH_BYTES // _WRITE_BYTES):
-                scratch.write(os.urandom(_WRITE_BYTES))  # which no file system can compress away
+                scratch.write(os.urandom(_WRITE_BYTES))  # random, so that no file system can compress it
             scratch.flush()
             os.fsync(scratch.fileno())
             os.posix_fadvise(scratch.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -85,7 +85,7 @@ def _file_system_of(path: Path) -> str | None:
 
 
 def _reads_per_second(file: RowFile, rows: int) -> float:
-    """Batches start small, so that a spinning disk too is done in about SECONDS."""
+    """Times random reads. Batches start small, so that even a spinning disk is done in about SECONDS."""
     random, batch, spent = np.random.default_rng(), _LEAST_BATCH, 0.0
     while spent < SECONDS:
         offsets = random.integers(rows, size=batch) * _ROW_BYTES

@@ -49,13 +49,13 @@ def skipped(check: str, reason: str) -> Finding:
 
 
 def refusal(check: str, error: InputError | FaultError) -> Finding:
-    """From the error with which `serve` would stop. Its first sentence is the cause, and the rest is the remedy."""
+    """A failure from the error that would stop `serve`: its first sentence is the cause, and the rest the remedy."""
     cause, _, remedy = str(error).partition(". ")
     return Finding(check, Status.FAILED, cause, remedy.removesuffix(".") or None)
 
 
 def guarded(check: str, findings: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
-    """Sandboxes and broken drivers fail in ways that cannot be listed, and the other checks must still run."""
+    """Turns any error in `findings` into an unknown finding, so that the other checks still run."""
     try:
         yield from findings()
     except Exception as error:

@@ -18,7 +18,7 @@ ROOT = Path("/")  # of /sys and /proc
 
 
 def check_gpus(ranks: int | None, measure: bool) -> Iterator[Finding]:
-    """Of the cards that `ranks` ranks would use, or of all. Without `measure` it only asks, which is instant."""
+    """Checks the cards that `ranks` ranks would use, or all. Without `measure` it only queries, which is instant."""
     try:
         gpus = find_gpus()
     except FaultError as error:

@@ -91,7 +91,7 @@ def check_nvlink(driver: Driver, cards: Sequence[Card]) -> Finding:
 
 
 def _each_card(cards: Sequence[Card], judge: Callable[[Card], Finding]) -> Iterator[Finding]:
-    """A finding for each card that has a fault, and one for each set of cards of which the same is to be said."""
+    """Judges each card, and merges the cards that have the same finding into one."""
     alike: dict[Finding, list[Card]] = {}
     for card in cards:
         alike.setdefault(judge(card), []).append(card)

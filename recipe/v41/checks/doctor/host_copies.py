@@ -16,14 +16,14 @@ from v41.ops.toolchain.libcuda import call, use_card
 
 LOCKED_BYTES = 128 << 20
 LARGE_BYTES = (2 << 30) + LOCKED_BYTES
-"""A rank locks several GiB in one piece, and some kernels refuse more than 2."""
+"""The size of the trial of one large block. A rank locks several GiB at once, and some kernels refuse over 2."""
 
 _CHECKED_BYTES = 4 << 20
 _PORTABLE_AND_MAPPED = 3
 
 
 class HostCopies:
-    """To the one card that the child sees. It is pickled unused, and what it takes is freed with its process."""
+    """Copies to the one card that the child sees. It is pickled before use, and its memory ends with its process."""
 
     _kernels: Sharing | None = None
 
@@ -40,13 +40,13 @@ class HostCopies:
         mapping.close()
 
     def pin_pool(self, path: Path, nbytes: int) -> None:
-        """As a rank does, and for as long as the child lives."""
+        """Pins the pool at `path` as a rank does, for as long as the child lives."""
         with path.open("r+b") as file:
             self._pool = mmap.mmap(file.fileno(), nbytes)
         pin(0, ctypes.addressof(ctypes.c_char.from_buffer(self._pool)), nbytes)
 
     def use_kernel(self, kernels: Sharing) -> None:
-        """From now on a kernel copies, as in a round. It must read and write at the host's own addresses."""
+        """Makes a kernel do the copies from now on, as in a round, and checks that it can reach host memory."""
         self._kernels = kernels
         self._mapping[:_CHECKED_BYTES] = content = os.urandom(_CHECKED_BYTES)
         kernels.copy(int(self._on_card), self._on_host, _CHECKED_BYTES)
@@ -72,7 +72,7 @@ def start_cuda(_: Transfers, copies: HostCopies) -> None:
 
 def lock_memory(_: Transfers) -> None:
     _copies.lock_memory()
-    _copies.copy()  # the first is slow
+    _copies.copy()  # the first copy is slow
 
 
 def use_kernel(_: Transfers, kernels: Sharing) -> None:
@@ -88,7 +88,7 @@ def pin_pool(_: Transfers, path: Path, nbytes: int) -> None:
 
 
 def copy_for(_: Transfers, seconds: float) -> tuple[int, float, float]:
-    """The bytes copied, and the start and the end on the clock that all processes share."""
+    """Copies for `seconds`. Returns the bytes, and the start and the end on the clock that all processes share."""
     started, copied = time.monotonic(), 0
     while True:
         _copies.copy()
@@ -98,7 +98,7 @@ def copy_for(_: Transfers, seconds: float) -> tuple[int, float, float]:
 
 
 def _locked(nbytes: int) -> tuple[mmap.mmap, int]:
-    """With its address, and in the way in which the expert store does it."""
+    """Maps and locks host memory as the expert store does. Returns the mapping and its address."""
     mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
     call(driver.cuMemHostRegister, address, nbytes, _PORTABLE_AND_MAPPED)

@@ -24,7 +24,7 @@ _REMEDY = (
 
 
 def check_kv_pool(uuids: Sequence[str], nbytes: int, copies: Callable[[], HostCopies] = HostCopies) -> Finding:
-    """`uuids` has each rank's card."""
+    """Checks that every rank can pin a pool of `nbytes`. `uuids` has each rank's card."""
     if not nbytes:
         return skipped(_CHECK, "these settings need none")
     if min(psutil.virtual_memory().available, find_host_bytes()) < nbytes + SYSTEM_BYTES:

@@ -79,7 +79,7 @@ def check_peers(cards: Sequence[Card], sharing: Callable[[Card], Sharing] = cuda
 
 
 def _failed_transfer(sender: Card, receiver: Card, error: FaultError) -> Finding:
-    """It tells the same three cases apart as the server does at its start."""
+    """The finding for a failed transfer. It tells the same three cases apart as the server does at its start."""
     if isinstance(error, BrokenLink):
         return failed("peer access", f"{sender} cannot write to {receiver}: {error}", _BROKEN_REMEDY)
     if isinstance(error, SharingRefused):
@@ -88,7 +88,7 @@ def _failed_transfer(sender: Card, receiver: Card, error: FaultError) -> Finding
 
 
 class _Probes:
-    """One for each card, started when it is first needed."""
+    """A probe process for each card, started when it is first needed."""
 
     def __init__(self, cards: Sequence[Card], sharing: Callable[[Card], Sharing]) -> None:
         self._uuids = list(dict.fromkeys(card.uuid for card in cards))

@@ -70,13 +70,13 @@ def versions() -> dict[str, str | None]:
 
 
 def variables() -> dict[str, str]:
-    """Those that steer v41 or its libraries."""
+    """The environment variables that steer v41 or its libraries, with secret values hidden."""
     names = [name for prefix in _VARIABLE_PREFIXES for name in names_with_prefix(prefix)]
     return {name: _HIDDEN if _SECRET_NAME.search(name) else os.environ[name] for name in names}
 
 
 def scrubbed(value: Any, secrets: Collection[str]) -> Any:
-    """With the secrets taken out of every string, and ~ for the user's home."""
+    """`value` with the secrets taken out of every string, and ~ for the user's home."""
     if isinstance(value, dict):
         return {key: scrubbed(item, secrets) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -28,7 +28,7 @@ _START_CARDS = (
 
 
 def check_missing_driver(cause: str, root: Path) -> Finding:
-    """For a machine that offers no card."""
+    """The driver's finding for a machine that offers no card."""
     if volta_cards := volta_cards_on_bus(root):
         detail = f"{cause}, yet the PCI bus has {volta_cards} Volta card(s){_module_note(root)}"
         return failed("driver", detail, f"{_INSTALL_DRIVER}. {_START_CARDS}. {_PASS_CARDS}")
@@ -56,14 +56,14 @@ def check_driver(driver: Driver, cards: Sequence[Card], root: Path) -> Finding:
 
 
 def check_unlisted_cards(driver: Driver, root: Path) -> Iterator[Finding]:
-    """Where the driver lists none of the Volta cards, the fault is its own, which `check_driver` tells."""
+    """Warns if the driver lists only some of the Volta cards. If it lists none, `check_driver` reports that."""
     if driver.volta_cards and driver.volta_cards < (on_bus := volta_cards_on_bus(root)):
         detail = f"the PCI bus has {on_bus} Volta cards, and the driver lists only {driver.volta_cards}"
         yield warning("cards", detail, f"{_START_CARDS}. {_PASS_CARDS}")
 
 
 def check_torch(cards: Sequence[Card]) -> Finding:
-    """Against the cards that are there, or against a V100 if none is."""
+    """Checks that torch has code for these cards, or for a V100 if there is none."""
     architectures = torch_architectures()
     wanted = sorted({card.capability for card in cards if card.capability}) or [VOLTA]
     if lacking := [f"sm_{major}{minor}" for major, minor in wanted if not _runs_on((major, minor), architectures)]:
@@ -83,7 +83,7 @@ def torch_architectures() -> list[str]:
 
 
 def check_compilers(on_gpus: bool, build: bool) -> Iterator[Finding]:
-    """With `build`, they compile what the cache lacks of the host libraries and of one unit of kernels."""
+    """Checks the compilers. With `build` they compile any uncached host libraries, and one unit of kernels."""
     try:
         compiler = host_compiler()
     except FaultError as error:

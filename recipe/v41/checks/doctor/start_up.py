@@ -28,7 +28,7 @@ def check_machine(choices: Choices) -> None:
 
 
 def warn_of_short_ram(plan: Plan) -> None:
-    """The plan itself decides whether the server starts. These say whether the RAM or a cgroup is what binds."""
+    """Warns if the RAM or a cgroup is too small. The plan itself decides whether the server starts."""
     _log_faults(list(check_ram(plan)))
 
 

@@ -34,7 +34,7 @@ def check_uplink(
     copies: Callable[[Card], HostCopies] = lambda card: HostCopies(),
     kernels: Callable[[Card], Sharing] = cuda_ipc,
 ) -> Generator[Finding, None, bool]:
-    """Returns whether CUDA starts on every card."""
+    """Yields the uplink's findings, and returns whether CUDA starts on every card."""
     with ExitStack() as stack:
         probes = {card: stack.enter_context(closing(Probe())) for card in cards}
         for card, probe in probes.items():
@@ -73,7 +73,7 @@ def _errors(probes: dict[Card, Probe]) -> dict[Card, str]:
 
 
 def _locked_memory(errors: dict[Card, str]) -> Finding:
-    """NVIDIA's driver does not usually count against `ulimit -l`, so only a trial tells."""
+    """Judges a trial of locking memory, since NVIDIA's driver does not usually count against `ulimit -l`."""
     soft_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     limit = "unlimited" if soft_limit == resource.RLIM_INFINITY else f"{soft_limit / MIB:.3g} MiB"
     remedy = "Lift it: `ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity, or Docker's --ulimit memlock=-1"
@@ -84,7 +84,7 @@ def _locked_memory(errors: dict[Card, str]) -> Finding:
 
 
 def _large_block(probe: Probe) -> Iterator[Finding]:
-    """Not tried where it could exhaust the RAM, which the plan's own checks then report."""
+    """Tries to lock one large block, unless that could exhaust the RAM, which the plan's own checks report."""
     if min(psutil.virtual_memory().available, find_host_bytes()) < 2 * LARGE_BYTES:
         return
     probe.tell(host_copies.try_large_block)
@@ -99,7 +99,7 @@ def _large_block(probe: Probe) -> Iterator[Finding]:
 
 
 def _timed_copies(probes: dict[Card, Probe]) -> Generator[Finding, None, float]:
-    """Returns the GB/s of all cards together."""
+    """Times copies from the host, and returns the GB/s of all cards together."""
     links, alone = {}, []
     for card, probe in probes.items():
         probe.tell(host_copies.copy_for, COPY_SECONDS)
@@ -137,7 +137,7 @@ def _mapped_memory(probes: dict[Card, Probe], kernels: Callable[[Card], Sharing]
 
 
 def _link_while_busy(card: Card, probe: Probe) -> Link:
-    """The best that was seen, as a link takes a moment to wake."""
+    """The best state of the card's link during a copy. A link takes a moment to wake."""
     seen = [read_link(card)]
     deadline = time.monotonic() + COPY_SECONDS
     while time.monotonic() < deadline and not probe.has_answered(_SAMPLE_SECONDS):

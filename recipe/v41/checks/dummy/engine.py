@@ -27,12 +27,12 @@ _OPENING_TOKENS = 32
 
 
 def engram_buckets(checkpoint: Checkpoint) -> int:
-    """Rows a column of the stand-in: 3.5 GB for the release, so that few reads find their row in a rank's cache."""
+    """Rows in each column of the stand-in table: 3.5 GB for the release, so that few reads hit a rank's cache."""
     return min(_MOST_ENGRAM_BUCKETS, int(checkpoint.engram_hash.primes.min()))
 
 
 class DummyEngine(Engine):
-    """A token's experts follow from its position and its conversation's opening, whichever pass it runs in."""
+    """An engine with random weights. A token's experts follow from its position and its conversation's opening."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class DummyEngine(Engine):
             yield
 
     def _route(self, tokens: Sequence[int], start: int, stop: int) -> None:
-        """Conversations that open differently read on from different places, or all would find their experts warm."""
+        """Scripts a pass's picks. Each conversation's opening shifts them, or all would find their experts warm."""
         positions = np.arange(start, stop)
         shift = zlib.crc32(np.array(tokens[:_OPENING_TOKENS], dtype=np.int32).tobytes())
         places = (positions + shift * (positions >= _OPENING_TOKENS)) % self._picks.shape[1]

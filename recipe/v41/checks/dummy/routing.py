@@ -21,10 +21,10 @@ from v41.settings.switches import Switches
 SEED = 0
 
 EARLIER_ROUNDS = 1000
-"""Of other conversations, replayed to get the hot-expert profile that a server would start from."""
+"""The rounds of other conversations that are replayed to get the hot-expert profile that a server starts from."""
 
 ROUTED_TOKENS = 32_768
-"""A longer conversation repeats these tokens' picks."""
+"""How many tokens get picks of their own. A longer conversation repeats them."""
 
 _WINNING_LOGIT = 1e12
 
@@ -34,7 +34,7 @@ def earlier_profile(geometry: Geometry, plan: Plan, switches: Switches) -> np.nd
 
 
 def synthetic_picks(geometry: Geometry, max_model_len: int) -> np.ndarray:
-    """[layers, tokens, k], on a subject that is new to `earlier_profile`."""
+    """A conversation's picks [layers, tokens, k], on a subject that is new to `earlier_profile`."""
     source = RoutingSource(geometry.layers, geometry.experts, geometry.experts_per_token, SEED)
     return source.conversation(SUBJECTS, min(max_model_len, ROUTED_TOKENS))
 
@@ -49,7 +49,7 @@ class Script:
         self._layers: dict[int, int] = {}
 
     def write(self, picks: np.ndarray) -> None:
-        """`picks` is [layers, tokens, k]."""
+        """Sets the next pass's `picks`, [layers, tokens, k]."""
         by_token = np.ascontiguousarray(picks.transpose(1, 0, 2), dtype=np.int64)
         self._picks[-len(by_token) :].copy_(torch.from_numpy(by_token))
 
@@ -57,7 +57,7 @@ class Script:
         return tensor.untyped_storage().data_ptr() == self._picks.untyped_storage().data_ptr()
 
     def favour(self, logits: Tensor, bias: Tensor) -> Tensor:
-        """A layer works on the last tokens of a pass. It is known by its router's bias, and numbered on first sight."""
+        """Makes the scripted experts win in `logits`. A layer is known by its router's bias, in order of first use."""
         layer = self._layers.setdefault(bias.data_ptr(), len(self._layers))
         return logits.scatter_(1, self._picks[-len(logits) :, layer], _WINNING_LOGIT)
 

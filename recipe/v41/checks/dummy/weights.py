@@ -52,7 +52,7 @@ class RepeatedWeights:
 
     @classmethod
     def of_drafter(cls, drafter: DrafterFiles, rank: int, world_size: int, down_rows: bool) -> Self:
-        """In the types of the published GGUF."""
+        """Random weights for a drafter, in the types of the published GGUF."""
         slices = slice_tensors(drafter.tensors, drafter.geometry.stages, rank, world_size, down_rows)
         return cls(slices, RandomDrafter(drafter.geometry, _SEED).tensors())
 

@@ -90,7 +90,7 @@ class Report:
 
 
 def check_collectives(ranks: int) -> Report:
-    """Ranks share cards if there are too few, and then gloo stands in for NCCL."""
+    """Checks the collectives on `ranks` ranks. If they have to share cards, gloo stands in for NCCL."""
     torch.cuda.empty_cache()  # the op cases may have left this process holding whole cards
     try:
         reports = run_ranks(ranks, "cuda", check_rank)
@@ -128,7 +128,7 @@ def eager_problems(group: Group, messages: Sequence[Message], seed: int, decodin
 
 
 def _nccl_problems(group: ProcessGroup) -> list[str]:
-    """A prefill's sizes, and decode as it is without peer memory."""
+    """Checks NCCL at a prefill's sizes, and in decode as it runs without peer memory."""
     problems = eager_problems(group, PREFILL_MESSAGES, seed=0, decoding=False)
     with _without_peers(group):
         problems += [f"{problem} over NCCL" for problem in eager_problems(group, MESSAGES, seed=5, decoding=True)]

@@ -27,7 +27,7 @@ class Report:
     code: str
     passed: int = 0
     failed: dict[str, list[str]] = field(default_factory=dict)  # the problems of each case
-    skipped: dict[str, str] = field(default_factory=dict)  # why
+    skipped: dict[str, str] = field(default_factory=dict)  # the reason for each case
     kernels: int = 0  # how many different ones ran
     seconds: float = 0.0
 
@@ -38,7 +38,7 @@ def selftest(
     checks: DecodeChecks = DecodeChecks.ALL,
     on_failure: Callable[[str, list[str]], None] | None = None,
 ) -> Report:
-    """Goes on after a failure, for as long as the device does."""
+    """Runs `cases`. It goes on after a failure, for as long as the device works."""
     report = Report(str(rig.device), rig.card, rig.code)
     started, launched_before, working = time.monotonic(), rig.launched.copy(), True
     with _without_tf32():
@@ -87,7 +87,7 @@ def _lack_of_memory(case: Case, rig: Rig) -> str | None:
 
 
 def _problems_or_error(case: Case, rig: Rig, checks: DecodeChecks) -> list[str] | None:
-    """None if the case and its reference do not fit the card, which says nothing of the kernel."""
+    """A case's problems, or None if it does not fit the card, which says nothing of the kernel."""
     try:
         return problems_of(case, rig, checks)
     except torch.OutOfMemoryError:
@@ -98,7 +98,7 @@ def _problems_or_error(case: Case, rig: Rig, checks: DecodeChecks) -> list[str] 
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """TF32 would make the reference less exact than the kernels."""
+    """Turns TF32 off, as it would make the reference less exact than the kernels."""
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
     try:

@@ -21,7 +21,7 @@ class Table:
     headings: tuple[str, ...]
     rows: list[tuple[str, ...]]
     text_columns: tuple[int, ...] = (0,)
-    """The others hold figures."""
+    """The columns that hold text. The others hold figures."""
 
 
 def figure(value: float | None, decimals: int = 0) -> str:
@@ -29,12 +29,12 @@ def figure(value: float | None, decimals: int = 0) -> str:
 
 
 class Check(ABC, Generic[Row]):
-    """Making one refuses wrong options and sends nothing, so a run of hours cannot end in a usage error."""
+    """One check. Its constructor validates the options and sends nothing, so a long run cannot end in a usage error."""
 
     name: ClassVar[str]
     title: ClassVar[str]
     published: ClassVar[str | None] = None
-    """What #1277 reports of the same."""
+    """What #1277 reports for the same measurement."""
 
     def __init__(self, server: Server, sizer: Sizer, options: Options, progress: Callable[[str], None]) -> None:
         self.server = server
@@ -77,7 +77,7 @@ class Check(ABC, Generic[Row]):
 
     @contextmanager
     def step(self, what: str) -> Iterator[None]:
-        """A request that goes wrong in here fails the check, which goes on."""
+        """A context for one step. A failed request in it is recorded as a failure, and the check goes on."""
         self.progress(f"{self.name}: {what}")
         try:
             yield

@@ -34,7 +34,7 @@ class RequestError(FaultError):
 
     @property
     def is_refusal(self) -> bool:
-        """The server understood, and blames the request."""
+        """Whether the server understood the request, and refused it as invalid."""
         return self.status in (400, 422)
 
 
@@ -57,7 +57,7 @@ def http_address(url: str, flag: str, key_advice: str = "") -> str:
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which a model could drive a terminal."""
+    """`text` without the control characters by which a model could drive a terminal."""
     return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r", ""))
 
 
@@ -136,7 +136,7 @@ class Client:
 
     @asynccontextmanager
     async def _deadline(self, silence: str) -> AsyncIterator[Callable[[], None]]:
-        """Yields a function that starts the wait anew."""
+        """A timeout of --timeout seconds. It yields a function that restarts it."""
         try:
             async with asyncio.timeout(self._timeout_seconds) as deadline:
 
@@ -197,7 +197,7 @@ def _words(error: object) -> str | None:
 
 
 def _first_cause(error: BaseException) -> str:
-    """The library's own words are only "Connection error"."""
+    """The message of the error's root cause. The library's own is only "Connection error"."""
     while isinstance(cause := error.__cause__ or error.__context__, Exception):
         error = cause
     return str(error) or type(error).__name__

@@ -95,7 +95,7 @@ class Decode(Check[DecodeRow]):
 
         rounds = 0
         if tokens and _DRAFTS in counted and _ACCEPTED in counted:
-            # The first leaves out rounds without a draft; the second is short if max_tokens cut the last round.
+            # The count of drafts misses rounds without one; the other figure is short if max_tokens cut the last round.
             rounds = round(max(counted[_DRAFTS], tokens - counted[_ACCEPTED]))
         if rounds <= 0:
             self.note("Without vllm:spec_decode_* in /metrics, each event of the stream was taken for one round.")
@@ -103,7 +103,7 @@ class Decode(Check[DecodeRow]):
         return reply.decode_seconds, rounds, tokens, round(counted[_MISSES]) if _MISSES in counted else None
 
     def rates(self) -> dict[str, dict[str, Rates]]:
-        """By pass, then by kind."""
+        """The rates by pass, then by kind of prompt."""
         return {
             text: {
                 kind: Rates.of(rows)

@@ -25,7 +25,7 @@ class NeedleRow:
     first_token_seconds: float
     seed: str
     sentences: int
-    """With `seed` and `depth`, the arguments of `needle_task`."""
+    """`seed`, `sentences` and `depth` are the arguments of `needle_task`."""
 
 
 def percent(depth: float) -> str:

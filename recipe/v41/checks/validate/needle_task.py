@@ -38,7 +38,7 @@ class NeedleTask:
     prompt: str
     key: str
     value: str
-    """Also the ideal reply."""
+    """The number to find, which is also the ideal reply."""
     decoy_values: tuple[str, ...]
 
     def is_answered_by(self, reply: str) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 CHECKS = ("needle", "ttft", "decode", "turns", "tools", "soak")
-"""What `all` runs. They need no file and no network."""
+"""The checks that `all` runs. They need no file and no network."""
 QUALITY = "quality"
 TEXTS_URL = (
     "https://raw.githubusercontent.com/05yuki/deepseek-v4.1-flash-1017-ktransformers/"

@@ -38,7 +38,7 @@ _STYLE: dict[Any, Any] = {
 
 
 def chart(check: Check[Any]) -> str | None:
-    """None for a check that has no chart, or no rows."""
+    """The check's chart as SVG, or None if it has no chart or no rows."""
     if not (check.depths if isinstance(check, Quality) else check.rows and isinstance(check, Ttft | Decode | Turns)):
         return None
     with matplotlib.rc_context(_STYLE):

@@ -77,7 +77,7 @@ class Reply(BaseModel, validate_assignment=True):
 
     @property
     def decoded_tokens(self) -> int | None:
-        """Those that came in `decode_seconds`."""
+        """The tokens that came within `decode_seconds`, if the server counts them."""
         tokens = self.usage.completion_tokens
         return None if tokens is None else tokens - self.first_event_tokens
 

@@ -32,7 +32,7 @@ class Holdings:
 
 
 def holdings(pid: int) -> Holdings | None:
-    """Of the process and its descendants. None if there is no such process."""
+    """What a process and its descendants hold, or None if there is no such process."""
     counts = []
     try:
         root = psutil.Process(pid)

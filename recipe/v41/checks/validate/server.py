@@ -28,7 +28,7 @@ class Server:
     model: str
     context: int | None
     notes: list[str] = field(default_factory=list)
-    """What it lacks, and what follows from that."""
+    """What the server lacks, and what follows from that for the checks."""
     _accepted: dict[str, bool] = field(default_factory=dict)
 
     async def chat(
@@ -39,7 +39,7 @@ class Server:
         return await self.client.chat(body | usage | fields, on_output)
 
     async def ask(self, messages: Messages, tokens: int, **fields: object) -> Reply:
-        """Greedy, streamed and without thinking, unless `fields` say otherwise."""
+        """Sends a chat request: greedy, streamed and without thinking, unless `fields` say otherwise."""
         chosen: Json = await self.plain_fields() | {"max_tokens": tokens} | fields
         return await self.chat(messages, **chosen)
 
@@ -61,7 +61,7 @@ class Server:
         return fields if self._accepted[name] else {}
 
     async def encode(self, text: str) -> list[int]:
-        """Without special tokens. A long text goes in parts, which may split a word each."""
+        """Tokenizes `text` without special tokens. A long text goes in parts, which may split a word each."""
         ids = []
         while text:
             part = text[:_ENCODE_BYTES].encode()[:_ENCODE_BYTES].decode(errors="ignore")
@@ -106,7 +106,7 @@ class Server:
 
 
 async def discover(client: Client, model: str | None, context: int | None = None) -> Server:
-    """`model` and `context` are the user's, if given."""
+    """Finds the server's model and context. `model` and `context` are the user's choices, if given."""
     try:
         cards = {card.id: card for card in (await client.fetch(ModelList, "/v1/models")).data}
     except RequestError as error:

@@ -42,7 +42,7 @@ def fitting_lengths(given: Sequence[int] | None, defaults: Sequence[int], contex
 
 
 class Sizer:
-    """Counts with /tokenize. Without it, scales the server's count of a sample."""
+    """Sizes prompts. It counts tokens with /tokenize, or else scales the server's count of a sample."""
 
     def __init__(self, server: Server) -> None:
         self._server = server

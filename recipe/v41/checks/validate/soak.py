@@ -107,7 +107,7 @@ class Soak(Check[SoakRow]):
         return await self.server.ask(request.messages, self._tokens, **request.fields | more)
 
     async def _hang_up(self, request: Request, seconds: float) -> None:
-        """While the request is queued or its prompt is read, or else at its first token."""
+        """Sends `request`, and hangs up after `seconds` or at its first token, whichever comes sooner."""
         try:
             async with asyncio.timeout(seconds) as deadline:
                 await self._ask(request, stream=True, on_output=lambda _: _expire(deadline))

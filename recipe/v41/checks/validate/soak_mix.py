@@ -14,7 +14,7 @@ INVALID = "invalid"
 _GREEDY_SHARE = 0.5
 _ALTERNATIVES = 20
 _NEW = "new"
-"""The kind that gets another start each time, so that caches fill up and a client can hang up on a cold prefill."""
+"""The kind of request that starts differently each time, so caches fill and a client can drop a cold prefill."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Request:
     messages: Messages
     fields: Json
     compared: bool = False
-    """Greedy, so its reply must agree with the idle server's."""
+    """Whether the request is greedy, so that its reply must agree with the idle server's."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ async def greedy_requests(server: Server, sizer: Sizer, rng: Random, lengths: li
 
 
 async def other_requests(server: Server, sizer: Sizer, rng: Random, length: int) -> list[Request]:
-    """One of each further kind that the server takes."""
+    """One request of each further kind that the server accepts."""
     code, records, essay = ([user(prompt)] for _, prompt in prompts(rng, 1))
     kinds = [
         ("sampled", essay, {"temperature": 1.0, "top_p": 0.95}),

@@ -19,7 +19,7 @@ _MOST_BYTES = 2**20
 
 @dataclass(frozen=True)
 class PublishedText:
-    """No hash of these files is published, so each is known by its length and its last words."""
+    """A text with a published loss. No hash is published, so it is known by its length and its last words."""
 
     name: str
     characters: int

@@ -8,7 +8,7 @@ from v41.checks.validate.sizing import K, fitting_lengths, label
 
 _LENGTHS = (100, *published.TTFT_SECONDS)
 _TEMPLATE_TOKENS = K // 4
-"""A chat template's start, with a default system prompt, is the same in every prompt and may be cached."""
+"""The tokens of a chat template's start, which is the same in every prompt and so may be cached."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class TurnRow:
     length: int
     conversation: int
     turn: int
-    """0 is the cold one."""
+    """Turn 0 is the cold one."""
     prompt_tokens: int | None
     cached_tokens: int | None
     first_token_seconds: float

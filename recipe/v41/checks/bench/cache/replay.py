@@ -17,15 +17,15 @@ from v41.ops.operands import DECODE_ROWS
 from v41.settings.switches import Switches
 
 BASELINE_RESIDENT = 0.67
-"""What 1Cat-vLLM #1277 keeps on the reference box, in an LRU for each layer."""
+"""The share of experts that 1Cat-vLLM #1277 keeps resident on the reference box, in an LRU for each layer."""
 
 WARM_UP_SHARE = 0.25
-"""Of the rounds. They are replayed and not counted, as every cache starts knowing nothing."""
+"""The share of rounds that are replayed but not counted, as every cache starts cold."""
 
 
 @dataclass(frozen=True)
 class Caches:
-    """Means for a round, at one residency. A miss stalls the round; a background load does not."""
+    """Each cache's means for a round, at one residency. A miss stalls the round; a background load does not."""
 
     resident: float
     lru_misses: float
@@ -45,7 +45,7 @@ class CacheReport:
     ours: Caches
 
     def ratios(self) -> dict[str, float | None]:
-        """The first two multiply to the third. None stands for a division by no misses."""
+        """The gains over the rivals. The first two multiply to the third. None stands for a division by zero misses."""
         baseline, ours = self.baseline, self.ours
         fractions = {
             "gain_from_residency": (baseline.lru_misses, ours.lru_misses),
@@ -58,7 +58,7 @@ class CacheReport:
 
 
 class Replay:
-    """Rank 0's cache under `plan`. The ranks hold equal shares of each expert, so theirs behave alike."""
+    """Simulates rank 0's cache under `plan`. The ranks hold equal shares of each expert, so all behave alike."""
 
     def __init__(self, geometry: Geometry, plan: Plan, switches: Switches) -> None:
         self._geometry = geometry
@@ -68,7 +68,7 @@ class Replay:
         self._switches = switches
 
     def compare(self, trace: Trace, resident: float | None = None) -> CacheReport:
-        """At the baseline's residency, and at `resident` or else the plan's."""
+        """Compares the caches at the baseline's residency, and at `resident` or else the plan's."""
         self._check(trace)
         stores = self._store(BASELINE_RESIDENT), self._planned_store if resident is None else self._store(resident)
         places = [place for place, event in enumerate(trace.events) if isinstance(event, Round)]
@@ -103,7 +103,7 @@ class Replay:
         return placement.scores.copy()
 
     def _run(self, placement: Placement, store: StorePlan, trace: Trace, events: slice) -> None:
-        """Background moves take one round, however many there are."""
+        """Replays `events`. Background moves are taken to finish within one round, however many there are."""
         for event in trace.events[events]:
             placement.finish_background()
             if isinstance(event, Prompt):
@@ -119,7 +119,7 @@ class Replay:
         for chunk in (positions[start : start + self._chunk] for start in positions[:: self._chunk]):
             logits_from = prompt.tokens - 1 if self._switches.decoder_skip else 0
             layer_tokens = [tail.full for tail in skipping_pass(self._geometry, chunk, logits_from)]
-            ring_slots = first_ring_slots(store, layer_tokens, self._switches)  # a trace cannot tell when it grew
+            ring_slots = first_ring_slots(store, layer_tokens, self._switches)  # a trace cannot tell when the ring grew
             loan = store.loan_bytes(self._footprint.workspace_for(len(chunk)), ring_slots)
             placement.lend(loan, idle_layer=sum(map(bool, layer_tokens)))
         for layer, picks in enumerate(prompt.tail):

@@ -14,13 +14,13 @@ _ABSENT = -1
 
 
 def used_ids(picks: np.ndarray, experts: int) -> np.ndarray:
-    """Of a round's picks [layers, rows, k]."""
+    """The distinct expert ids in a round's `picks` [layers, rows, k]."""
     ids = picks + experts * np.arange(len(picks))[:, None, None]
     return np.flatnonzero(np.bincount(ids.ravel()))
 
 
 def per_layer_lru_misses(rounds: Sequence[np.ndarray], layers: int, experts: int, slots_a_layer: int) -> np.ndarray:
-    """A layer holds the experts with the latest stamps. A miss never evicts one that the same round needs."""
+    """Each round's misses with an LRU for each layer. A miss never evicts an expert that the same round needs."""
     stamps = np.tile(-np.arange(experts), (layers, 1))
     absent = experts - slots_a_layer
     misses = np.empty(len(rounds), dtype=np.int64)
@@ -33,7 +33,7 @@ def per_layer_lru_misses(rounds: Sequence[np.ndarray], layers: int, experts: int
 
 
 def belady_misses(rounds: Sequence[np.ndarray], plan: StorePlan) -> np.ndarray:
-    """Knows the future, and evicts the expert that is needed last. No cache with these size_classes can load fewer."""
+    """Each round's misses under Belady's optimal policy, which evicts the expert that is needed last."""
     layers, experts = len(plan.expert_bytes), plan.experts
     all_ids = np.arange(layers * experts).reshape(layers, experts)
     size_class_members = {

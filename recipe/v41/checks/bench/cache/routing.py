@@ -12,10 +12,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class RoutingFit:
-    own_spread: float  # of the logarithm of each factor
+    own_spread: float  # each spread is the deviation of a factor's logarithm
     subject_spread: float
     conversation_spread: float
-    lag_exponent: float  # a repeat reaches back n tokens or more with a chance of n to the minus this
+    lag_exponent: float  # a repeat reaches back n tokens or more with the chance n ** -lag_exponent
     skew: tuple[float, ...]  # by layer: scales all three spreads
     repeat: tuple[float, ...]  # by layer: the chance that a pick is a repeat
 
@@ -43,7 +43,7 @@ profile in Niko1221/Strata. `docs/expert-cache.md` shows how closely."""
 
 
 class RoutingSource:
-    """All randomness comes from `seed`. Subjects are numbered, and keep their popularities."""
+    """Draws conversations' routing from `seed`. Subjects are numbered, and keep their popularities."""
 
     def __init__(self, layers: int, experts: int, experts_per_token: int, seed: int, fit: RoutingFit = FIT) -> None:
         self._shape, self._experts_per_token, self._seed, self._fit = (layers, experts), experts_per_token, seed, fit
@@ -63,7 +63,7 @@ class RoutingSource:
         return np.ascontiguousarray(draws.ravel()[self._origins(tokens)].transpose(0, 2, 1))
 
     def _draws(self, popularity: np.ndarray, tokens: int) -> np.ndarray:
-        """[layers, groups, tokens]. Expert e is in group e mod groups."""
+        """Draws picks by popularity, [layers, groups, tokens]. Expert e is in group e mod groups."""
         layers, groups = len(popularity), self._experts_per_token
         chances = self._random.random((layers, groups, tokens))
         draws = np.empty(chances.shape, dtype=np.uint16)

@@ -20,7 +20,7 @@ REPLY_ROUNDS = 30, 300
 
 
 def synthetic_trace(geometry: Geometry, rounds: int, seed: int) -> Trace:
-    """Every row of a round is a new token, as if all drafts were accepted: a rejected one would be seen twice."""
+    """A trace of `rounds` rounds. Every row is a new token, as if all drafts were accepted."""
     shape = geometry.layers, geometry.experts, geometry.experts_per_token
     events: list[Round | Prompt] = []
     for prompt, reply in _turns(RoutingSource(*shape, seed), np.random.default_rng([seed, *shape])):

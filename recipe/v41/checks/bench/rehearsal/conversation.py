@@ -17,7 +17,10 @@ Pass = Callable[[], None]
 
 
 class Conversation:
-    """Each pass returns once the device has finished. Every round keeps all its rows. `picks` repeat as needed."""
+    """Makes the passes of one conversation, in which every draft is accepted and `picks` repeat as needed.
+
+    Each pass returns once the device has finished.
+    """
 
     def __init__(self, engine: Engine, script: Script, picks: np.ndarray, prompt_tokens: int, seed: int) -> None:
         self._engine = engine
@@ -37,9 +40,10 @@ class Conversation:
             yield partial(self._prefill, start, stop)
 
     def rounds(self, count: int, warm: bool = False, eager: bool = False) -> Iterator[Pass]:
-        """`warm` rounds all route alike and have the same tokens. `eager` ones use no graph.
+        """Yields `count` rounds. `eager` ones use no graph.
 
-        So none but the first misses an expert, and none but the first two reads the disk for Engram rows.
+        `warm` rounds all route alike and have the same tokens, so only the first misses an expert, and only the first
+        two read the disk for Engram rows.
         """
         for _ in range(count):
             start = self._extend_by_refrain() if warm else self._extend(DECODE_ROWS)
@@ -53,7 +57,7 @@ class Conversation:
         return repeat(partial(self._decode, start, eager=False), count)
 
     def follow_up(self, count: int) -> Pass:
-        """To the first token of the reply to `count` new ones. As in the server, the last of them runs as a round."""
+        """A turn of `count` new tokens, up to its first reply token. As in the server, the last runs as a round."""
         start = self._extend(count)
         last, chunk = start + count - 1, self._engine.plan.chunk
         prefilled = self._tokens[:last]
@@ -73,7 +77,7 @@ class Conversation:
             raise FaultError("the rehearsal's last logits are not finite, so its timings mean nothing")
 
     def _extend(self, count: int) -> int:
-        """The first new position."""
+        """Appends `count` random tokens, and returns the position of the first."""
         self._tokens += self._draw(count)
         return len(self._tokens) - count
 

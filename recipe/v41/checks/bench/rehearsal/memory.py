@@ -24,7 +24,7 @@ class Peak:
 
     @property
     def excess(self) -> float:
-        """Over the plan, as a share of it."""
+        """How far the peak is over the plan, as a share of the plan."""
         return self.measured_bytes / sum(self.planned_bytes.values()) - 1
 
 
@@ -34,7 +34,7 @@ def left_out(plan: Plan) -> dict[str, int]:
 
 
 class HostWatch:
-    """Make it just before the engine, when the libraries and the CUDA context are in place."""
+    """Tracks peak host memory. Make it just before the engine, when the libraries and the CUDA context exist."""
 
     def __init__(self, plan: Plan) -> None:
         self._before = psutil.Process().memory_info().rss
@@ -56,7 +56,7 @@ class HostWatch:
 
 
 class CardWatch:
-    """Caps torch at `card_bytes`. The driver counts the whole card, so nothing else may be running on it."""
+    """Tracks peak GPU memory, and caps torch at `card_bytes`. Nothing else may be running on the card."""
 
     def __init__(self, plan: Plan, device: torch.device, card_bytes: int) -> None:
         self._device = device
@@ -68,7 +68,7 @@ class CardWatch:
         torch.cuda.set_per_process_memory_fraction(min(1.0, card_bytes / total), device)
 
     def sample(self) -> None:
-        """The driver keeps no high-water mark, but what lies outside torch's allocator changes slowly."""
+        """Samples the memory outside torch's allocator. The driver keeps no peak of it, but it changes slowly."""
         free, total = torch.cuda.mem_get_info(self._device)
         self._beside_torch = max(self._beside_torch, total - free - torch.cuda.memory_reserved(self._device))
 

@@ -31,11 +31,11 @@ logger = logging.getLogger(__name__)
 
 RANK = 0
 ENGRAM_BUCKETS = 50_000
-"""Rows a column: 346 MB at the release's geometry, where the real table has 16 million."""
+"""Rows in each hash column of the stand-in table: 346 MB at the release's geometry. The real one has 16 million."""
 
 
 class StandInGroup(LoopbackGroup):
-    """In a round each collective is one launch, as it is over peer memory. It waits for no other rank."""
+    """A group that waits for no other rank. In a round each collective is one launch, as it is over peer memory."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x.mul_(1) if self._decoding else x
@@ -53,11 +53,11 @@ class LoneRank:
     script: Script
     picks: np.ndarray
     launcher: Launcher | None
-    folder: Path  # for passing files
+    folder: Path  # for temporary files
     load_seconds: float
 
     def conversation(self, prompt_tokens: int) -> Conversation:
-        """It takes the place of any earlier one."""
+        """Starts a conversation, which replaces any earlier one."""
         return Conversation(self.engine, self.script, self.picks, prompt_tokens, SEED)
 
 
@@ -72,7 +72,7 @@ def lone_rank(
     engram_buckets: int = ENGRAM_BUCKETS,
     before_loading: Callable[[], None] = lambda: None,
 ) -> Iterator[LoneRank]:
-    """Only the headers of `checkpoint` and `drafter` are used. Without `launcher` it runs the reference backend."""
+    """Loads the rank, from the headers alone of `checkpoint` and `drafter`. Without `launcher` it uses torch ops."""
     geometry = checkpoint.geometry
     profile, picks = earlier_profile(geometry, plan, switches), synthetic_picks(geometry, plan.max_model_len)
     with (

@@ -33,7 +33,7 @@ _MS_PER_SECOND = 1e3
 
 @dataclass(frozen=True)
 class Counts:
-    """One rank's. The uplink carries the bytes of all ranks."""
+    """One rank's counters. The uplink carries the bytes of all ranks."""
 
     misses: int
     background_loads: int
@@ -85,7 +85,7 @@ def rehearse(
     drafter: DrafterFiles | None = None,
     engram_buckets: int = ENGRAM_BUCKETS,
 ) -> Rehearsal:
-    """Only the headers of `checkpoint` and `drafter` are used. The timeline is of the first chunk, run again."""
+    """Runs a prompt of `tokens` and `rounds` rounds on random weights. The timeline is of the first chunk, rerun."""
     if (length := tokens + (rounds + WARM_ROUNDS + 1) * DECODE_ROWS) > plan.max_model_len:
         raise InputError(f"the prompt and the rounds make {length:,} tokens, and the context is {plan.max_model_len:,}")
     on_gpu = device.type == "cuda"
@@ -140,7 +140,7 @@ def rehearse(
 
 
 def _warm_round(engine: Engine, conversation: Conversation) -> float:
-    """The median, in ms."""
+    """The median time of a round that misses no expert, in ms."""
     seconds, _ = _measure(engine, conversation.rounds(WARM_ROUNDS, warm=True), [])
     return _MS_PER_SECOND * median(seconds[len(seconds) // 4 :])
 

@@ -14,9 +14,9 @@ _US_PER_MS = 1e3
 
 @dataclass(frozen=True)
 class Overlap:
-    kernel_ms: float  # during which any kernel ran
-    copy_ms: float  # during which any copy from host to device ran
-    hidden_share: float  # of the latter
+    kernel_ms: float  # time during which any kernel ran
+    copy_ms: float  # time during which any copy from host to device ran
+    hidden_share: float  # the share of `copy_ms` that overlapped kernels
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def read_activity(path: Path) -> Activity:
 
 
 def read_overlap(path: Path) -> Overlap | None:
-    """None if the timeline lacks kernels or copies."""
+    """How far a timeline's copies overlap its kernels, or None if it lacks either."""
     activity = read_activity(path)
     kernels, copies = [interval for _, interval in activity.work], activity.inward
     kernel_us, copy_us = _covered(kernels), _covered(copies)

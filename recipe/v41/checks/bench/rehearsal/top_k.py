@@ -22,7 +22,7 @@ class TopKCheck:
 
 @contextmanager
 def checking_top_k(ops: Ops, device: torch.device) -> Iterator[TopKCheck]:
-    """Each choice is made twice: on the scores cut to a few levels, which forces ties, and then as they are."""
+    """Checks every top-k in this context twice: on coarsened scores, which force ties, and on the real ones."""
     reference, check = ReferenceOps(ops.geometry, device), TopKCheck()
 
     def checked(ours: Callable[..., None], theirs: Callable[..., None]) -> Callable[..., None]:

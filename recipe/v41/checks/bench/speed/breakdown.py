@@ -11,7 +11,7 @@ from v41.checks.bench.speed.result import MS_PER_SECOND, US_PER_SECOND, KernelTi
 
 
 class Breakdown:
-    """Each pass has a timeline of its own, as a long prompt's would overflow the profiler's buffers."""
+    """Sums GPU time by kernel. Each pass gets its own timeline, as a long prompt's would overflow the profiler."""
 
     def __init__(self, rank: LoneRank) -> None:
         self.wall_seconds = 0.0
@@ -36,11 +36,11 @@ class Breakdown:
 
     @property
     def gpu_seconds(self) -> float | None:
-        """During which any kernel ran. None if the profiler saw none."""
+        """The time during which any kernel ran, or None if the profiler saw none."""
         return self._busy_seconds or None
 
     def kernels(self, repeats: int = 1) -> list[KernelTime]:
-        """The costliest first."""
+        """Each kernel's launches and time for one of `repeats`, the costliest first."""
         merged: dict[str, KernelTime] = {}
         for symbol, seconds in self._seconds.items():
             name = short_name(symbol)
@@ -51,6 +51,6 @@ class Breakdown:
 
 
 def short_name(symbol: str) -> str:
-    """Without its return type, namespaces, template arguments and parameters."""
+    """A kernel's name without its return type, namespaces, template arguments and parameters."""
     bare = re.split(r"[<(]", symbol.removeprefix("void ").replace("(anonymous namespace)::", ""))[0].strip()
     return ("torch " if bare.startswith("at::") else "") + bare.rpartition("::")[2]

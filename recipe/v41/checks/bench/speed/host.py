@@ -26,7 +26,7 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class _Means:
-    """Seconds, over one reply."""
+    """The mean seconds of a round and of a gap, over one reply."""
 
     round: float
     engram_wait: float  # within the round
@@ -57,7 +57,7 @@ def host_rows(root: str, key: SecretStr | None) -> Iterator[Row]:
 async def _measure(root: str, key: SecretStr | None) -> tuple[int, list[_Means]]:
     async with connect(root, key, _TIMEOUT_SECONDS) as client:
         server = await discover(client, None)
-        await server.plain_fields()  # it finds them with a request of its own
+        await server.plain_fields()  # this sends a request of its own, which must not be counted
         warm_up = await _reply(server, root, 0, _WARM_UP_TOKENS)
         tokens = min(max(int(_REPLY_SECONDS / warm_up.round), _LEAST_TOKENS), _MOST_TOKENS)
         return tokens, [await _reply(server, root, 1 + number, tokens) for number in range(_REPLIES)]

@@ -46,7 +46,7 @@ class _RoutedDown(ExpertsDown):
 
 @dataclass(frozen=True)
 class _Sum:
-    """Of cases, each times a factor."""
+    """A weighted sum of op cases' timings."""
 
     terms: Sequence[tuple[float, Timing]]
 
@@ -82,7 +82,7 @@ class KernelRows:
         self._timed = timed
 
     def decode_experts(self) -> Iterator[Row]:
-        """The peer's figure has no shared expert, so the launches are timed without it, and for the note with it."""
+        """Times a round's experts. llama.cpp's figure has no shared expert, so ours shows it only in the note."""
         rows = DECODE_ROWS
         route = self._timed(Route(tokens=rows, timed=True))
         for type, (peer, target) in _DECODE.items():

@@ -17,7 +17,7 @@ _LAUNCH_NOTHING = ("empty", "new_empty", "_unsafe_view", "lift_fresh")
 
 
 def count_launches(rank: LoneRank, eager_round: Pass) -> Launches:
-    """A graph is captured from these very calls. The launch by which the rehearsal scripts its routing is left out."""
+    """Counts an eager round's launches, which a graph would hold too, less the one that scripts the routing."""
     counter = _LaunchCounter(rank)
     before = counter.so_far()
     with observing(rank.engine.model, counter.observe), counter:

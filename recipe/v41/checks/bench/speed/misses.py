@@ -13,13 +13,13 @@ Counts = Mapping[str, float]
 QUIET_ROUNDS = 3
 MOST_REPEATS = 40
 BATCHES = 10
-"""The cost is a batch's sum over its misses: a single round has too few to tell it from noise."""
+"""Rounds are summed in this many batches, as a single round has too few misses to tell their cost from noise."""
 
 _TIMES = ("round_seconds", "expert_host_seconds")
 
 
 def excess(repeats: Iterable[Counts]) -> dict[str, float]:
-    """What a round and its repeats counted until the last write-back was done, less the times of undisturbed ones."""
+    """The counts of a round and its repeats until no expert moves, less the time that quiet rounds would take."""
     rounds: list[Counts] = []
     for counts in repeats:
         rounds.append(counts)
@@ -74,7 +74,7 @@ def miss_rows(excesses: Sequence[Counts], pinned_gb_per_s: float) -> Iterator[Ro
 
 
 def _costs(total: Counts, pinned_gb_per_s: float) -> dict[str, float]:
-    """Seconds for a miss. Background loads take no time off: their wire is not a miss's."""
+    """The seconds that one miss costs, by part. The wire time of background loads is not subtracted."""
     misses = total["expert_misses"]
     wire = total["expert_loaded_bytes"] / (misses + total["expert_admissions"]) / GIGA / pinned_gb_per_s
     beyond = sum(total[name] for name in _TIMES) / misses - wire

@@ -29,9 +29,9 @@ from v41.errors import FaultError
 
 K = 1024
 _SETTLING_ROUNDS = 3
-"""A miss is paid for in its round, in the next, which starts its write-back, and in the third, which ends that."""
+"""The rounds that a miss affects: its own, the next, which starts its write-back, and the third, which ends it."""
 _NEW_NGRAM_ROUNDS = 2
-"""Of rounds with the same tokens, these read the disk. That wait is within the graph, and would pass for a miss's."""
+"""How many rounds with the same tokens still read Engram rows from the disk. That wait would pass for a miss's."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class _Sample:
 
 
 class ModelRows:
-    """Each method yields its rows, and adds its details to `result`.
+    """Measures the whole model. Each method yields its rows, and adds its details to `result`.
 
     Those that use the profiler should come last: once it has been on, launches may stay slower.
     """
@@ -124,7 +124,7 @@ class ModelRows:
         )
 
     def miss(self) -> Iterator[Row]:
-        """Each fresh round is repeated until it runs undisturbed. What the earlier runs took more is the cost."""
+        """Measures a miss's cost: each fresh round is repeated until no expert moves, and the extra time is counted."""
         conversation = self._shallow()
         excesses = [
             excess(self._sample(each).counts for each in conversation.repeated_round(MOST_REPEATS))
@@ -203,7 +203,7 @@ class ModelRows:
             yield from self._gpu_time_row(prefill, name, title, target=8 if tokens == self._sizes.long else None)
 
     def longest_prompt(self) -> Iterator[Row]:
-        """It is read once, under the profiler, and compared with the long prompt as read in the same way."""
+        """Times the longest prompt once, under the profiler, and compares it with the profiled long prompt."""
         long = next((each for each in self._result.prefills if each.tokens == self._sizes.long), None)
         if long is None:
             raise FaultError(f"there is no {_named(self._sizes.long)} prefill to compare with")
@@ -223,7 +223,7 @@ class ModelRows:
         yield self._round_row(*self._warm_rounds(conversation), tokens)
 
     def write_timeline(self, path: Path) -> Iterable[Row]:
-        """A chunk, a round call by call, and a round as its graph. A graph has no ranges within it."""
+        """Records a chunk, a round call by call, and a round as its graph, which can have no ranges within it."""
         device, conversation = self._engine.device, self._shallow()
         self._run(conversation.rounds(_SETTLING_ROUNDS + 1, warm=True))
 

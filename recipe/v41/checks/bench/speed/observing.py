@@ -1,4 +1,4 @@
-"""Shows an observer each layer, op and collective as it runs. It wraps them from outside, and only meanwhile."""
+"""Lets an observer watch each layer, op and collective as it runs, by wrapping them for a while."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -35,12 +35,15 @@ class Call:
 
 
 Observer = Callable[[Call], AbstractContextManager[object]]
-"""What it returns is open for as long as the call runs. Ops may call ops."""
+"""Returns a context that is open while the call runs. These can nest, since ops may call ops."""
 
 
 @contextmanager
 def observing(target: Transformer, observer: Observer) -> Iterator[None]:
-    """A graph's replay makes no calls. A layer lasts until the next one's input, which includes that one's Engram."""
+    """Reports `target`'s calls to `observer`, but none from a graph's replay.
+
+    A layer lasts until the next one's input is ready, so it includes the next one's Engram.
+    """
     run_layers = Transformer.run_layers
 
     def run_observed_layers(model: Transformer, step: Step, tap: Tap | None = None) -> ResidualStream:
@@ -75,7 +78,7 @@ def observing(target: Transformer, observer: Observer) -> Iterator[None]:
 
 @contextmanager
 def marked_range(name: str, device: torch.device) -> Iterator[None]:
-    """For torch's profiler and, through NVTX, for Nsight Systems."""
+    """Marks a named range for torch's profiler and, through NVTX, for Nsight Systems."""
     with ExitStack() as ranges:
         ranges.enter_context(record_function(name))
         if device.type == "cuda":

@@ -31,7 +31,7 @@ _UPLINK_BYTES = Range(12.2 * GIGA, 12.9 * GIGA)
 _NVLINK_BYTES = Range(40 * GIGA, 120 * GIGA)  # from one peer at a time; from three at once (est.)
 _COLLECTIVE_SECONDS = Range(0, 5.3e-6)  # beyond the launch that stood in for it
 _HOST_SECONDS = Range(1e-3, 2e-3)  # our target; the best V100 port
-DISK_READS = Range(90e3, 500e3)  # a second: another port's cold rows; a good NVMe disk (assumed)
+DISK_READS = Range(90e3, 500e3)  # reads a second: another port's cold rows; a good NVMe disk (assumed)
 
 _CHUNK = 8192
 _EXPERT_BYTES = 8.6e6  # the release's mean
@@ -82,7 +82,7 @@ class Projection:
             yield self._first_token(prefill, 1, ranks * prefill.inward_bytes)
 
     def of_1277(self) -> Iterator[Estimate]:
-        """Our kernels' times under its configuration: its misses, no decoder skip, and its cold experts each chunk."""
+        """Estimates for our kernels in #1277's setup: its misses, no decoder skip, and cold experts in each chunk."""
         if (round := self._result.round) is not None:
             known = published.REPEATED_MS_A_ROUND, published.FRESH_MS_A_ROUND
             yield from self._rounds(round, published.FRESH_MISSES_A_ROUND, _EXPERT_BYTES, known)
@@ -118,7 +118,7 @@ class Projection:
             yield Estimate(name, "ms", Range(*map(sum, zip(*in_ms.values(), strict=True))), in_ms, theirs)
 
     def _first_token(self, prefill: Prefill, work: float, uplink_bytes: float, theirs: float | None = None) -> Estimate:
-        """`work` is in multiples of what was measured. All Engram rows but the first chunk's are read ahead."""
+        """Estimates a first token for `work` times the measured work. Engram reads overlap all chunks but the first."""
         assert prefill.gpu_seconds is not None
         kernels = _times(self._kernels(prefill.gpu_seconds, prefill.work), work)
         nvlink = _at(_NVLINK_BYTES, work * prefill.work.received_bytes)
@@ -131,13 +131,14 @@ class Projection:
         low, high = (
             first * d + max(rest, (1 - first) * d) for d, rest in zip(disk, (overlapping, in_turn), strict=True)
         )
-        total = Range(max(low, prefill.wall_seconds), max(high, prefill.wall_seconds))  # that has its own disk in it
+        # The measured wall time, which includes the measuring machine's own disk, is a lower bound.
+        total = Range(max(low, prefill.wall_seconds), max(high, prefill.wall_seconds))
         name = f"first token after {prefill.tokens:,} {'new ' * prefill.follows}tokens"
         terms = {"kernels": kernels, "NVLink": nvlink, "host": host, "uplink": uplink, "disk": disk}
         return Estimate(name, "s", total, terms, theirs)
 
     def _kernels(self, seconds: float, work: Work) -> Range:
-        """At best the products hide behind the instructions. At worst they come on top, at others' slowest rates."""
+        """Scales kernel time to a V100. At best products hide behind other instructions; at worst they add to them."""
         if self._on_volta:
             return Range(seconds, seconds)
         products = Range(*map(max, _at(_HBM_BYTES, work.weight_bytes), _at(_FLOPS, work.flops)))

@@ -80,7 +80,7 @@ class Ceilings(_Part):
 
 
 class Work(_Part):
-    """Counted from the arguments of the ops that one rank ran."""
+    """One rank's work, counted from the arguments of the ops that it ran."""
 
     weight_bytes: int = 0
     flops: int = 0
@@ -97,16 +97,16 @@ class KernelTime(_Part):
 class RoundDetails(_Part):
     warm_ms: PositiveFloat
     work: Work
-    fresh_misses: NonNegativeFloat  # a round
+    fresh_misses: NonNegativeFloat  # in one round
     miss_bytes: NonNegativeFloat  # this rank's, for one miss
-    engram_rows: NonNegativeFloat  # this rank's, a round
+    engram_rows: NonNegativeFloat  # this rank's, in one round
 
 
 class Prefill(_Part):
-    """One rank's, from the first new token to the last."""
+    """One rank's measurement of a prefill, from the first new token to the last."""
 
     tokens: PositiveInt
-    follows: bool  # an earlier turn; then it ends with the reply's first round
+    follows: bool  # a follow-up turn, which ends with the reply's first round
     wall_seconds: PositiveFloat
     gpu_seconds: PositiveFloat | None  # during which any kernel ran; None where the profiler saw none
     inward_bytes: int
@@ -140,7 +140,7 @@ class Result(_Part):
 
 
 def read_results(paths: Sequence[Path]) -> Result:
-    """Runs of different parts, as one. Where two have the same figure, the later counts."""
+    """Merges runs of different parts. Where two have the same figure, the later counts."""
     whole = Result()
     for path in paths:
         part = _read(path)

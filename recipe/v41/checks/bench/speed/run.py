@@ -17,7 +17,7 @@ Measure = Callable[[], Iterable[Row]]
 
 
 class Benchmark:
-    """`tell` hears of each row and each failure at once, so that a run which is cut short leaves something."""
+    """Collects a `Result`. Each row and failure goes to `tell` at once, so an interrupted run leaves something."""
 
     def __init__(self, tell: Callable[[str], None]) -> None:
         self.result = Result()

@@ -23,7 +23,7 @@ def render(blocks: Sequence[Block], markdown: bool) -> str:
 
 
 def number(value: float) -> str:
-    """To three digits, or more before the point."""
+    """Formats `value` to three significant digits, or to a whole number if that has more."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 

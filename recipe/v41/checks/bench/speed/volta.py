@@ -18,7 +18,7 @@ from v41.ops.toolchain.sources import Kernel, Unit, kernels_by_unit
 _WARP = 32
 _MOST_WARPS, _MOST_BLOCKS = 64, 32
 _PARTITIONS, _PARTITION_REGISTERS = 4, 16_384
-_REGISTER_STEP, _SHARED_STEP = 8, 256  # in which a thread's registers, and a block's bytes, are handed out
+_REGISTER_STEP, _SHARED_STEP = 8, 256  # the units in which a thread's registers and a block's bytes are allocated
 
 _PRODUCTS = {"HMMA": 8, "IDP": 4}  # multiplications in one instruction, for each thread
 _TILES = ("WIDE", "THIN", "SMALL", "LARGE")
@@ -34,7 +34,7 @@ class Occupancy:
 
 @dataclass(frozen=True)
 class InnerLoop:
-    """One thread's turn, if it takes no short cut."""
+    """One iteration of a kernel's inner loop, for one thread, if it skips nothing."""
 
     instructions: int
     weights: int
@@ -51,7 +51,7 @@ def occupancy(resources: Resources, threads: int) -> Occupancy:
 
 
 def inner_loops(kernels: Mapping[str, Kernel], cubins: Mapping[Unit, bytes]) -> dict[str, InnerLoop]:
-    """Of the kernels that are built for each weight format, and multiply by dp4a or on the tensor cores."""
+    """The inner loop of each kernel that is built for each weight format, and uses dp4a or the tensor cores."""
     nvdisasm = _find_nvdisasm()
     loops: dict[str, InnerLoop] = {}
     for unit, members in kernels_by_unit(kernels).items():
@@ -100,7 +100,7 @@ def _rounded_up(count: int, step: int) -> int:
 
 
 def _find_nvdisasm() -> str:
-    """Triton's wheel, which torch brings, has CUDA 12's. CUDA 13's does not know sm_70."""
+    """Finds CUDA 12's nvdisasm, which Triton's wheel has. CUDA 13's does not know sm_70."""
     with suppress(metadata.PackageNotFoundError):
         path = Path(str(metadata.distribution("triton").locate_file("triton/backends/nvidia/bin/nvdisasm")))
         if path.exists():

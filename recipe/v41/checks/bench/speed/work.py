@@ -17,7 +17,7 @@ _NO_PRODUCT = ("embed", "dequantize")
 
 
 class WorkCounter:
-    """An observer. It leaves out activations, KV rows and all but the large products, so the sums are lower bounds."""
+    """An observer that counts work. It counts only weights and the large products, so its sums are lower bounds."""
 
     def __init__(self, ranks: int) -> None:
         self.work = Work()
@@ -67,7 +67,7 @@ class WorkCounter:
 
 
 def _attention_flops(call: Call) -> int:
-    """As if each token had a full window and selection, and saw as many keys as the last of its pass."""
+    """An op's attention FLOPs, as if each token had a full window and selection, and the last token's keys."""
     if call.name == "attend":
         selected = sum(each.indices.shape[1] for each in call.arguments if isinstance(each, Selection))
         return 4 * _first(call, Tensor).numel() * min(call.geometry.window + selected, _first(call, Rows).max_seq_len)

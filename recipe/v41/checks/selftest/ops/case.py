@@ -1,4 +1,4 @@
-"""What a row of the table is."""
+"""The base class of the op cases."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -32,7 +32,7 @@ class Cost(IntEnum):
 
 @dataclass(frozen=True)
 class Work:
-    """The least that any implementation must do."""
+    """The least memory traffic and arithmetic that any implementation of an op needs."""
 
     moved_bytes: int
     flops: int
@@ -62,7 +62,7 @@ class Case(ABC):
 
     @property
     def needs_free_bytes(self) -> int:
-        """For the few cases that are skipped on a device with less."""
+        """The free memory that the case needs. Only a few cases name any, and are skipped on a device with less."""
         return 0
 
     @property

@@ -58,7 +58,7 @@ class Draw:
         return torch.arange(count, device=self.device)
 
     def unwritten(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A value that no op stores."""
+        """A tensor filled with a value that no op stores."""
         filler = math.nan if dtype.is_floating_point else torch.iinfo(dtype).max
         return torch.full(shape, filler, dtype=dtype, device=self.device)
 
@@ -66,7 +66,7 @@ class Draw:
         return self.uniform(width) + 0.5
 
     def magnitudes(self, tokens: int, extreme: bool) -> Tensor:
-        """A factor for each token."""
+        """A scale factor for each token: 1, or with `extreme` a cycle of huge, tiny and zero ones."""
         cycle = torch.tensor(_EXTREME_MAGNITUDES if extreme else (1.0,), device=self.device)
         return cycle[(self.arange(tokens) + int(self._changed)) % len(cycle)]
 

@@ -78,7 +78,7 @@ class GpuRig(Rig):
 
 
 def visible_rigs() -> Iterator[Rig]:
-    """A rig for each GPU, each loaded when it is reached."""
+    """A rig for each GPU. Each is loaded only when the iterator reaches it."""
     gpus = find_gpus()
     if gpus.count == 0:
         raise FaultError(f"there is no GPU to run the kernels on: {gpus.evidence}")

@@ -33,7 +33,7 @@ def problems_of(case: Case, rig: Rig, checks: DecodeChecks = DecodeChecks.ALL) -
 
 
 class _Trial:
-    """The backend works on guarded copies of the operands, which are as given again after each step."""
+    """Runs one case on guarded copies of its operands, which are restored after each step."""
 
     def __init__(self, case: Case, rig: Rig) -> None:
         self._case = case
@@ -49,7 +49,7 @@ class _Trial:
         return outputs, self._disagreements(outputs) + self._damage()
 
     def run_each_alone(self, together: dict[str, Tensor]) -> list[str]:
-        """In order and on the same state, as decoding without a drafter does."""
+        """Runs each token by itself, in order and on the same state, as decoding without a drafter does."""
         case, problems = self._case, []
         for token in range(case.token_count):
             for path, alone in by_path(case.run(self._ops, self._operands_of(token)), RESULT).items():
@@ -85,7 +85,7 @@ class _Trial:
         return [f"{path}: {verdict}" for path, verdict in verdicts.items() if verdict]
 
     def _damage(self) -> list[str]:
-        """Undoes the writes that were meant. Whatever then differs, between a tensor's rows too, was not meant."""
+        """Restores the operands that the op may write, and reports any other change, between a tensor's rows too."""
         problems = self._operand_memory.breaches() + self._workspace.breaches()
         for path, placed, given in self._pairs():
             if path in self._case.rules:

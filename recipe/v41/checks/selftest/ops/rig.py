@@ -41,4 +41,4 @@ class Rig(ABC):
 
     @abstractmethod
     def still_works(self) -> bool:
-        """After some faults, such as a read outside any allocation, a GPU refuses all further work."""
+        """Whether the device still works. After some faults, such as a stray read, a GPU refuses all further work."""

@@ -30,7 +30,7 @@ class Rule(ABC):
 
     @abstractmethod
     def _compare(self, got: Tensor, want: Tensor, written: Tensor) -> str | None:
-        """Both tensors are finite, and zero where not `written`."""
+        """Describes how the tensors differ, if they do. Both are finite, and zero where not `written`."""
 
 
 class Exact(Rule):
@@ -87,7 +87,7 @@ class Rounded(Rule):
 
 @dataclass(frozen=True)
 class RoundedRows(Rounded):
-    """For a cache of either kind."""
+    """`Rounded` for the rows of a cache, which may be packed or FP16."""
 
     rounding: Rounding
 

@@ -10,7 +10,7 @@ class Run:
     slot: int
 
     def positions(self, changed: bool = False) -> range:
-        """A replay moves the run by one, which swaps odd and even, and never past the end of the context."""
+        """The run's positions. `changed` moves them by one, which swaps odd and even and stays within the context."""
         start = abs(self.start - 1) if changed else self.start
         return range(start, start + self.count)
 

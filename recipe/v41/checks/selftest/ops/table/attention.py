@@ -26,7 +26,7 @@ from v41.ops.reference.backend import ReferenceOps
 
 _WIDTH = RELEASE.head_dim
 _REACH = RELEASE.window - 1
-_HELD_COPIES = 4  # of a large operand, while the harness replays and compares
+_HELD_COPIES = 4  # copies of a large operand that the harness holds at once
 
 # The deviation of the logits: ordinary, and so large that exp() overflows unless the maximum is taken out.
 _LOGIT_STD, _LARGE_LOGIT_STD = 2.0, 40.0
@@ -82,7 +82,7 @@ class Attend(Case):
             rows = replace(rows, window_ends=rows.positions[-1:].repeat(len(rows)))
         sinks = (draw.arange(self.heads) % 3 - 1) * _LARGE_SINK if self.large else draw.normal(self.heads) + _SINK_MEAN
         frequencies = compressed_frequencies(RELEASE).to(draw.device)
-        # Rotated, they are exact in FP16. Large logits would magnify their rounding past any tolerance.
+        # The rotated queries are exact in FP16, or large logits would magnify their rounding past any tolerance.
         turned = draw.halves(len(rows), self.heads, _WIDTH, std=_LARGE_LOGIT_STD if self.large else _LOGIT_STD)
         backwards = replace(rows, positions=-rows.positions)
         return {

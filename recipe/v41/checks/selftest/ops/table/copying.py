@@ -37,7 +37,7 @@ class CopyParts(Case):
 
 @dataclass(frozen=True, kw_only=True)
 class CopyWhenReady(Case):
-    """A wait that ends in time needs a second thread, and has a test of its own."""
+    """A copy that is ready at once, or never. A wait that ends in time needs a thread, and has its own test."""
 
     op = "copy_when_ready"
     per_token = ()

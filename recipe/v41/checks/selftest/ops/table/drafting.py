@@ -49,7 +49,7 @@ class _StreamCase(Case):
 
 
 class TapStream(_StreamCase):
-    """Into the middle one of three taps."""
+    """Taps the stream into the middle one of three taps."""
 
     op = "tap_stream"
     per_token = ("stream", "out")
@@ -68,7 +68,7 @@ class TapStream(_StreamCase):
 
 @dataclass(frozen=True, kw_only=True)
 class JudgeDrafts(_StreamCase):
-    """The last draft is none, and the one before it has a NaN in its embedding."""
+    """Judges drafts of which the last is NO_DRAFT, and the one before it has a NaN in its embedding."""
 
     op = "judge_drafts"
     per_token = ("stream", "embeddings", "drafts")
@@ -116,7 +116,7 @@ class _ChainCase(Case):
 
 @dataclass(frozen=True, kw_only=True)
 class ProposeDraft(_ChainCase):
-    """For the second rank's tokens."""
+    """Proposes a draft from the second rank's share of the vocabulary."""
 
     op = "propose_draft"
 
@@ -144,7 +144,7 @@ class ProposeDraft(_ChainCase):
         }
 
     def run(self, ops: Ops, operands: Operands) -> Any:
-        """The score is a sum, and the token and its embedding must be exact."""
+        """Splits the proposal, as its score is a rounded sum but its token and embedding must be exact."""
         return super().run(ops, operands).tensor_split([1])
 
 

@@ -26,7 +26,7 @@ _OVERLAPPING_EXPERTS = 31
 _NAN_BYTE = 0xFF  # as the scale of any block, and as any float
 _PACKED_AT_ONCE = 32  # experts; bounds the temporaries
 _FAR_ARENA_BYTES = 5 << 30
-_HELD_COPIES = 4  # of the arena, while the harness replays and compares
+_HELD_COPIES = 4  # copies of the arena that the harness holds at once
 
 
 class Logits(Enum):
@@ -213,7 +213,7 @@ class _DecodeCase(_ExpertsCase):
         return {"result": INT8}
 
     def copies(self, operands: Operands, count: int) -> list[Operands]:
-        """The arena is far larger than any cache, so it is shared, and each call goes to the next experts in it."""
+        """Operands for timed calls. They share the arena, which outgrows any cache, and each uses other experts."""
         experts = operands["experts"]
         copies = super().copies(operands | {"experts": replace(experts, routed=None)}, count)
         for index, copy in enumerate(copies):
@@ -221,7 +221,7 @@ class _DecodeCase(_ExpertsCase):
         return copies
 
     def _work(self, layout: Layout, activation_bytes: int) -> Work:
-        """If the picks reach as many experts as they can, which the timed cases but OVERLAPPING do."""
+        """The work if the picks reach as many experts as they can, as in every timed case but OVERLAPPING."""
         routed = min(self._pick_count, self.picks_of[1]) * layout.nbytes
         shared = self.shared_experts * replace(layout, type=self.shared).nbytes
         rows = self._pick_count + self.shared_experts * self.tokens
@@ -274,7 +274,7 @@ class ExpertsDown(_DecodeCase):
 
 
 class _TileCase(_ExpertsCase):
-    """The tile is the last experts, and leaves out at least the first."""
+    """A case on one tile: the last experts, leaving out at least the first."""
 
     per_token = ()
 
@@ -299,7 +299,7 @@ class _TileCase(_ExpertsCase):
         )
 
     def _routing(self, draw: Draw) -> Routing:
-        """The tile's size follows from the picks, so a changed draw keeps them."""
+        """The same routing for every draw, since the tile's size follows from the picks."""
         return super()._routing(self.draw(draw.device))
 
     def _tile(self, draw: Draw, routing: Routing, gain: float) -> Operands:

@@ -64,7 +64,7 @@ class _IndexerCase(Case):
     ratio: int = 1
     blocks: int = RELEASE.candidate_blocks
     among_candidates: bool = False
-    horizon: int | None = None  # far above the positions in a graph, which serves every depth
+    horizon: int | None = None  # a `Rows.max_seq_len` far above the positions, as in a graph
     gaps: bool = False  # between the rows of the scores
 
     @property
@@ -97,7 +97,7 @@ class _IndexerCase(Case):
         return draw.subsets(counts, math.ceil(self._capacity / _BLOCK), self.blocks, with_last=True)
 
     def _rows_behind_columns(self, draw: Draw, rows: Rows, candidates: Tensor | None) -> Tensor:
-        """[T, columns], with -1 where a token has no such column."""
+        """The global row behind each column, [T, columns], with -1 where a token has no such column."""
         behind = draw.arange(self._columns(self._capacity)).expand(len(rows), -1)
         if candidates is not None:
             behind = candidates.gather(1, behind // _BLOCK) * _BLOCK + behind % _BLOCK
@@ -110,8 +110,8 @@ class IndexScores(_IndexerCase):
     per_token = ("queries", "weights", "rows", "candidates", "out")
 
     heads: int = RELEASE.index_heads
-    # Every score is then negative. It is also for tokens of a few columns, where heads of either sign could cancel
-    # and leave a row no size to measure its error by.
+    # Makes every score negative. Tokens with few columns need this too, or heads of either sign could cancel and leave
+    # a row no size to measure its error by.
     negative: bool = False
     large: bool = False
     tiny: bool = False  # keys whose scales lie about FP16's least number

@@ -41,7 +41,7 @@ class Linear(_MatrixCase):
     tokens: int
     inputs: range | None = None
     large: bool = False
-    crowded: bool = False  # takes the kernels that a matrix would which fills the card
+    crowded: bool = False  # uses the kernels that a matrix which fills the card would get
 
     @property
     def token_count(self) -> int:
@@ -70,7 +70,7 @@ class Linear(_MatrixCase):
 class LinearPair(Linear):
     op = "linear_pair"
 
-    second: tuple[Type, int]  # and its rows
+    second: tuple[Type, int]  # the second matrix's type and rows
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -143,7 +143,7 @@ class Dequantize(_MatrixCase):
 
 @dataclass(frozen=True, kw_only=True)
 class Embed(_MatrixCase):
-    """The first tokens lie on both sides of both ends of the table."""
+    """Embeds tokens, the first of which lie on both sides of both ends of the table."""
 
     op = "embed"
     per_token = ("tokens",)
@@ -176,7 +176,7 @@ class Embed(_MatrixCase):
         return {"table": draw.matrix(self.layout), "tokens": tokens, "first_token": first}
 
     def copies(self, operands: Operands, count: int) -> list[Operands]:
-        """A call reads little of the table, so it is shared, and each call takes the next rows."""
+        """Operands for timed calls. A call reads little of the table, so they share it, and each takes other rows."""
         first, rows = self.first_token, self.layout.rows
         return [operands | {"tokens": first + (operands["tokens"] + index) % rows} for index in range(count)]
 

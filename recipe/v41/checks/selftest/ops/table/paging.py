@@ -47,7 +47,7 @@ class MoveRows(Case):
 
     @property
     def token_count(self) -> int:
-        return 1 if self.shifted else DECODE_ROWS + 1  # a replay is for the shifted, and no token runs alone
+        return 1 if self.shifted else DECODE_ROWS + 1  # only shifted cases are replayed, and no token runs alone
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -86,7 +86,7 @@ class MoveRows(Case):
 
 @dataclass(frozen=True, kw_only=True)
 class GatherLatents(Case):
-    """Which row wins a line is left open, so the rows are gathered again from whatever cache the first call left.
+    """Gathers twice, the second time from the cache that the first left, as any row may win a line.
 
     A timed case has a line for each row, so its cache is checked too. All but its first call find their rows there.
     """

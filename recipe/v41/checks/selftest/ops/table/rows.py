@@ -90,7 +90,7 @@ class Rotate(_RowsCase):
 
 @dataclass(frozen=True, kw_only=True)
 class RoundTies(Rotate):
-    """At position 0 nothing turns, so the rounding must match exactly. The blocks are full of ties."""
+    """Rounds blocks that are full of ties. At position 0 RoPE turns nothing, so the result must be exact."""
 
     tokens: Tokens = at(0, 1)  # noqa: RUF009 (it is frozen)
 

@@ -42,7 +42,7 @@ class Logits(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Sample(Case):
-    """The backends' masses differ by about 1e-7, and so does the chance that they choose different tokens."""
+    """Samples tokens. The backends' masses differ by about 1e-7, which is the chance that their tokens do."""
 
     op = "sample"
     per_token = ("logits", "positions", "constraints")

@@ -19,5 +19,5 @@ LAST_DECODE = ending(CONTEXT, DECODE_ROWS)
 
 
 def release_cost(tokens: int) -> Cost:
-    """For a light op at the release's sizes."""
+    """The cost of a light op at the release's sizes."""
     return Cost.SHIM if tokens <= DECODE_ROWS else Cost.GPU

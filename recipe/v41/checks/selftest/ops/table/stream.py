@@ -35,7 +35,7 @@ class _StreamCase(Case):
 
     @property
     def _values(self) -> int:
-        """In one copy of the stream."""
+        """The number of values in one copy of the stream."""
         return self.tokens * self.width
 
     def _vectors(self, draw: Draw) -> Tensor:
