@@ -93,7 +93,8 @@ def fall_back(group, launcher, folder, fault):
         total = group.all_reduce(torch.tensor([group.rank + 1.0])).item()
     group.check()
     left_behind = len(fakes.MAPPINGS), len(psutil.Process().children())
-    return group.peer_failure, (total, launcher.launched.total() - before, group.capturable), left_behind, setting
+    reason = group.peer_failure and str(group.peer_failure)
+    return reason, (total, launcher.launched.total() - before, group.capturable), left_behind, setting
 
 
 def end_of_the_start(group, launcher, folder, error):

@@ -154,7 +154,7 @@ class ProcessGroup(Group):
         self.rank, self.world_size, self.device = rank, world_size, device
         self.capturable = self.nccl = False
         self.peer_link: PeerLink | None = None
-        self.peer_failure: str | None = None  # why `use_peer_memory` left the group without a link
+        self.peer_failure: FaultError | None = None  # why `use_peer_memory` left the group without a link
         dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size, timeout=_TIMEOUT)
         self._board = Board(rank, world_size, spin_waits and device.type == "cuda", _TIMEOUT.total_seconds())
         self._tensors = dist.group.WORLD
@@ -251,7 +251,7 @@ class ProcessGroup(Group):
         return self.peer_link.collectives if self._decoding and self.peer_link is not None else None
 
     def _do_without_peers(self, failure: FaultError) -> None:
-        self.peer_failure = str(failure)
+        self.peer_failure = failure
         transport = "NCCL" if self.nccl else "gloo"
         if self.nccl and isinstance(failure, BrokenLink):
             transport += f", with {avoid_peer_access()}"  # or NCCL would take the failed path, and hang

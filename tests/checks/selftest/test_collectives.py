@@ -13,6 +13,7 @@ from v41.checks.selftest.collectives import Message, Report, eager_problems
 from v41.checks.selftest.ops import gpu, table
 from v41.cli.main import app
 from v41.comm.group import LoopbackGroup
+from v41.comm.sharing import BrokenLink, SharingRefused
 from v41.errors import FaultError
 from v41.ops.reference.backend import ReferenceOps
 
@@ -45,6 +46,19 @@ def test_a_problem_on_any_rank_fails_the_command(selftest):
     assert isinstance(result.exception, FaultError)
     assert not json.loads(result.stdout)["ok"]
     assert "FAILED collectives of 2 ranks\n    rank 1 got a wrong sum" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("failure", "verdict"),
+    [(SharingRefused("no access"), "passed; peer memory is off"), (BrokenLink("the data arrived wrong"), "FAILED")],
+)
+def test_cards_without_peer_access_pass_and_a_broken_link_does_not(monkeypatch, failure, verdict):
+    monkeypatch.setattr(collectives, "DriverLauncher", lambda *arguments: None)
+    group = LoopbackGroup(torch.device("cpu"))
+    group.nccl, group.peer_link, group.peer_failure = False, None, failure
+    report = collectives.check_rank(group)
+    assert verdict in str(report) and str(failure) in str(report)
+    assert bool(report.problems) == (verdict == "FAILED")
 
 
 @pytest.mark.parametrize("decoding", [False, True])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from v41.comm.group import Group, ProcessGroup
 from v41.comm.peer import peer_kernels
+from v41.comm.sharing import SharingRefused
 from v41.comm.spawn import run_ranks
 from v41.errors import FaultError
 from v41.ops.toolchain.driver import DriverLauncher
@@ -78,15 +79,20 @@ class Report:
     gb_per_s: dict[str, float] = field(default_factory=dict)  # by "sender>receiver"
     sum_us: float | None = None  # USUAL_SUM over peer memory, in a graph
     prefill_sum_ms: float | None = None  # PREFILL_SUM over NCCL
+    peer_memory_refused: str | None = None  # why, if the driver allows none; that is no fault
 
     def __str__(self) -> str:
         if self.problems:
             return "\n    ".join([f"FAILED collectives of {self.ranks} ranks", *self.problems])
-        pairs = ", ".join(f"{pair} {speed}" for pair, speed in self.gb_per_s.items())
-        times = f"a {USUAL_SUM} takes {self.sum_us} µs"
+        parts = [f"collectives of {self.ranks} ranks: passed"]
+        if self.peer_memory_refused is None:
+            pairs = ", ".join(f"{pair} {speed}" for pair, speed in self.gb_per_s.items())
+            parts += [f"a {USUAL_SUM} takes {self.sum_us} µs", f"GB/s: {pairs}"]
+        else:
+            parts.append(f"peer memory is off, which makes decode slower, because {self.peer_memory_refused}")
         if self.prefill_sum_ms is not None:
-            times += f", and a {PREFILL_SUM} over NCCL {self.prefill_sum_ms} ms"
-        return f"collectives of {self.ranks} ranks: passed; {times}; GB/s: {pairs}"
+            parts.append(f"a {PREFILL_SUM} over NCCL takes {self.prefill_sum_ms} ms")
+        return "; ".join(parts)
 
 
 def check_collectives(ranks: int) -> Report:
@@ -107,11 +113,14 @@ def check_rank(group: ProcessGroup) -> Report:
     if group.nccl:
         report.problems += _nccl_problems(group)
         report.prefill_sum_ms = round(_seconds_a_prefill_sum(group) / _MILLISECOND, 2)
+    report.problems += eager_problems(group, MESSAGES, seed=1, decoding=True)
     if group.peer_link is None:
-        report.problems.append(f"peer memory is off, because {group.peer_failure}")
+        if isinstance(group.peer_failure, SharingRefused):
+            report.peer_memory_refused = str(group.peer_failure)
+        else:
+            report.problems.append(f"peer memory is off, because {group.peer_failure}")
         return report
     report.gb_per_s = {f"{a}>{b}": round(speed / _GIGABYTE, 1) for (a, b), speed in group.peer_link.speeds.items()}
-    report.problems += eager_problems(group, MESSAGES, seed=1, decoding=True)
     report.problems += _replay_problems(group, (2, 3, 4), "over peer memory")
     report.sum_us = round(_seconds_a_sum(group) / _MICROSECOND, 1)
     group.check()
