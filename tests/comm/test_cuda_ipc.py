@@ -16,6 +16,7 @@ from v41.comm.peer import peer_kernels
 from v41.comm.probe_child import Transfers
 from v41.comm.sharing import BrokenLink, SharingRefused
 from v41.errors import FaultError
+from v41.ops.toolchain.libcuda import DriverError
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 
@@ -90,8 +91,8 @@ def test_a_card_reaches_itself_and_the_peers_that_the_driver_names(sharing):
         ("cuIpcGetMemHandle", "CUDA_ERROR_NOT_SUPPORTED", SharingRefused),
         ("cuIpcOpenMemHandle", "CUDA_ERROR_PEER_ACCESS_UNSUPPORTED", SharingRefused),
         ("cuCtxSynchronize", "CUDA_ERROR_NVLINK_UNCORRECTABLE", BrokenLink),
-        ("cuModuleLoadData", "CUDA_ERROR_INVALID_IMAGE", FaultError),
-        ("cuLaunchKernel", "CUDA_ERROR_INVALID_VALUE", FaultError),
+        ("cuModuleLoadData", "CUDA_ERROR_INVALID_IMAGE", DriverError),
+        ("cuLaunchKernel", "CUDA_ERROR_INVALID_VALUE", DriverError),
     ],
 )
 def test_a_drivers_refusal_is_told_from_a_bad_link_and_from_a_bad_call(sharing, monkeypatch, call, status, kind):

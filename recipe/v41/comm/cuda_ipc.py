@@ -9,6 +9,7 @@ from cuda.bindings import driver
 
 from v41.comm.sharing import BrokenLink, Sharing, SharingRefused
 from v41.errors import FaultError
+from v41.ops.toolchain.libcuda import DriverError, call
 
 _HANDLE_BYTES = 64
 _DYNAMIC_SHARED_BYTES = 0
@@ -107,10 +108,12 @@ def _primary_context(index: int) -> Any:
 
 
 def _result_of(function: Any, *arguments: object) -> Any:
-    status, *values = function(*arguments)
-    if status == driver.CUresult.CUDA_SUCCESS:
-        return values[0] if values else None
-    message = f"{function.__name__} failed with {status.name}"
-    if status == driver.CUresult.CUDA_ERROR_NVLINK_UNCORRECTABLE:
-        raise BrokenLink(message)
-    raise SharingRefused(message) if function.__name__ in _REFUSABLE_CALLS else FaultError(message)
+    """Tells a bad link and a refusal from the driver's other errors."""
+    try:
+        return call(function, *arguments)
+    except DriverError as error:
+        if error.status == driver.CUresult.CUDA_ERROR_NVLINK_UNCORRECTABLE:
+            raise BrokenLink(str(error)) from None
+        if function.__name__ in _REFUSABLE_CALLS:
+            raise SharingRefused(str(error)) from None
+        raise

@@ -9,6 +9,7 @@ from cuda.bindings import driver
 from v41.errors import FaultError
 from v41.ops.toolchain.build import ensure_built
 from v41.ops.toolchain.launcher import Grid, Launcher
+from v41.ops.toolchain.libcuda import call
 from v41.ops.toolchain.sources import Kernel, kernels_by_unit
 from v41.ops.toolchain.targets import target_for
 
@@ -37,52 +38,42 @@ class DriverLauncher(Launcher):
         self._make_current()
         self._functions: dict[str, Any] = {}
         for unit, unit_kernels in kernels_by_unit(self.kernels).items():
-            module = _checked(driver.cuModuleLoadData(self.build.images[unit]), f"loading {unit.name} for {target}")
+            module = call(driver.cuModuleLoadData, self.build.images[unit], action=f"loading {unit.name} for {target}")
             self._functions |= {kernel.name: _load_function(module, kernel) for kernel in unit_kernels}
 
     def _run(self, kernel: Kernel, grid: Grid, arguments: int) -> None:
         self._make_current()
         stream = driver.CUstream(torch.cuda.current_stream(self.device.index).cuda_stream)
         block = kernel.threads, 1, 1
-        outcome = driver.cuLaunchKernel(
-            self._functions[kernel.name], *grid, *block, _DYNAMIC_SHARED_BYTES, stream, arguments, _NO_EXTRA_OPTIONS
-        )
-        _checked(outcome, f"launching {kernel.name}")
+        options = _DYNAMIC_SHARED_BYTES, stream, arguments, _NO_EXTRA_OPTIONS
+        function = self._functions[kernel.name]
+        call(driver.cuLaunchKernel, function, *grid, *block, *options, action=f"launching {kernel.name}")
 
     def _make_current(self) -> None:
         # A context is current for a thread, and a thread has none until torch happens to need it there.
-        _checked(driver.cuCtxSetCurrent(self._context), "selecting the GPU")
+        call(driver.cuCtxSetCurrent, self._context, action="selecting the GPU")
 
 
 def sleep_in_synchronize(device: torch.device) -> None:
     """From now on, a thread of this process that waits for one of the device's streams sleeps instead of spinning."""
-    _checked(driver.cuInit(0), "starting the CUDA driver")
-    handle = _checked(driver.cuDeviceGet(device.index), f"finding GPU {device.index}")
+    call(driver.cuInit, 0, action="starting the CUDA driver")
+    handle = call(driver.cuDeviceGet, device.index, action=f"finding GPU {device.index}")
     flags = int(driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC)
-    _checked(driver.cuDevicePrimaryCtxSetFlags(handle, flags), f"making the waits for GPU {device.index} sleep")
+    call(driver.cuDevicePrimaryCtxSetFlags, handle, flags, action=f"making the waits for GPU {device.index} sleep")
 
 
 def _retain_primary_context(index: int) -> Any:
     """The card's primary context, which torch uses too."""
-    _checked(driver.cuInit(0), "starting the CUDA driver")
-    handle = _checked(driver.cuDeviceGet(index), f"finding GPU {index}")
-    return _checked(driver.cuDevicePrimaryCtxRetain(handle), f"opening GPU {index}")
+    call(driver.cuInit, 0, action="starting the CUDA driver")
+    handle = call(driver.cuDeviceGet, index, action=f"finding GPU {index}")
+    return call(driver.cuDevicePrimaryCtxRetain, handle, action=f"opening GPU {index}")
 
 
 def _load_function(module: Any, kernel: Kernel) -> Any:
     # Under lazy loading, CUDA's default, it is this look-up that puts the kernel's code on the GPU.
-    function = _checked(driver.cuModuleGetFunction(module, kernel.symbol.encode()), f"loading {kernel.name}")
+    function = call(driver.cuModuleGetFunction, module, kernel.symbol.encode(), action=f"loading {kernel.name}")
     attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-    most_threads = _checked(driver.cuFuncGetAttribute(attribute, function), f"inspecting {kernel.name}")
+    most_threads = call(driver.cuFuncGetAttribute, attribute, function, action=f"inspecting {kernel.name}")
     if most_threads < kernel.threads:
         raise FaultError(f"{kernel.name} needs blocks of {kernel.threads} threads; this GPU allows it {most_threads}")
     return function
-
-
-def _checked(outcome: tuple[Any, ...], action: str) -> Any:
-    """The value in a binding's `(status,)` or `(status, value)`."""
-    status = outcome[0]
-    if status != driver.CUresult.CUDA_SUCCESS:
-        _, message = driver.cuGetErrorString(status)
-        raise FaultError(f"{action} failed with {status.name}: {(message or b'no description').decode()}")
-    return outcome[1] if len(outcome) > 1 else None
