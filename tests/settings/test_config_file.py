@@ -13,12 +13,14 @@ def values(path):
     return {name: choice.value for name, choice in gather({}, path).items() if choice.origin == "config"}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_encodings_and_line_ends(config, encoding, newline):
+def test_encodings_and_line_ends(config, mark, encoding, newline):
     text = newline.join(["version: 1", "served-model-name: café", "Max_Model_Len: 512K", "thinking: True", ""])
     expected = {"served_model_name": "café", "max_model_len": 524_288, "thinking": True}
-    assert values(config(text.encode(encoding))) == expected
+    assert values(config((mark + text).encode(encoding))) == expected
 
 
 @pytest.mark.parametrize("key", ["decoder_skip", "decoder-skip", "DECODER_SKIP", "VLLM_V41_DECODER_SKIP"])
@@ -78,6 +80,8 @@ def test_vllm_args_as_a_list_or_a_line(config, text):
         ('host: "\\UFFFFFFFF"', "a bad escape"),
         ('model: "\\ud800"', "a path that this locale can spell"),
         ("host: café".encode("latin-1"), "save it as UTF-8"),
+        ("port: 1".encode("utf-16-le"), "save it as UTF-8"),
+        ("```yaml\nport: 1\n```".encode("utf-16"), "Line 1 is a Markdown fence"),
         pytest.param("- " * 5000, "nests too deeply", id="deep"),
         pytest.param(b"GGUF" + bytes(2**20), "is not a config file", id="checkpoint"),
     ],

@@ -3,13 +3,13 @@
 YAML's own typing would turn a key of 0123 into 83 and a model named 4.10 into 4.1, so we walk its nodes instead.
 """
 
-import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
+from yaml.reader import ReaderError
 
 from v41.errors import InputError
 from v41.settings.serve import ServeOptions
@@ -21,7 +21,7 @@ _MAX_BYTES = 2**20
 _NULL = "tag:yaml.org,2002:null"
 _QUOTED_WORD = re.compile(r" '[^'<][^']+'")
 _HINTS = {
-    r"^ *```": "is a Markdown fence; remove it",
+    r"^\ufeff? *```": "is a Markdown fence; remove it",
     r"^[^#\n]*\t": "has a tab; use spaces",
     r"^[^#\n]*\xa0": "has a no-break space; type a plain one",
 }
@@ -60,7 +60,7 @@ def read_config(path: Path) -> dict[str, RawValue]:
     return {name: RawValue(_raw(name, item), item.label) for name, item in items.items() if item.node.tag != _NULL}
 
 
-def _read_text(path: Path) -> str:
+def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -68,23 +68,23 @@ def _read_text(path: Path) -> str:
         raise InputError(f"cannot read the config file {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise InputError(f"{path} is not a config file: it has more than {_MAX_BYTES:,} bytes")
-    try:
-        return data.decode(json.detect_encoding(data))  # YAML tells its encodings apart as JSON does.
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 or UTF-16 text (at byte {error.start}); save it as UTF-8") from None
+    return data
 
 
 def _compose(path: Path) -> yaml.Node | None:
-    text = _read_text(path)
     try:
-        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+        root: yaml.Node | None = yaml.compose(_read(path), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         # Neither the line nor a word of it is shown: it may hold the API key.
-        problem = _QUOTED_WORD.sub("", str(error.problem))
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {problem}{_hint(text)}") from None
-    except (yaml.YAMLError, ValueError, OverflowError):
-        raise InputError(f"{path} is not valid YAML: it holds a control character or a bad escape") from None
+        problem, mark = _QUOTED_WORD.sub("", str(error.problem)), error.problem_mark
+        line, hint = (f", line {mark.line + 1}", _hint(mark.buffer or "")) if mark else ("", "")
+        raise InputError(f"{path}{line}: not valid YAML: {problem}{hint}") from None
+    except ReaderError as error:
+        raise InputError(
+            f"{path} has a control character or is not UTF-8 text (at position {error.position}); save it as UTF-8"
+        ) from None
+    except (ValueError, OverflowError):
+        raise InputError(f"{path} is not valid YAML: it holds a bad escape") from None
     except RecursionError:
         raise InputError(f"{path} is not a config file: it nests too deeply") from None
     return root

@@ -16,8 +16,7 @@ from pydantic import BaseModel, BeforeValidator, SecretStr, TypeAdapter, Validat
 
 from v41.errors import InputError
 
-_TRUE_WORDS = ("1", "on", "true", "yes")
-_FALSE_WORDS = ("0", "off", "false", "no")
+_BOOLEAN = TypeAdapter(bool)
 _NUMBER = re.compile(r"(?P<digits>[0-9]{1,18}|[0-9]{1,3}(?:[,_][0-9]{3}){1,5}) ?(?P<suffix>[KM]?)")
 _SUFFIXES = {"": 1, "K": 2**10, "M": 2**20}
 _SIZE = re.compile(r"(?P<number>[0-9]{1,9}(?:\.[0-9]{1,9})?) ?(?P<prefix>[KMGT])(?P<suffix>IB|I|B|)")
@@ -26,10 +25,10 @@ _FRACTION = re.compile(r"(?P<number>[0-9]{1,3}|[0-9]{0,3}\.[0-9]{1,20}) ?(?P<per
 
 
 def _on_or_off(raw: object) -> bool:
-    word = str(raw).strip().lower()
-    if word not in _TRUE_WORDS + _FALSE_WORDS:
-        raise ValueError(f"one of {', '.join(_TRUE_WORDS)} or one of {', '.join(_FALSE_WORDS)}")
-    return word in _TRUE_WORDS
+    try:
+        return _BOOLEAN.validate_python(str(raw).strip())
+    except ValidationError:
+        raise ValueError("one of 1, on, true, yes or one of 0, off, false, no") from None
 
 
 def _text(raw: object) -> str:
