@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 from v41.checkpoint.progress import loading_bar
 from v41.errors import FaultError
 from v41.settings.paths import cache_dir
+from v41.settings.whole_file import write_whole
 
 logger = logging.getLogger(__name__)
 
@@ -86,8 +87,7 @@ def remember_hash(path: Path, sha256: str, status: os.stat_result) -> None:
     record = _Record(version=_VERSION, nbytes=status.st_size, modified_ns=status.st_mtime_ns, sha256=sha256)
     target = _record_path(path)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(record.model_dump_json())
+        write_whole(target, record.model_dump_json().encode())
     except OSError as error:
         logger.warning("cannot remember the hash of %s in %s: %s", path.name, target.parent, error.strerror)
 

@@ -1,17 +1,36 @@
-"""Writes a small file whole or not at all."""
+"""The one way in which v41 replaces a file: whole or not at all."""
 
 import os
-import tempfile
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+PARTIAL_SUFFIX = ".part"
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Writes a file atomically, so a kill leaves the old one or the new. It makes the folder if need be."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        partial = Path(folder) / path.name
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+
+@contextmanager
+def replacing(path: Path, *, private: bool = False, durable: bool = True) -> Iterator[Path]:
+    """Yields a temporary file to fill. One rename publishes it, so a reader or a kill finds the old file or the new.
+
+    A `private` file is for its owner alone. A `durable` one is on the disk before it gets its name.
+    """
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    partial.touch(0o600 if private else 0o666, exist_ok=False)
+    try:
+        yield partial
+        if durable:
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # RAM is better spent on Engram rows
         partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
+    """`replacing`, for content that is at hand. Makes the file's folder if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, private=private) as partial:
+        partial.write_bytes(content)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tests.engine.prefix.driver import IDENTITY, serve
 from v41.checkpoint.synth import TINY
+from v41.engine.engine import Engine
 from v41.engine.prefix.cache import PrefixCache
 from v41.engine.prefix.commands import SCRATCH_PAGE
 from v41.engine.prefix.disk import DiskOptions
@@ -33,6 +34,7 @@ def _hashes(tokens):
 
 class Ledger:
     chunk = 301
+    apply = Engine.apply
 
     def __init__(self, pool):
         self.engine = self

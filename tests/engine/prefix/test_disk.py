@@ -126,7 +126,7 @@ def test_a_kill_in_the_middle_of_a_write_loses_nothing_earlier(folder, whole_fil
 
     def die_with_half_written(descriptor):
         if next(files) == whole_files:
-            os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
+            os.truncate(f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
 
     if not (child := os.fork()):

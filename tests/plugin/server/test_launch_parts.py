@@ -125,7 +125,7 @@ def exit_code_of_fork(work):
 @pytest.mark.parametrize("name", ["worker.Worker", "scheduler.Scheduler"])
 def test_a_forked_process_can_sum_on_many_threads(monkeypatch, name):
     apply_torch_shim()
-    ours = pkgutil.resolve_name(f"v41.plugin.{name}")
+    ours = pkgutil.resolve_name(f"v41.plugin.core.{name}")
 
     def sum_and_exit(*arguments, **options):
         assert torch.get_num_threads() == 16

@@ -11,6 +11,7 @@ from urllib.error import HTTPError, URLError
 from v41.checks.validate.client import printable
 from v41.errors import FaultError, InputError
 from v41.settings.paths import cache_dir
+from v41.settings.whole_file import write_whole
 
 logger = logging.getLogger(__name__)
 _DOWNLOAD_SECONDS = 30
@@ -62,8 +63,7 @@ def fetch_published(folder_url: str) -> list[Path]:
             continue
         content = _download(folder_url, published)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            write_whole(path, content)
         except OSError as error:
             raise FaultError(f"cannot write {path}: {error.strerror}. V41_CACHE_DIR names another folder") from None
         if not _holds(path, published):

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from v41.engine.prefix.entry_file import (
-    PARTIAL_SUFFIX,
     SUFFIX,
     DamagedFileError,
     ForeignFileError,
@@ -25,6 +24,7 @@ from v41.engine.prefix.index import Index
 from v41.engine.prefix.tree import Entry, Kind
 from v41.errors import InputError
 from v41.memory.kv.pages import PAGE_TOKENS
+from v41.settings.whole_file import PARTIAL_SUFFIX
 
 logger = logging.getLogger(__name__)
 

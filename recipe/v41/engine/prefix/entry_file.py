@@ -4,7 +4,6 @@ import os
 import struct
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -14,15 +13,15 @@ import numpy as np
 from v41.engine.prefix.tree import NAME_BYTES, TOKEN_BYTES, Kind, entry_name
 from v41.errors import InputError
 from v41.memory.kv.pages import PAGE_TOKENS
+from v41.settings.whole_file import replacing
 
 MAGIC, VERSION = b"v41 kv\r\n", 1
 IDENTITY_BYTES = 16
-SUFFIX, PARTIAL_SUFFIX = ".kv", ".part"
+SUFFIX = ".kv"
 
 # Magic, version, identity, the parent's name, kind, first position, tokens, bytes of pages, their checksum.
 _FIELDS = struct.Struct(f"<8sI{IDENTITY_BYTES}s{NAME_BYTES}sIIIQI")
 _CHECKSUM_BYTES = 4
-_OWNER_ONLY = 0o600
 _KINDS = (Kind.BLOCK, Kind.SNAPSHOT, Kind.PARTIAL_SNAPSHOT)
 
 
@@ -61,20 +60,9 @@ def write_entry(folder: Path, header: Header, payload: bytes) -> None:
     count = len(header.tokens) // TOKEN_BYTES
     fields = header.identity, header.parent, header.kind, header.start, count, len(payload), zlib.crc32(payload)
     head = _FIELDS.pack(MAGIC, VERSION, *fields) + header.tokens
-    path = folder / header.file_name
-    partial = path.with_suffix(PARTIAL_SUFFIX)
-    try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, _OWNER_ONLY)) as file:
-            file.write(head + _checksum(head))
-            file.write(payload)
-            file.flush()
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # RAM is better spent on Engram rows
-        partial.replace(path)
-    except OSError:
-        with suppress(OSError):
-            partial.unlink()
-        raise
+    with replacing(folder / header.file_name, private=True) as partial, partial.open("wb") as file:
+        file.write(head + _checksum(head))
+        file.write(payload)
 
 
 def read_header(path: Path, identity: bytes) -> Header:

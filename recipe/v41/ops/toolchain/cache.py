@@ -5,7 +5,6 @@ Python, or no compiler that targets Volta.
 """
 
 import json
-import os
 import zipfile
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +14,7 @@ from filelock import FileLock
 from v41.ops.toolchain.compiler import NVRTC_FLAGS, PTXAS_FLAGS, CompiledUnit, Resources
 from v41.ops.toolchain.sources import Unit
 from v41.settings.paths import cache_dir
+from v41.settings.whole_file import replacing
 
 _PTX, _CUBIN, _RESOURCES = "unit.ptx", "unit.cubin", "resources.json"
 
@@ -43,9 +43,7 @@ class CacheEntry:
 
     def write(self, compiled: CompiledUnit) -> None:
         """Stores the entry atomically. Call it with the lock held."""
-        partial = self._path.with_suffix(".partial")
-        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+        with replacing(self._path) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr(_PTX, compiled.ptx)
             archive.writestr(_CUBIN, compiled.cubin)
             archive.writestr(_RESOURCES, json.dumps([asdict(kernel) for kernel in compiled.resources]))
-        os.replace(partial, self._path)

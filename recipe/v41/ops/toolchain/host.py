@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from v41.errors import FaultError
 from v41.settings.paths import cache_dir, host_compiler, resource_dir
+from v41.settings.whole_file import replacing
 
 FLAGS = ("-std=c++17", "-O2", "-Wall", "-Wextra", "-pthread")
 
@@ -55,9 +56,8 @@ def _build(name: str) -> Path:
 
 
 def _compile(name: str, library: Path) -> None:
-    partial = library.with_suffix(".partial")
-    command = [host_compiler(), *FLAGS, "-shared", "-fPIC", *map(str, host_sources(name)), "-o", str(partial)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise FaultError(f"{command[0]} cannot compile v41k's {name}, which needs C++17:\n{result.stderr}")
-    partial.replace(library)
+    with replacing(library) as partial:
+        command = [host_compiler(), *FLAGS, "-shared", "-fPIC", *map(str, host_sources(name)), "-o", str(partial)]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise FaultError(f"{command[0]} cannot compile v41k's {name}, which needs C++17:\n{result.stderr}")

@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, computed_field
 
 from v41.engine.prefix.usage import Usage
+from v41.settings.whole_file import replacing
 
 logger = logging.getLogger(__name__)
 
@@ -112,13 +113,12 @@ class StatusFile:
         self._failing = False
 
     def write(self, status: Status) -> None:
-        partial = self._path.with_suffix(".part")
         try:
-            partial.write_text(status.model_dump_json())
-            partial.replace(self._path)
+            with replacing(self._path, durable=False) as partial:
+                partial.write_text(status.model_dump_json(), encoding="utf-8")
         except OSError as error:
             if not self._failing:
-                logger.warning("%s falls behind, as %s cannot be written: %s.", STATUS_PATH, partial, error.strerror)
+                logger.warning("%s falls behind, as %s cannot be written: %s.", STATUS_PATH, self._path, error.strerror)
             self._failing = True
         else:
             self._failing = False

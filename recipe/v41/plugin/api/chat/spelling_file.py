@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from v41.settings.machine import MIB
+from v41.settings.whole_file import write_whole
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +50,7 @@ class SpellingFile:
             self._warn(error)
 
     def _drop_older_half(self) -> None:
-        shorter = self._path.with_suffix(".new")
-        with open(shorter, "wb", opener=_for_the_owner) as file:
-            file.write(self._last_bytes(self._capacity_bytes // 2))
-        shorter.replace(self._path)
+        write_whole(self._path, self._last_bytes(self._capacity_bytes // 2), private=True)
 
     def _last_bytes(self, count: int) -> bytes:
         with self._path.open("rb") as file:
