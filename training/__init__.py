@@ -1,1 +1,1 @@
-"""Trains the pocket model that `v41 serve --demo` serves. docs/pocket-model.md explains how."""
+"""Trains the pocket model that `v41 serve --demo` serves. docs/testing.md explains how."""

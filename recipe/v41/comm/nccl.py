@@ -1,4 +1,4 @@
-"""How NCCL is set up. docs/collectives.md has the reasons at length."""
+"""How NCCL is set up. docs/kernels.md has the reasons at length."""
 
 import os
 from datetime import timedelta

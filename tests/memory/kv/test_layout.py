@@ -1,4 +1,4 @@
-"""The bytes of pages and snapshots, as docs/kv.md gives them. Stored conversations depend on every line here."""
+"""The bytes of pages and snapshots, as docs/memory.md gives them. Stored conversations depend on every line here."""
 
 from dataclasses import replace
 

@@ -1,1 +1,1 @@
-"""The DSpark drafter's files, in both published forms. docs/drafter.md describes them."""
+"""The DSpark drafter's files, in both published forms. docs/checkpoints.md describes them."""

@@ -1,4 +1,4 @@
-"""The pocket model and its drafter, which `v41 serve --demo` serves. docs/pocket-model.md describes them."""
+"""The pocket model and its drafter, which `v41 serve --demo` serves. docs/testing.md describes them."""
 
 from pathlib import Path
 

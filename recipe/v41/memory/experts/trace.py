@@ -1,4 +1,4 @@
-"""A routing trace: every pick that the expert cache saw, in order. `docs/expert-cache.md` gives the layout.
+"""A routing trace: every pick that the expert cache saw, in order. `docs/memory.md` gives the layout.
 
 The file is a series of checksummed records, each appended with one write. A record's head has its own checksum, which
 tells a damaged length from a file that a kill cut short.

@@ -1,4 +1,4 @@
-"""Where the latents and index keys lie: on the GPU, and in the host pool. docs/kv.md explains the design."""
+"""Where the latents and index keys lie: on the GPU, and in the host pool. docs/memory.md explains the design."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The host pool: equal pages in memory that all of a server's processes share. docs/kv.md explains the design.
+"""The host pool: equal pages in memory that all of a server's processes share. docs/memory.md explains the design.
 
 A page holds every source's global rows for PAGE_TOKENS consecutive positions, or a piece of a snapshot.
 """

@@ -39,7 +39,7 @@ FIT = RoutingFit(
     ),
 )  # fmt: skip
 """Fitted to the summaries of DeepSeek-V4.1-Flash's routing in 0xBakeer/deepseek-v41-flash-spark, and to those of the
-profile in Niko1221/Strata. `docs/expert-cache.md` shows how closely."""
+profile in Niko1221/Strata. `docs/performance.md` shows how closely."""
 
 
 class RoutingSource:
