@@ -11,7 +11,7 @@ ENGRAM = "Synth-Engram-IQ4_NL.gguf"
 
 
 def small_releases(source):
-    """`source` has the folders A, B and drafter. The repositories and revisions are the real ones."""
+    """Stand-ins for the releases, from the folders A, B and drafter in `source`. The repositories are the real ones."""
 
     def like(real, *paths):
         versions = {hashlib.sha256(data).hexdigest(): len(data) for data in map(Path.read_bytes, paths)}

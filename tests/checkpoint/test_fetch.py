@@ -178,7 +178,7 @@ def as_a_link_to_an_unfinished_download(path, data):
 
 @pytest.fixture
 def surveyed(folder, small_source, tmp_path, monkeypatch):
-    """What fetch would do about a file in a copy of layout B."""
+    """A function that says what fetch would do about one file in a copy of layout B."""
     monkeypatch.setenv("V41_CACHE_DIR", str(tmp_path / "cache"))
     shutil.copytree(small_source / "B", folder)
     (release,) = (each for each in small_releases(small_source) if each.layout == "B")

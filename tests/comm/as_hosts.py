@@ -24,7 +24,7 @@ _SOCKETS_ONLY = {
 
 
 def pose_as_a_host(group):
-    """Ranks with a card each have NCCL already."""
+    """Makes NCCL take this rank for a host of its own, if ranks share a card."""
     if group.world_size > torch.cuda.device_count():
         os.environ.update(_SOCKETS_ONLY, NCCL_HOSTID=f"rank-{group.rank}")
         nccl.TIMEOUT = timedelta(seconds=60)
@@ -32,7 +32,7 @@ def pose_as_a_host(group):
 
 
 def posing_environment(folder):
-    """For a server. It installs this module in `folder`, as a vLLM plugin."""
+    """Installs this module in `folder` as a vLLM plugin, and returns the environment for a server to load it."""
     (info := folder / f"{_NAME}-0.dist-info").mkdir()
     (info / "METADATA").write_text(f"Name: {_NAME}\nVersion: 0\n")
     (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{_NAME} = {_NAME}:plant\n")

@@ -31,7 +31,7 @@ def sharing(monkeypatch):
         return driver.CUdeviceptr(blocks[-1].data_ptr())
 
     def address_in(handle):
-        """Its last bytes, so that a handle cut short names nothing."""
+        """The address in a fake IPC handle. It is in the last bytes, so that a truncated handle points at nothing."""
         return ctypes.c_uint64.from_address(handle.getPtr() + driver.CU_IPC_HANDLE_SIZE - 8)
 
     def export(address):

@@ -1,4 +1,4 @@
-"""What one rank can show by itself."""
+"""The peer collectives, as far as one rank can test them alone."""
 
 import pytest
 import torch

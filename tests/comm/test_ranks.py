@@ -73,7 +73,7 @@ SHORT_WAITS = {"silence": (probe, "TRANSFER_SECONDS", 2), "silence later": SHORT
 
 
 def nccl_setting_at_connect(group, launcher, folder, fault):
-    """Of a group that takes itself to be on NCCL."""
+    """The value of NCCL_P2P_DISABLE at each connect, in a group that pretends to be on NCCL."""
     sharing = ((FAULTS | OUR_ERRORS)[fault][0] if group.rank == FAULTY_RANK else fakes.FileSharing)(folder)
     sharing.device_index, group.peer_failure, seen = group.rank, None, []
     with (
@@ -98,7 +98,7 @@ def fall_back(group, launcher, folder, fault):
 
 
 def end_of_the_start(group, launcher, folder, error):
-    """In the trial, the faulty rank never joins the gather, so to the others its link seems to hang."""
+    """How a start fails if the faulty rank never joins the trial's gather, so that its link seems to hang."""
     failing = patch.object(PeerCollectives, "gather_columns", side_effect=RuntimeError("no pool\nadvice"))
     try:
         with failing if group.rank == FAULTY_RANK else nullcontext():

@@ -8,7 +8,7 @@ TEXTS = ["", " ", "../x", "\0", "é" * 300, "BF16", "F8_E4M3", "I64", "deepseek4
 
 
 def damaged(data, random, places=None):
-    """Edits, each shortly after one of `places`, or anywhere. Half the time it is one bit, which gets furthest."""
+    """`data` with edits, each shortly after one of `places` or anywhere. Half the time only one bit is flipped."""
     data, one_bit = bytearray(data), random.random() < 0.5
     for _ in range(1 if one_bit else random.randint(1, 3)):
         at = random.choice(places) + random.randrange(24) if places else random.randrange(len(data) + 1)
@@ -32,7 +32,7 @@ def scalar(random):
 
 
 def other_value(value, random):
-    """For a list, mostly the same with one item of its own type changed, dropped or repeated."""
+    """A value to put in `value`'s place. A list mostly has just one item changed, dropped or repeated."""
     if isinstance(value, list) and value and random.random() < 0.7:
         at = random.randrange(len(value))
         item = random.choice({int: EDGES[:-2], float: FLOATS, str: TEXTS}.get(type(value[at]), [None]))
@@ -41,7 +41,7 @@ def other_value(value, random):
 
 
 def other_json(value, random):
-    """With one value somewhere inside it changed or removed."""
+    """The JSON `value`, with one value somewhere inside it changed or removed."""
     if not isinstance(value, dict) or not value or random.random() < 0.05:
         return random.choice([other_value(value, random)] * 8 + [None, {}])
     key = random.choice(sorted(value))

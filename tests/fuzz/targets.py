@@ -48,7 +48,7 @@ def _verify(folder):
 
 
 def _gguf_files(folder):
-    """Of both layouts, with the first shards and the drafters, which have most to parse, three times."""
+    """The GGUF files of both layouts. First shards and drafters have the most to parse, so they come three times."""
     for layout in "AB":
         write_checkpoint(folder / layout, TINY, layout=layout, drafter=True)
     paths = sorted(folder.glob("*/*.gguf"))
@@ -172,7 +172,7 @@ def profile(folder):
 
 
 def trace(folder):
-    """The checksums are right, or nothing behind them would be reached."""
+    """Damaged routing traces. Their checksums are right, or nothing behind them would be reached."""
 
     def record(kind, payload):
         head = struct.pack("<III", kind, len(payload), zlib.crc32(payload))

@@ -24,7 +24,7 @@ CARD = torch.device("cuda", 0)
 
 @pytest.fixture
 def refusals(monkeypatch):
-    """The driver fails once for each item."""
+    """A list of errors. The fake driver fails one pinning with each."""
     left = []
 
     def cuMemHostRegister(address, nbytes, flags):

@@ -9,7 +9,7 @@ from v41.ops.cuda.backend import CudaOps
 
 
 class HostRig(Rig):
-    """A replay is just another call, and always takes a millisecond."""
+    """A rig on the CPU. A graph's replay is just another call, and always takes a millisecond."""
 
     card = "no card"
     code = "host code"

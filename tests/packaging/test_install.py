@@ -24,7 +24,7 @@ def wheel(root, folder):
 
 
 def git_url(root, folder):
-    """Installs the last commit, not the working tree."""
+    """The checkout's git URL, which installs the last commit and not the working tree."""
     return f"git+{root.as_uri()}"
 
 

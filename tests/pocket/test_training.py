@@ -49,7 +49,7 @@ def batches(pocket):
 
 @pytest.fixture(scope="module")
 def stored():
-    """Under the names that training uses."""
+    """The pocket model's stored tensors, under the names that training uses."""
     prefixes = {path: PREFIX if path.name.startswith("dspark") else "" for path in FILES}
     return {prefix + tensor.name: tensor for path, prefix in prefixes.items() for tensor in GGUFReader(path).tensors}
 

@@ -10,7 +10,7 @@ from v41.checks.doctor.cards import read_card
 
 @pytest.fixture
 def root(tmp_path, monkeypatch):
-    """Holds the machine's /sys and /proc."""
+    """A folder that stands in for the root of the machine's /sys and /proc."""
     monkeypatch.setattr("v41.checks.doctor.gpus.ROOT", tmp_path / "root")
     return tmp_path / "root"
 

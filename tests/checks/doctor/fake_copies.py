@@ -28,7 +28,7 @@ class FakeCopies(HostCopies):
         time.monotonic = lambda: self.now
 
     def pin_pool(self, path, nbytes):
-        """Counts itself in the pool's first byte. Two that pinned at once would both write the same count."""
+        """Counts the call in the pool's first byte. Two probes that pinned at once would write the same count."""
         with path.open("r+b", buffering=0) as pool:
             (earlier,) = os.pread(pool.fileno(), 1, 0)
             if self.fault == f"pool after {earlier}":

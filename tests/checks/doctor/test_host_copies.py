@@ -15,7 +15,7 @@ CARD = ctypes.create_string_buffer(4 << 20)
 
 @pytest.fixture
 def locked(monkeypatch):
-    """Sizes, by address."""
+    """The sizes of the ranges that the fake driver has pinned, by address."""
     sizes = {}
     for name in ("cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxSetCurrent", "cuMemAlloc"):
         monkeypatch.setattr(driver, name, lambda *arguments: (SUCCESS, 0))

@@ -34,7 +34,7 @@ def small_transfers(monkeypatch):
 
 
 def uplink_findings(cards, **options):
-    """By check, the last. `options` are for the last card."""
+    """The last finding of each uplink check. `options` apply to the last card's copies."""
     findings = check_uplink(cards, lambda card: FakeCopies(**options if card is cards[-1] else {}), lambda card: None)
     return {finding.check: finding for finding in findings}
 

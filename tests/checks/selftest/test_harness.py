@@ -27,12 +27,12 @@ NORM = RmsNorm(tokens=5, width=128)
 
 
 def problems(case, checks=DecodeChecks.ALL, **methods):
-    """Of the reference with `methods` in place of its own."""
+    """The problems that the harness finds in the reference backend, with `methods` in place of its own."""
     return "\n".join(problems_of(case, TorchRig(type("Faulty", (ReferenceOps,), methods)), checks))
 
 
 def norm_problems(spoil, case=NORM):
-    """Of a norm that writes into the workspace, as a kernel does, and then calls `spoil(out, x)`."""
+    """The problems found in a norm that writes into the workspace, as a kernel does, and then calls `spoil(out, x)`."""
 
     def rms_norm(self, x, norm):
         out = self.workspace.take(x.shape, torch.float32).copy_(ReferenceOps.rms_norm(self, x, norm))

@@ -32,7 +32,7 @@ def launched_by(cases):
 
 
 def op_kernels():
-    """The collectives need several ranks and the lane's kernels a lane, so both have tests of their own."""
+    """The kernels that the op table must cover. Those of the collectives and the lane have tests of their own."""
     return kernel_table().keys() - peer_kernels().keys() - {"route_and_fetch", "fetch_experts"}
 
 

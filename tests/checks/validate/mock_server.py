@@ -29,7 +29,7 @@ CALLS = {
 
 
 class Clock:
-    """Stands still but for the mock's delays. Each delay waits until the client has seen the time before it."""
+    """A clock that only the mock's delays advance. Each delay waits until the client has read the time before it."""
 
     def __init__(self):
         self._now = 0.0
@@ -64,7 +64,7 @@ def encode(text, specials=False):
 
 
 def loss_of(before, token):
-    """From 0 to 2, so that a piece that is cut elsewhere has another mean."""
+    """A made-up loss from 0 to 2. It depends on the token before, so text that is cut elsewhere has another mean."""
     return zlib.crc32(f"{before} {token}".encode()) / 2**31
 
 
@@ -73,7 +73,7 @@ class Mock:
     context: int | None = 4096
     key: str | None = None
     lacks: set = field(default_factory=set)
-    """Routes, request fields, "usage", "cached_tokens", "cache" and "drafter"."""
+    """What the server lacks: routes, request fields, "usage", "cached_tokens", "cache" and "drafter"."""
     faults: set = field(default_factory=set)
     says: str | None = None
     calls: dict = field(default_factory=CALLS.copy)
@@ -83,7 +83,7 @@ class Mock:
     token_seconds: float = 0.001
     round_seconds: tuple = (0.05, 0.02)
     round_misses: tuple = (7, 1)
-    """Both for fresh text, then repeated."""
+    """`round_seconds` and `round_misses` each hold a value for fresh text, then one for repeated text."""
     round_tokens: int = 3
     rounds_an_event: int = 1
     logprob: object = lambda position, before, token: -loss_of(before, token)

@@ -21,7 +21,7 @@ NAMES = ("ja-kokoro.txt", "en-holmes.txt")
 
 
 def made_up(characters, seed=0):
-    """Shares no character with the filler."""
+    """Random text that shares no character with the filler."""
     return "".join(Random(seed).choices("0123456789é語", k=characters))
 
 

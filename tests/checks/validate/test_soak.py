@@ -11,7 +11,7 @@ from v41.checks.validate.wire import ScoredToken
 
 
 def reply(*steps):
-    """A step maps tokens to log-probabilities, the chosen one first."""
+    """A reply's scored tokens. Each step maps tokens to log-probabilities, the chosen one first."""
     listed = [[{"token": token, "logprob": logprob} for token, logprob in step.items()] for step in steps]
     return [ScoredToken(**top[0], top_logprobs=top) for top in listed]
 

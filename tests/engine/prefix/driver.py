@@ -15,7 +15,7 @@ class Served:
 
 
 def serve(cache, model, prompt, reply_tokens=1, *, salt=None, steps=None, following=None, reuse=True, sound=True):
-    """`steps` cancels the request after so many. The last round's tokens past `reply_tokens` are dropped.
+    """Takes one request through the cache, cancelled after `steps` steps. Tokens past `reply_tokens` are dropped.
 
     `model` has `chunk`, `engine`, `begin(prompt)`, `drafts` for the next round, and `step(start, stop)` for its tokens.
     """

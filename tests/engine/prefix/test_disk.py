@@ -32,7 +32,7 @@ VERSION_AT, COUNT_AT, TOKENS_AT = 8, 52, 68
 
 @pytest.fixture
 def folder(tmp_path):
-    """Holds one turn of a conversation."""
+    """A snapshot folder that holds one turn of a conversation."""
     rig = Rig(tmp_path / "snapshots")
     rig.serve(PROMPT)
     rig.cache.close()
@@ -186,7 +186,7 @@ def test_each_file_can_go_bad_under_a_running_server(folder, tmp_path, spoil, ca
 
 
 def resealed(content):
-    """With a header's checksum that fits, so that the checks behind it are reached."""
+    """The file's content with its header's checksum recomputed, so that the checks behind it are reached."""
     end = TOKENS_AT + 4 * min(int.from_bytes(content[COUNT_AT : COUNT_AT + 4], "little"), 256)
     return content[:end] + zlib.crc32(content[:end]).to_bytes(4, "little") + content[end + 4 :]
 

@@ -34,7 +34,7 @@ ACTIONS = ("extend", "fork", "rewind", "repeat", "cancel", "evict", "restart")
 
 
 class Model:
-    """Drafts at random, so nearly every round leaves rejected rows behind."""
+    """A real engine with random drafts, so that nearly every round leaves rejected rows behind."""
 
     chunk = CHUNK
 
@@ -63,7 +63,7 @@ class Model:
 
 @contextmanager
 def caching_engine(checkpoint, drafter):
-    """With the least pool that a plan allows."""
+    """An engine with the smallest KV pool that a plan allows."""
     plan = plan_for(checkpoint, ALONE, False, CHUNK, LENGTH, 0, SWITCHES, drafter)
     least = plan.pool.sequence_pages + 4 * plan.pool.snapshot_pages + 2
     plan = plan.model_copy(update={"pool": replace(plan.pool, pages=least)})

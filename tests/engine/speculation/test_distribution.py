@@ -33,7 +33,7 @@ def allowed_after(token):
 
 
 def expected_after(token, setting):
-    """Worked out here from the options' definitions."""
+    """The distribution of the token after `token`, worked out from the sampling options' definitions."""
     options = SamplingOptions(**SETTINGS[setting])
     candidates = allowed_after(token) if setting == "grammar" else range(VOCAB)
     weights = np.zeros(VOCAB)
@@ -54,7 +54,7 @@ def steps_of(setting, count=TOKENS, backend=ReferenceOps, own_seed=None):
 
 
 def p_value(steps, setting):
-    """Of Pearson's test on the counts of each pair of neighbours."""
+    """The p-value of Pearson's test on the counts of each pair of neighbouring tokens."""
     counts = np.zeros((VOCAB, VOCAB))
     for before, after in pairwise([0, *tokens_of(steps)]):
         counts[before, after] += 1

@@ -13,10 +13,10 @@ CONVERSATIONS, WARM_UP, ROUNDS = 8, 2, 150
 
 
 def misses_of_kept_rows(subject_shift):
-    """One to five rows of a round are kept. The rest are routed as another conversation is, or left out."""
+    """The accepted rows' misses, one to five rows a round. The other rows route as another chat, or not at all."""
     source, rng = RoutingSource(LAYERS, EXPERTS, PICKS, seed=0), np.random.default_rng(0)
-    pool = SizeClass(tuple(range(LAYERS)), 16, int(RESIDENT * LAYERS * EXPERTS), LAYERS * EXPERTS)
-    placement, misses = Placement(StorePlan((16,) * LAYERS, EXPERTS, 2, (pool,), 0, 0)), 0
+    size_class = SizeClass(tuple(range(LAYERS)), 16, int(RESIDENT * LAYERS * EXPERTS), LAYERS * EXPERTS)
+    placement, misses = Placement(StorePlan((16,) * LAYERS, EXPERTS, 2, (size_class,), 0, 0)), 0
     for conversation in range(CONVERSATIONS):
         subjects = conversation % 4, conversation % 4 + (subject_shift or 0)
         reply, other = (source.conversation(subject, DECODE_ROWS * ROUNDS) for subject in subjects)

@@ -24,7 +24,7 @@ CHUNK = 45
 
 
 def two_requests(engine, checkpoint, lengths=(70, 9), reply=6, rows=(1, 3)):
-    """The second prefill borrows from a cache that decoding has changed."""
+    """The logits of two requests. The second prefill borrows slots from an expert cache that decoding has changed."""
     results = []
     for length, step in zip(lengths, rows, strict=True):
         tokens = random_tokens(checkpoint, length + reply, seed=length)

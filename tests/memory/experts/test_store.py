@@ -40,7 +40,7 @@ LARGEST_LOAN = 6000
 
 
 class LateQueue(TransferQueue):
-    """Works at the last moment that a real stream could, so a missing wait shows. On a CPU ours does at the first."""
+    """A queue that works as late as a real stream could, so a missing wait shows. On a CPU, v41's own works at once."""
 
     def __init__(self, device):
         super().__init__(device)

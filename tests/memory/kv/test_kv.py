@@ -23,9 +23,9 @@ LENGTH = 1300
 
 
 @pytest.fixture(scope="module")
-def narrow(tmp_path_factory):
+def small_window(tmp_path_factory):
     """A window of 16, so that replays and the skip begin far inside a short prompt."""
-    return open_checkpoint(write_checkpoint(tmp_path_factory.mktemp("narrow"), replace(TINY, window=16)))
+    return open_checkpoint(write_checkpoint(tmp_path_factory.mktemp("small_window"), replace(TINY, window=16)))
 
 
 @pytest.mark.parametrize("rounding", [Rounding.LATENT, Rounding.INDEX])
@@ -47,11 +47,11 @@ def test_packing_and_rings_change_no_bit(synth):
         assert (counts["kv_misses"] > 0, counts["kv_hits"] > 0) == (bool(switches), bool(switches))
 
 
-def test_packing_changes_no_bit_in_the_kernels(narrow):
-    tokens = random_tokens(narrow, 560)
-    engine = shim_engine(narrow, 280, **SMALL_RING)
+def test_packing_changes_no_bit_in_the_kernels(small_window):
+    tokens = random_tokens(small_window, 560)
+    engine = shim_engine(small_window, 280, **SMALL_RING)
     assert np.array_equal(
-        long_run(engine, tokens, 280, 12), long_run(shim_engine(narrow, 280, **FP16_KV), tokens, 280, 12)
+        long_run(engine, tokens, 280, 12), long_run(shim_engine(small_window, 280, **FP16_KV), tokens, 280, 12)
     )
     assert engine.counters()["kv_misses"] > 0
 
@@ -90,8 +90,8 @@ class Conversation:
 
 
 @pytest.fixture(scope="module", params=[SMALL_RING, {"packed_kv": False}], ids=["packed", "fp16"])
-def conversation(request, narrow):
-    return Conversation(narrow, **request.param)
+def conversation(request, small_window):
+    return Conversation(small_window, **request.param)
 
 
 def test_a_repeat_from_a_snapshot_has_the_same_bits(conversation):
@@ -102,15 +102,15 @@ def test_a_repeat_from_a_snapshot_has_the_same_bits(conversation):
 
 
 @pytest.mark.parametrize("rows", [903, 1000])
-def test_a_snapshot_between_chunks_serves_the_rest_of_the_prompt(conversation, narrow, rows):
-    assert decoder_start(narrow.geometry, LENGTH - 1) >= 903
+def test_a_snapshot_between_chunks_serves_the_rest_of_the_prompt(conversation, small_window, rows):
+    assert decoder_start(small_window.geometry, LENGTH - 1) >= 903
     resumed = conversation.finish(Resume(903, rows, conversation.snapshots[903]), LENGTH - 1)
     assert position_errors(resumed, conversation.cold).max() < SAME
 
 
 @pytest.mark.parametrize("rows", [900, LENGTH - 2])
-def test_windows_are_rebuilt_from_rows_by_the_shortest_replay(conversation, narrow, rows):
-    start = replay_start(narrow.geometry, rows, LENGTH - 1)
+def test_windows_are_rebuilt_from_rows_by_the_shortest_replay(conversation, small_window, rows):
+    start = replay_start(small_window.geometry, rows, LENGTH - 1)
     assert rows - start <= 7 * 15
     assert position_errors(conversation.finish(Resume(start, rows), LENGTH - 1), conversation.cold).max() < SAME
 
@@ -120,16 +120,16 @@ def test_a_replay_is_at_most_5081_tokens():
     assert replay_start(RELEASE, 100_000, 200_000) == 100_000 - 20 * 127
 
 
-def test_a_new_sequence_on_the_same_pages_sees_nothing_of_the_last(narrow):
-    first, second = random_tokens(narrow, 700), random_tokens(narrow, 700, seed=1)
-    used = reference_engine(narrow, **SMALL_RING)
+def test_a_new_sequence_on_the_same_pages_sees_nothing_of_the_last(small_window):
+    first, second = random_tokens(small_window, 700), random_tokens(small_window, 700, seed=1)
+    used = reference_engine(small_window, **SMALL_RING)
     long_run(used, first, 700, 12)
-    assert np.array_equal(long_run(used, second, 700, 12), long_run(reference_engine(narrow), second, 700, 12))
+    assert np.array_equal(long_run(used, second, 700, 12), long_run(reference_engine(small_window), second, 700, 12))
 
 
-def test_a_prefill_after_drafts_that_wrapped_round_the_hot_ring(narrow):
-    tokens = random_tokens(narrow, 512)
-    engine = reference_engine(narrow, **SMALL_RING)
+def test_a_prefill_after_drafts_that_wrapped_round_the_hot_ring(small_window):
+    tokens = random_tokens(small_window, 512)
+    engine = reference_engine(small_window, **SMALL_RING)
     assert engine.model.kv.global_rows.ring_positions == len(tokens)
     engine.prefill(tokens, 0, 506, 0)
     before = engine.prefill(tokens, 506, 512, 0).clone()
@@ -137,10 +137,10 @@ def test_a_prefill_after_drafts_that_wrapped_round_the_hot_ring(narrow):
     assert torch.equal(engine.prefill(tokens, 506, 512, 0), before)
 
 
-def test_a_pass_beyond_the_mapped_pages_is_a_fault(narrow):
-    engine = reference_engine(narrow)
+def test_a_pass_beyond_the_mapped_pages_is_a_fault(small_window):
+    engine = reference_engine(small_window)
     engine.map_pages([3])
     with pytest.raises(FaultError, match="no page"):
-        prompt_logits(engine, random_tokens(narrow, 300), 300, 299)
+        prompt_logits(engine, random_tokens(small_window, 300), 300, 299)
     with pytest.raises(ValueError, match="of the pool's"):
         engine.map_pages([engine.plan.pool.pages])

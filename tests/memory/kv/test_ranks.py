@@ -37,7 +37,7 @@ def late(work):
 
 
 def round_before_and_after_a_restore(engine, group, pool, tokens, snapshot):
-    """The writer saves late, the last rank restores late, and the snapshot's pages are reused at once."""
+    """A round's logits before and after a restore. Saving and restoring run late, and the pages are reused at once."""
     length = len(tokens)
     before = engine.decode([*tokens, 5, 6], length).cpu().numpy().copy()
     restore = late(Snapshots.restore) if group.rank == RANKS - 1 else Snapshots.restore

@@ -29,7 +29,7 @@ WORKSPACE_BYTES = 64 << 20
 
 
 class Driver:
-    """On the kernels of `launcher`, or else on the reference. The workspace and the rings start as NaN."""
+    """Runs a drafter on the kernels of `launcher`, or else on the reference. Its workspace and rings start as NaN."""
 
     def __init__(self, checkpoint, files, launcher=None, group=ALONE, **switches):
         geometry, self.device = checkpoint.geometry, group.device
@@ -70,7 +70,7 @@ class Driver:
         return Draws(torch.tensor([seed], device=self.device), torch.tensor([temperature], device=self.device))
 
     def write_kv(self, copies, positions):
-        """`copies` [T, 4, D] of each tapped layer ends at the last of `positions`."""
+        """Writes the drafter's KV at `positions`. Each tapped layer's `copies` [T, 4, D] end at the last position."""
         with self.workspace.scope():
             taps = self.drafter.taps(len(positions))
             for layer, values in copies.items():
@@ -84,7 +84,7 @@ class Driver:
 
 
 def random_streams(driver, count, size=1.0):
-    """For `Driver.write_kv`; the same on every device and rank."""
+    """Random inputs for `Driver.write_kv`, the same on every device and rank."""
     shape, generator = (count, 4, len(driver.drafter.weights.main_norm)), torch.Generator().manual_seed(0)
     return {
         layer: torch.randn(shape, generator=generator).to(driver.device) * size for layer in driver.drafter.tap_layers
@@ -125,7 +125,7 @@ def record_golden_run(engine, golden, layers, chunk=2048, decoded=31):
 
 
 def golden_drafts(driver, recording, golden, count=32):
-    """Before each draft the rings hold rows from the anchor's position on, as rejected drafts leave them."""
+    """The drafts along the golden continuation. The rings hold stale rows past the anchor, as after a rejection."""
     length = len(golden["tokens"])
     driver.forget()
     positions, drafts = range(recording.first, length), []
@@ -142,7 +142,7 @@ def row_errors(ours, golden):
 
 
 def assert_drafts_conform(golden, drafts, median):
-    """The rule is for `hidden`. The same bound on what follows from it checks the two heads."""
+    """Holds `hidden` to the conformance rule, and the two heads' outputs to the same bound."""
     count = len(drafts["tokens"])
     hidden = row_errors(drafts["hidden"], golden["draft_hidden"][:count])
     same_chain = (drafts["tokens"] == golden["draft_tokens"][:count]).all(1)

@@ -38,7 +38,7 @@ def gguf_contents(tiny_drafters):
 @pytest.fixture
 def edited_gguf(gguf_contents, tmp_path):
     def write(keys=(), tensors=()):
-        """None removes a key or a tensor."""
+        """Writes the drafter's GGUF with these keys and tensors changed. None removes one."""
         changed = (each | dict(changes) for each, changes in zip(gguf_contents, (keys, tensors), strict=True))
         write_gguf(tmp_path / "dspark.gguf", *({k: v for k, v in each.items() if v is not None} for each in changed))
         return tmp_path / "dspark.gguf"

@@ -63,7 +63,7 @@ def official_stage(stage):
 
 @pytest.fixture(scope="module")
 def drafters(tmp_path_factory):
-    """The official shards have no config.json, as `v41 fetch` leaves them."""
+    """The drafter in each form. The official shards have no config.json, as `v41 fetch` leaves them."""
     folders = {form: tmp_path_factory.mktemp(form) for form in FORMS}
     for stage, number in enumerate(SHARD_BYTES):
         write_shard(folders["official"] / f"model-{number:05d}-of-00048.safetensors", official_stage(stage))

@@ -32,7 +32,7 @@ def fault_environment(folder, at_load=""):
 
 
 def _fault_on(device):
-    """On a GPU the kernel fails later, and whatever next uses the device hears of it. A CPU has only torch's words."""
+    """Causes a device fault. On a GPU it surfaces at the next use of the device; on a CPU, torch's error is raised."""
     import torch
 
     if device.type != "cuda":

@@ -42,7 +42,7 @@ class Run:
 
 
 def observed_rows(server, goldens):
-    """Replies come before and after the scored prompt, so that each kind of pass inherits the other's placement."""
+    """The rows of replies before and after a scored prompt, so each kind of pass inherits the other's placement."""
     replies = [
         generate(server, goldens[name]["tokens"].tolist(), count, **uncached())[1] for name, count in REPLIES.items()
     ]
@@ -51,7 +51,7 @@ def observed_rows(server, goldens):
 
 
 def run_offloaded(flags, environment, geometry, goldens, folder):
-    """The first finds a damaged profile, and the second a sound one. They boot side by side."""
+    """Boots two offloading servers side by side. One finds a damaged expert profile, and the other a sound one."""
     variants = {"some": (0.4, SWEEPING), "most": (largest_offload(geometry), FLIPPED)}
     profiles = {name: profile_path(folder / name, geometry) for name in variants}
     for path in profiles.values():

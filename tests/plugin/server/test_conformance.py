@@ -51,7 +51,7 @@ def without_text(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tiny_server(flags, setup, without_text):
-    """At TP 1 it has no plugin of the tests', so there the offloading servers also show that theirs changes no bit."""
+    """A server without offload. At TP 1 it loads no test plugin, which shows that the other servers' change no bit."""
     with serving(*flags, "--offload", 0, env=without_text if setup[1] > 1 else {}) as server:
         yield server
 

@@ -13,7 +13,7 @@ from v41.settings.serve import ServeSettings
 
 
 def start_without_a_model(folder, **options):
-    """The start ends at the missing model, before the port listens."""
+    """Starts a server whose model is missing, so that the start ends before the port listens."""
     paths = {"model": folder / "missing", "state_dir": folder}
     settings = ServeSettings(**paths, device="cpu", tp=1, max_model_len=64, port=free_port(), **options)
     serve(settings, SimpleNamespace(summary=str))

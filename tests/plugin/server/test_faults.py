@@ -52,7 +52,7 @@ def clients():
 
 
 def ranks(server):
-    """Of a server with several. They are the scheduler's children, which is the API server's, and start in order."""
+    """The rank processes of a server with several, in order. They are the children of the scheduler's process."""
     found = (each for each in server.processes() if [up.pid for up in each.parents()[2:3]] == [server.process.pid])
     return sorted(found, key=lambda process: (process.create_time(), process.pid))
 
@@ -70,7 +70,7 @@ def assert_fails(server, cause):
 
 
 def stream_events(server, path):
-    """Raises unless the body ends as HTTP says it must."""
+    """The events of a streamed reply. Raises unless the body ends as HTTP says it must."""
     response = server.http.post(path, json={"model": MODEL, "stream": True, **STREAMS[path]})
     assert response.status_code == 200
     data = [line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")]
@@ -78,7 +78,7 @@ def stream_events(server, path):
 
 
 def open_streams(server, clients):
-    """One on each API: the first is being answered, and the others wait."""
+    """Opens a stream on each API: the first is being answered, and the others wait."""
     streams = {}
     for path in STREAMS:
         streams[path] = clients.submit(stream_events, server, path)

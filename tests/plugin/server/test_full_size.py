@@ -46,7 +46,7 @@ def another_program_on_the_card():
 
 @contextmanager
 def started(*flags, ranks, after_planning=ExitStack):
-    """With default settings, on its fast path, and with the planned margin free."""
+    """A ready server, checked to be on its fast path and to have the planned margin of memory free."""
     began = time.monotonic()
     with launched("--phase", 3, "--tp", ranks, *flags) as server:
         wait_until(lambda: server.processes() is None or "Memory plan" in server.log)

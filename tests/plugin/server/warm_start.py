@@ -47,7 +47,7 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def stop_with_parent():
-    """So that a server stops even if pytest is killed."""
+    """Asks for SIGTERM when the parent ends, so that a server stops even if pytest is killed."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
@@ -172,7 +172,7 @@ def _stop_caching_log_levels():
 
 
 def _fork_launchers():
-    """Returns only in a fork, with its job."""
+    """Forks a launcher for each job that arrives. Returns only in a fork, with its job."""
     with socket.socket(fileno=os.dup(0)) as channel:
         while True:
             question, descriptors = _receive(channel)
@@ -187,7 +187,7 @@ def _fork_launchers():
 
 
 def _fork_api_server():
-    """Ahead of the launcher's work, of which it must inherit nothing. Returns None here, and in the fork its job."""
+    """Forks the API server early, to inherit none of the launcher's work. Returns None here, in the fork its job."""
     from v41.plugin.common import process_tree
 
     ours, theirs = _channel()

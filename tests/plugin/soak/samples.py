@@ -25,7 +25,7 @@ class Sample:
 
 
 def take_sample(requests, pid, gpu_bytes=0):
-    """Memory leaves out mapped files, which come and go with whatever else the machine is doing."""
+    """Samples a server's processes. Memory leaves out mapped files, which vary with what else the machine is doing."""
     root = psutil.Process(pid)
     processes = [root, *sorted(root.children(recursive=True), key=lambda process: process.pid)]
     statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in processes)

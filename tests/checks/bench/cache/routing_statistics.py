@@ -27,7 +27,7 @@ def entropy_bits(picks):
 
 
 def distinct_in(tokens, picks):
-    """By layer, the experts that so many consecutive tokens touch."""
+    """By layer, the mean number of distinct experts that `tokens` consecutive tokens pick."""
     steps = np.sort(picks[:, : picks.shape[1] // tokens * tokens].reshape(len(picks), -1, tokens * PICKS))
     return 1 + (np.diff(steps) != 0).sum(axis=2).mean(axis=1)
 

@@ -1,4 +1,4 @@
-"""The rivals against slow but obvious versions, the replay against a real engine, and the policy."""
+"""The baseline policies against slow but obvious versions, the replay against a real engine, and v41's policy."""
 
 from collections import OrderedDict
 from functools import cache

@@ -30,7 +30,7 @@ SMALL_CASES = {
 
 
 class Card(KernelRig):
-    """Of one multiprocessor, on which a replay takes what `cost` says for the tiling."""
+    """A fake card with one multiprocessor, on which a replay takes the time that `cost` gives for the tiling."""
 
     cache_bytes = 1
 
