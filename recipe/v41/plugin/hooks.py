@@ -19,7 +19,7 @@ def register_model() -> None:
     from vllm.model_executor.models.registry import ModelRegistry
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-    from v41.plugin.compat.napping import nap_instead_of_spinning
+    from v41.plugin.compat.patches import nap_instead_of_spinning
     from v41.plugin.compat.stubs import DsparkConfig, ModelStub
 
     # The class, not its name: vLLM would inspect a name in a new interpreter, which lacks the torch shim.

@@ -38,14 +38,14 @@ def test_a_request(vllm_tokenizer, api):
     from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
     from vllm.entrypoints.openai.responses.utils import construct_input_messages, construct_tool_dicts
 
-    from v41.plugin.api.chat.conversation import steady_messages
+    from v41.plugin.api.body import encode_body, parse_body
+    from v41.plugin.api.chat.conversation import normalize_messages
     from v41.plugin.api.chat.spellings import Spellings
-    from v41.plugin.api.dialects.body import encode_body, parse_body
     from v41.plugin.api.dialects.completions import ChatCompletions
     from v41.plugin.api.dialects.messages import Messages
     from v41.plugin.api.dialects.responses import Responses
-    from v41.plugin.api.patches import make_encoder_linear
     from v41.plugin.api.request_fields import field_check
+    from v41.plugin.compat.patches import make_encoder_linear
 
     dialect, kind = {
         chat: (ChatCompletions, ChatCompletionRequest),
@@ -66,7 +66,7 @@ def test_a_request(vllm_tokenizer, api):
         dialect("a", 1).adapt(body)
         history, tools = conversation_of(kind.model_validate(json.loads(encode_body(body))))
         tools = spellings.of_tools(tools)
-        vllm_tokenizer.apply_chat_template(steady_messages(history, tools, spellings), tools)
+        vllm_tokenizer.apply_chat_template(normalize_messages(history, tools, spellings), tools)
 
     make_encoder_linear()
     assert_linear(render, lambda scale: json.dumps(api(scale / 2, lines=2)).encode())

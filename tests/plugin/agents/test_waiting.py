@@ -53,11 +53,12 @@ def test_headers_and_heartbeats_come_before_any_token_and_the_official_clients_t
 
 
 def test_the_comments_of_vllms_own_keep_alive_hold_no_heartbeat_back(vllm_tokenizer, monkeypatch):
-    from v41.plugin.api.dialects import completions, exchange
+    from v41.plugin.api import handler
+    from v41.plugin.api.dialects import completions
 
     clock, sent = SimpleNamespace(seconds=0.0), []
-    monkeypatch.setattr(exchange, "HEARTBEAT_SECONDS", 0.01)
-    monkeypatch.setattr(exchange, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    monkeypatch.setattr(handler, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(handler, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
 
     async def receive():
         return {"type": "http.request", "body": b"{}"}
@@ -67,14 +68,14 @@ def test_the_comments_of_vllms_own_keep_alive_hold_no_heartbeat_back(vllm_tokeni
 
     async def route(scope, receive, send):
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
-        exchange.report_admission(is_thinking=False)
+        handler.report_admission(is_thinking=False)
         for _ in range(20):
             clock.seconds += 0.004
             await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
             await asyncio.sleep(0.004)
 
     scope = {"type": "http", "headers": [], "state": {"request_metadata": SimpleNamespace(request_id="an-id")}}
-    asyncio.run(exchange.Exchange(completions.ChatCompletions(MODEL, 1), scope, receive, send).run(bool, route))
+    asyncio.run(handler.RequestHandler(completions.ChatCompletions(MODEL, 1), scope, receive, send).run(bool, route))
     assert any(b"an-id" in body for body in sent)
 
 
@@ -89,7 +90,8 @@ def events_of(api, *steps):
 
 @pytest.mark.parametrize(("is_thinking", "kind"), [(True, "thinking"), (False, "text")])
 def test_a_block_opened_for_heartbeats_makes_way_for_a_call(vllm_tokenizer, is_thinking, kind):
-    from v41.plugin.api.dialects import exchange, messages
+    from v41.plugin.api import handler
+    from v41.plugin.api.dialects import messages
 
     api = messages.Messages(MODEL, 1)
     api.is_thinking = is_thinking
@@ -108,4 +110,4 @@ def test_a_block_opened_for_heartbeats_makes_way_for_a_call(vllm_tokenizer, is_t
         ("content_block_stop", 1, None),
         ("ping", None, None),
     ]
-    assert exchange.HEARTBEAT_SECONDS < 10
+    assert handler.HEARTBEAT_SECONDS < 10

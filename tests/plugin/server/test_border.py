@@ -1,17 +1,21 @@
 """What we assume of vLLM, checked against the pinned one without a server."""
 
 import dataclasses
+import runpy
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from v41.errors import InputError
+from v41.errors import FaultError, InputError
 from v41.plugin.common.handover import Handover
 from v41.plugin.common.vllm_flags import USER_FLAGS
+from v41.plugin.compat import logs
+from v41.plugin.compat.border import patch
 from v41.plugin.compat.torch_shim import apply_torch_shim
 
 VOCAB = 100
@@ -60,6 +64,27 @@ DONE_BY_VLLM = {
 def importable_vllm():
     apply_torch_shim()
     apply_torch_shim()
+
+
+def test_a_patch_or_an_override_fails_if_its_target_is_gone():
+    owner = SimpleNamespace(present=1)
+    patch(owner, "present", 2)
+    with pytest.raises(FaultError, match=r"SimpleNamespace\.absent, which is gone"):
+        patch(owner, "absent", 2)
+    assert vars(owner) == {"present": 2}
+
+
+def test_the_scheduler_does_not_load_without_the_private_method_that_it_overrides(monkeypatch):
+    from v41.plugin.core import scheduler
+
+    monkeypatch.delattr(scheduler.VllmScheduler, "_get_local_prefix_cache_hit")
+    with pytest.raises(FaultError, match="_get_local_prefix_cache_hit"):
+        runpy.run_path(scheduler.__file__)
+
+
+def test_each_logger_that_we_filter_is_that_of_a_module():
+    names = [*logs._MISLEADING, *logs._CHATTY, *logs._ROUTE_LOGGERS]
+    assert [name for name in names if find_spec(name) is None] == []
 
 
 def test_every_field_of_sampling_params_has_a_fate():

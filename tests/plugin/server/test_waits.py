@@ -27,7 +27,7 @@ def test_vllms_queues_nap_on_a_cpu_and_where_waits_do_not_spin(monkeypatch, card
     from vllm.distributed.device_communicators import shm_broadcast
 
     from v41.plugin import hooks
-    from v41.plugin.compat import napping
+    from v41.plugin.compat import patches
 
     slept = []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", cards)
@@ -35,7 +35,7 @@ def test_vllms_queues_nap_on_a_cpu_and_where_waits_do_not_spin(monkeypatch, card
     monkeypatch.setitem(vars(envs), "VLLM_PLUGINS", ["v41"])
     monkeypatch.setattr("vllm.model_executor.models.registry.ModelRegistry.register_model", lambda *_: None)
     monkeypatch.setattr("vllm.v1.worker.gpu.spec_decode.speculator_config.register_speculative_method", lambda *_: None)
-    monkeypatch.setattr(napping, "time", SimpleNamespace(sleep=slept.append))
+    monkeypatch.setattr(patches, "time", SimpleNamespace(sleep=slept.append))
     monkeypatch.setattr(shm_broadcast, "sched_yield", os.sched_yield)
     hooks.register_model()
     shm_broadcast.sched_yield()

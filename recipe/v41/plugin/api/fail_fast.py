@@ -11,15 +11,16 @@ from pydantic import BaseModel
 from pydantic_core import SchemaValidator
 
 
-def fail_fast(route: APIRoute) -> None:
+def fail_fast(route: APIRoute) -> Iterator[tuple[object, str, SchemaValidator]]:
+    """Each validator to replace: its owner, its name and the new one."""
     assert route.body_field is not None
     adapter = route.body_field._type_adapter
     # vLLM also makes some items' models itself, and those use their own validators.
     for model in {node["cls"] for node in _nodes(adapter.core_schema) if node.get("type") == "model"}:
         if issubclass(model, BaseModel) and _mark(_own_schema(model)):
-            model.__pydantic_validator__ = _validator(model.__pydantic_core_schema__)
+            yield model, "__pydantic_validator__", _validator(model.__pydantic_core_schema__)
     _mark(adapter.core_schema)
-    adapter.validator = _validator(adapter.core_schema)
+    yield adapter, "validator", _validator(adapter.core_schema)
 
 
 def _own_schema(model: type[BaseModel]) -> Any:

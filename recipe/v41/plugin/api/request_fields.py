@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
-from v41.plugin.api.dialects.body import Json, objects
+from v41.plugin.api.body import Json, objects
 from v41.plugin.common.vllm_flags import MAX_QUEUED_REPLIES
 from v41.plugin.core.sampling_fields import OPENAI_MAX_TOP_LOGPROBS
 from v41.settings.machine import MIB

@@ -17,16 +17,16 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
 from v41.plugin.api.dialects.completions import ChatCompletions, Completions
 from v41.plugin.api.dialects.dialect import Dialect
-from v41.plugin.api.dialects.exchange import OpenExchanges, speaking
 from v41.plugin.api.dialects.messages import CountTokens, Messages
 from v41.plugin.api.dialects.responses import Responses
-from v41.plugin.api.patches import patch_route, patch_server
+from v41.plugin.api.handler import InFlightRequests, with_dialect
 from v41.plugin.api.request_fields import check_conversation, field_check
 from v41.plugin.api.stopping import attach_stop
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import STATUS_PATH, Status, StatusFile
 from v41.plugin.common.vllm_flags import PLUGIN_NAME
 from v41.plugin.common.worker_config import WorkerConfig
+from v41.plugin.compat.patches import patch_route, patch_server
 
 _ROUTES_WITH_A_BODY = {
     "/v1/completions": (Completions, field_check(CompletionRequest)),
@@ -50,11 +50,11 @@ class Routes:
 
     def attach_router(self, app: FastAPI) -> None:
         self._app = app
-        self._exchanges = OpenExchanges()
+        self._in_flight = InFlightRequests()
         for route in app.routes:
             if isinstance(route, APIRoute) and route.path in _ROUTES_WITH_A_BODY:
                 patch_route(route)
-                route.app = speaking(*_ROUTES_WITH_A_BODY[route.path], route.app, self._exchanges)
+                route.app = with_dialect(*_ROUTES_WITH_A_BODY[route.path], route.app, self._in_flight)
 
     async def init_state(self, engine_client: EngineClient | None, state: State, args: Namespace) -> None:
         patch_server(state)
@@ -63,7 +63,7 @@ class Routes:
         routes[:] = [route for route in routes if getattr(route, "path", None) in _SERVED_PATHS]
         attach_status(self._app, engine_client)
         config = WorkerConfig.model_validate(state.vllm_config.additional_config)
-        attach_stop(self._app, self._exchanges, RunFolder(config.run_folder))
+        attach_stop(self._app, self._in_flight, RunFolder(config.run_folder))
 
 
 def attach_status(app: FastAPI, engine_client: EngineClient | None) -> None:

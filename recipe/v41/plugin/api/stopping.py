@@ -9,8 +9,8 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from v41.plugin.api.dialects.exchange import OpenExchanges
-from v41.plugin.api.dialects.failure import Failure
+from v41.plugin.api.failure import Failure
+from v41.plugin.api.handler import InFlightRequests
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.vllm_flags import DRAIN_SECONDS
 
@@ -18,15 +18,15 @@ _STOPPING = "The server is stopping.", HTTPStatus.SERVICE_UNAVAILABLE
 _FAILED = "The server has failed and is stopping; its log has the cause.", HTTPStatus.INTERNAL_SERVER_ERROR
 
 
-def attach_stop(app: FastAPI, exchanges: OpenExchanges, folder: RunFolder) -> None:
+def attach_stop(app: FastAPI, in_flight: InFlightRequests, folder: RunFolder) -> None:
     inner_lifespan = app.router.lifespan_context
 
     async def stop_when(signalled: asyncio.Event) -> None:
         await signalled.wait()
         if folder.reported_failure() is None:
-            await exchanges.end(Failure(*_STOPPING), DRAIN_SECONDS)
+            await in_flight.end(Failure(*_STOPPING), DRAIN_SECONDS)
         else:
-            await exchanges.end(Failure(*_FAILED), 0)
+            await in_flight.end(Failure(*_FAILED), 0)
         signal.raise_signal(signal.SIGINT)  # vLLM's own stop, which now finds the engine free to save its state
 
     @asynccontextmanager

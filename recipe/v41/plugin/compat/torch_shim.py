@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch._library import opaque_object
 
+from v41.plugin.compat.border import patch
+
 _BASE_MODULE = "torch._opaque_base"
 _RENAMED_BASE_MODULE = "torch._custom_class_base"
 
@@ -37,5 +39,5 @@ def _add_opaque_types() -> None:
         if not hoist:
             register(cls, **options)
 
-    opaque_object.register_opaque_type = register_unless_hoisted
+    patch(opaque_object, "register_opaque_type", register_unless_hoisted)
     os.environ["VLLM_USE_LAYERNAME"] = "0"  # keeps vLLM from using the type that was not registered

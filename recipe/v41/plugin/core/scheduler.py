@@ -18,6 +18,7 @@ from v41.plugin.common.liveness import Liveness
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import StatusFile
 from v41.plugin.common.worker_config import WorkerConfig
+from v41.plugin.compat.border import overrides, require
 from v41.plugin.core.cpus import renew_thread_pool
 from v41.plugin.core.status_board import StatusBoard
 from v41.plugin.core.step_output import StepOutput, attach_commands
@@ -33,6 +34,7 @@ class Scheduler(VllmScheduler):
         # vLLM has just switched this off, as it does for any model that declares no KV layers.
         vllm_config.scheduler_config.enable_chunked_prefill = True
         super().__init__(vllm_config=vllm_config, **arguments)
+        require(self, "max_num_active_reqs", "num_spec_tokens", "grammar_compile_error_reqs")
         config = WorkerConfig.model_validate(vllm_config.additional_config)
         folder = RunFolder(config.run_folder)
         self._liveness = Liveness(folder.processes)
@@ -113,6 +115,7 @@ class Scheduler(VllmScheduler):
             self._cache.close()
         super().shutdown()
 
+    @overrides(VllmScheduler)
     def _get_local_prefix_cache_hit(
         self, request: Request, max_cache_hit_length: int | None = None
     ) -> tuple[KVCacheBlocks, int, int, bool]:

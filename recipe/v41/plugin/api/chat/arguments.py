@@ -6,6 +6,8 @@ from vllm.parser.deepseek_v41 import DeepSeekV41Parser
 from vllm.tool_parsers.deepseekv41_engine_tool_parser import DeepSeekV41EngineToolParser
 from vllm.tool_parsers.utils import extract_types_from_schema
 
+from v41.plugin.compat.border import overrides, require
+
 
 def is_only_text(schema: object) -> bool:
     return isinstance(schema, dict) and schema.get("type") == "string"
@@ -21,6 +23,7 @@ class _Engine(DeepSeekV41Parser):
     """
 
     @staticmethod
+    @overrides(DeepSeekV41Parser)
     def _coerce_dict(args: dict[str, Any], properties: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         mistyped = {
             name: properties.get(name)
@@ -32,8 +35,12 @@ class _Engine(DeepSeekV41Parser):
         return DeepSeekV41Parser._coerce_dict(args, mistyped)
 
     @staticmethod
+    @overrides(DeepSeekV41Parser)
     def _streamable_string_keys(properties: dict[str, Any]) -> set[str] | None:
         return {name for name, schema in properties.items() if _may_be_text(schema)} if properties else None
+
+
+require(DeepSeekV41EngineToolParser, "_parser_engine_cls")
 
 
 class ArgumentParser(DeepSeekV41EngineToolParser):

@@ -1,28 +1,20 @@
 """Rewrites a conversation so that each turn's prompt begins with the one before. All three APIs pass through here."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 from vllm.tokenizers.deepseek_v41_encoding import VALID_TASKS, parse_tool_call_arguments
 
+from v41.plugin.api.body import check_nesting, check_unicode, without_billing_line
 from v41.plugin.api.chat.spellings import Spellings
-from v41.plugin.api.dialects.body import check_nesting, check_unicode
 
 Json = dict[str, Any]
 
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
-"""Claude Code's. It holds a hash that changes with each request, and says nothing to the model."""
 
-
-def without_billing_line(text: str) -> str:
-    return _BILLING_LINE.sub("", text)
-
-
-def steady_messages(messages: Iterable[Json], tools: list[Json], spellings: Spellings) -> list[Json]:
+def normalize_messages(messages: Iterable[Json], tools: list[Json], spellings: Spellings) -> list[Json]:
     properties = {tool["function"]["name"]: _properties(tool["function"].get("parameters")) for tool in tools}
-    steady: list[Json] = []
+    normalized: list[Json] = []
     for original in messages:
         # Pydantic hands some lists over as iterators, which can be read once.
         message = {name: list(value) if isinstance(value, Iterator) else value for name, value in original.items()}
@@ -33,17 +25,17 @@ def steady_messages(messages: Iterable[Json], tools: list[Json], spellings: Spel
         if message["role"] in ("system", "developer"):
             # The encoder would make a developer's message the user's, and leave it out once the user has spoken again.
             message |= {"role": "system", "content": _instructions(message.get("content"))}
-            if steady and not message["content"] and not message.get("tools"):
+            if normalized and not message["content"] and not message.get("tools"):
                 continue
         if message.get("tool_calls"):
-            message["tool_calls"] = [_steady_call(call, properties, spellings) for call in message["tool_calls"]]
-        steady.append(message)
-    if not steady:
+            message["tool_calls"] = [_normalize_call(call, properties, spellings) for call in message["tool_calls"]]
+        normalized.append(message)
+    if not normalized:
         raise VLLMValidationError("The conversation has no messages.", parameter="messages")
-    if tools and steady[0]["role"] != "system":
+    if tools and normalized[0]["role"] != "system":
         # The encoder lists the tools in the first system message, so a late one would draw them away from the start.
-        steady.insert(0, {"role": "system", "content": ""})
-    return steady
+        normalized.insert(0, {"role": "system", "content": ""})
+    return normalized
 
 
 def _properties(schema: Json | None) -> Json:
@@ -58,7 +50,7 @@ def _instructions(content: str | list[Json] | None) -> str | list[Json]:
     return [part for part in parts if part.get("text") != ""]
 
 
-def _steady_call(call: Json, properties: dict[str, Json], spellings: Spellings) -> Json:
+def _normalize_call(call: Json, properties: dict[str, Json], spellings: Spellings) -> Json:
     if "function" not in call:
         return call  # for vLLM to refuse
     tool = call["function"]["name"]

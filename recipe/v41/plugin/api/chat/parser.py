@@ -74,7 +74,7 @@ class ReplyParser(DelegatingParser):
             for call in (self.extract_tool_calls(markup, request).tool_calls if markup else ())
         ]
         for call in calls:
-            self._remember(call.name, call.arguments, request)
+            self._record_spelling(call.name, call.arguments, request)
         return parts.thinking or None, parts.text or None, calls or None
 
     def parse_delta(
@@ -96,7 +96,7 @@ class ReplyParser(DelegatingParser):
         }
         if finished and self._turn_ended:
             for index, name in self._names.items():
-                self._remember(name, "".join(self._arguments[index]), request)
+                self._record_spelling(name, "".join(self._arguments[index]), request)
         given: dict[str, Any] = {name: value for name, value in fields.items() if value}
         return DeltaMessage(**given) if given else None
 
@@ -139,7 +139,7 @@ class ReplyParser(DelegatingParser):
                 self._arguments[call.index].append(call.function.arguments)
         return calls
 
-    def _remember(self, tool: str, arguments: str, request: _Request) -> None:
+    def _record_spelling(self, tool: str, arguments: str, request: _Request) -> None:
         try:
             parsed = json.loads(arguments)
             json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode()

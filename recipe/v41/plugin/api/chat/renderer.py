@@ -1,4 +1,4 @@
-"""vLLM's step from a request to its prompt, with the conversation steadied before it and the length checked."""
+"""vLLM's step from a request to its prompt, with the conversation normalized before it and the length checked."""
 
 import asyncio
 import json
@@ -11,11 +11,9 @@ from vllm.inputs import EngineInput
 from vllm.renderers.chat_utils import ConversationMessage
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from v41.plugin.api.chat.conversation import steady_messages
+from v41.plugin.api.chat.conversation import normalize_messages
 from v41.plugin.api.chat.spellings import Spellings
-
-CONTINUE_REPLY = "continue_final_message"
-"""In `chat_template_kwargs`, the only field that vLLM's Messages route hands on. vLLM itself overrules it there."""
+from v41.plugin.api.template_kwargs import CONTINUE_REPLY
 
 _SUSPECT_BYTES_PER_TOKEN = 6  # of the context. Prose and code have three to five
 _LONGEST_CONTEXT = 1 << 20
@@ -31,7 +29,7 @@ class Renderer(OnlineRenderer):
         if isinstance(request, ChatCompletionRequest) and (request.chat_template_kwargs or {}).get(CONTINUE_REPLY):
             request.continue_final_message, request.add_generation_prompt = True, False
         tools = self.spellings.of_tools(tool_dicts) if tool_dicts else tool_dicts
-        messages = steady_messages(messages, tools or [], self.spellings)
+        messages = normalize_messages(messages, tools or [], self.spellings)
         rendered = [(message.get("content"), _call_texts(message)) for message in messages]
         thoughts = [message.get("reasoning") for message in messages] if tools else []
         await self._refuse_far_too_long([rendered, thoughts, tools], request, options)
@@ -100,7 +98,7 @@ def _too_long(tokens: str, context: int) -> VLLMValidationError:
 
 
 def _call_texts(message: dict[str, Any]) -> list[str]:
-    """A steady call's arguments are in ASCII, in which other scripts would count several times over."""
+    """A normalized call's arguments are in ASCII, in which other scripts would count several times over."""
     spellings = (call["function"]["arguments"] for call in message.get("tool_calls") or () if "function" in call)
     return [json.dumps(json.loads(text), ensure_ascii=False) if "\\u" in text else text for text in spellings]
 

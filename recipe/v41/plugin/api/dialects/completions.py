@@ -5,10 +5,9 @@ from typing import ClassVar
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-from v41.plugin.api.chat.allowed_tools import allow_only, is_allowed_tools
-from v41.plugin.api.dialects.body import Json, objects
+from v41.plugin.api.body import Json, objects
 from v41.plugin.api.dialects.dialect import Dialect, frame_of
-from v41.plugin.api.dialects.thinking import asks_for_thinking, set_for_encoder
+from v41.plugin.api.template_kwargs import allow_only, asks_for_thinking, is_allowed_tools, set_for_encoder
 
 
 class Completions(Dialect):

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from pydantic import BaseModel
 
-from v41.plugin.api.dialects.body import Json
-from v41.plugin.api.dialects.failure import Failure
+from v41.plugin.api.body import Json
+from v41.plugin.api.failure import Failure
 
 CONTEXT_CODE = "context_length_exceeded"  # OpenAI's, on which its clients compact
 

@@ -5,12 +5,10 @@ from http import HTTPStatus
 
 from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest, translate_error_type
 
-from v41.plugin.api.chat.conversation import without_billing_line
-from v41.plugin.api.chat.renderer import CONTINUE_REPLY
-from v41.plugin.api.dialects.body import Json, objects
+from v41.plugin.api.body import Json, objects, without_billing_line
 from v41.plugin.api.dialects.dialect import Dialect, data_of, event_of
-from v41.plugin.api.dialects.failure import Failure
-from v41.plugin.api.dialects.thinking import asks_for_thinking, set_for_encoder
+from v41.plugin.api.failure import Failure
+from v41.plugin.api.template_kwargs import CONTINUE_REPLY, asks_for_thinking, set_for_encoder
 
 _MODEL_CONTEXT = 1 << 20  # a larger max_tokens is a mistake
 _STATUS_OF_ERROR = {

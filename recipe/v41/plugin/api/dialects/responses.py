@@ -8,10 +8,10 @@ from http import HTTPStatus
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.tool_parsers.utils import flat_namespace_tool_name
 
-from v41.plugin.api.chat.allowed_tools import allow_only, is_allowed_tools
-from v41.plugin.api.dialects.body import Json, objects
+from v41.plugin.api.body import Json, objects
 from v41.plugin.api.dialects.dialect import CONTEXT_CODE, Dialect, data_of, event_of
-from v41.plugin.api.dialects.failure import Failure
+from v41.plugin.api.failure import Failure
+from v41.plugin.api.template_kwargs import allow_only, is_allowed_tools
 
 _ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 _HIGHEST_EFFORTS = ("ultra", "persistent")  # Codex's, above those of the API

@@ -13,9 +13,9 @@ from vllm.entrypoints.openai.responses.utils import construct_chat_messages_with
 from vllm.exceptions import VLLMValidationError
 from vllm.tokenizers.deepseek_v41 import _make_escape, _normalize_messages
 
-from v41.plugin.api.chat.conversation import steady_messages
+from v41.plugin.api.body import Json
+from v41.plugin.api.chat.conversation import normalize_messages
 from v41.plugin.api.chat.spellings import Spellings
-from v41.plugin.api.dialects.body import Json
 
 _TAGS = ("type", "role")  # their values choose an item's form
 _CONTAINERS = (dict, list)
@@ -111,7 +111,7 @@ def _read(item: Any, name: str) -> None:
     for message in construct_chat_messages_with_tool_call([item]) if name == "input" else [item]:
         if isinstance(message, dict):  # Anthropic's are models, and checked in full
             text = {key: value for key, value in message.items() if key != "tool_calls"}
-            _normalize_messages(cast(Any, steady_messages([text], [], Spellings())), _ONLY_TEXT, _ONLY_TEXT)
+            _normalize_messages(cast(Any, normalize_messages([text], [], Spellings())), _ONLY_TEXT, _ONLY_TEXT)
 
 
 def _errors_in_calls(sample: Json) -> list[ErrorDetails]:

@@ -1,11 +1,14 @@
-"""Every change that v41 makes to the objects of vLLM's API server. Each says when it can go."""
+"""Every change that v41 makes to vLLM while it runs. Each says when it can go."""
 
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, cast
 
 from fastapi.routing import APIRoute
 from starlette.datastructures import State
 from transformers import TokenizersBackend
+from vllm.distributed.device_communicators import shm_broadcast
 from vllm.tokenizers import deepseek_v41_encoding
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -16,11 +19,23 @@ from v41.plugin.api.chat.renderer import Renderer
 from v41.plugin.api.chat.spelling_file import SpellingFile
 from v41.plugin.api.chat.spellings import Spellings
 from v41.plugin.api.chat.stop_strings import CallSparingDetokenizer
-from v41.plugin.api.dialects.exchange import report_admission
 from v41.plugin.api.fail_fast import fail_fast
+from v41.plugin.api.handler import report_admission
 from v41.plugin.common.worker_config import WorkerConfig
+from v41.plugin.compat.border import patch, require
 
 _find_last_user_index: Callable[[list[dict[str, Any]]], int] = deepseek_v41_encoding.find_last_user_index
+
+_CPU_NAP_SECONDS = 0.002  # a step on a CPU takes a hundred milliseconds
+_GPU_NAP_SECONDS = 1e-4
+
+
+def nap_instead_of_spinning(on_gpus: bool) -> None:
+    """vLLM's processes spin while they wait for each other. A model on the CPU, or a small host, needs those cores.
+
+    Can go when vLLM has a setting for how long the readers of its queues spin.
+    """
+    patch(shm_broadcast, "sched_yield", partial(time.sleep, _GPU_NAP_SECONDS if on_gpus else _CPU_NAP_SECONDS))
 
 
 def patch_server(state: State) -> None:
@@ -36,12 +51,14 @@ def patch_server(state: State) -> None:
 
 def patch_route(route: APIRoute) -> None:
     """Can go when vLLM marks all the lists of its requests `FailFast`."""
-    fail_fast(route)
+    for replacement in fail_fast(route):
+        patch(*replacement)
 
 
 def _use_our_renderer(state: State, spellings: Spellings) -> None:
     """Can go when vLLM has a hook for a conversation before it is rendered. Every route shares this one object."""
-    state.online_renderer.__class__ = Renderer
+    require(state.online_renderer, "preprocess_chat", "preprocess_completion")
+    patch(state.online_renderer, "__class__", Renderer)
     state.online_renderer.spellings = spellings
 
 
@@ -49,8 +66,10 @@ def _use_our_parser(state: State, spellings: Spellings) -> None:
     """Can go when vLLM takes a plugin for a whole parser, and not only for its reasoning half and its tool half."""
     shared = {"spellings": spellings, "tool_strict_level": state.online_renderer.parser.tool_strict_level}
     parser = type(ReplyParser.__name__, (ReplyParser,), shared)
-    state.online_renderer.parser = state.openai_serving_responses.parser = parser
-    state.openai_serving_chat.parser_cls = state.anthropic_serving_messages.parser_cls = parser
+    patch(state.online_renderer, "parser", parser)
+    patch(state.openai_serving_responses, "parser", parser)
+    patch(state.openai_serving_chat, "parser_cls", parser)
+    patch(state.anthropic_serving_messages, "parser_cls", parser)
 
 
 def _watch_admissions(engine: AsyncLLM) -> None:
@@ -64,7 +83,7 @@ def _watch_admissions(engine: AsyncLLM) -> None:
         report_admission(is_thinking=not reasoning_ended)
         return collector
 
-    engine.add_request = add_request  # type: ignore[method-assign]
+    patch(engine, "add_request", add_request)
 
 
 def _keep_stop_strings_out_of_calls(outputs: OutputProcessor) -> None:
@@ -75,9 +94,9 @@ def _keep_stop_strings_out_of_calls(outputs: OutputProcessor) -> None:
         type(outputs).add_request(outputs, request, *arguments, **options)
         is_chat = request.reasoning_parser_kwargs is not None
         if is_chat and request.sampling_params is not None and request.sampling_params.stop:
-            outputs.request_states[request.request_id].detokenizer = CallSparingDetokenizer(tokenizer, request)
+            patch(outputs.request_states[request.request_id], "detokenizer", CallSparingDetokenizer(tokenizer, request))
 
-    outputs.add_request = add_request  # type: ignore[method-assign]
+    patch(outputs, "add_request", add_request)
 
 
 def _let_responses_fail(state: State) -> None:
@@ -86,7 +105,7 @@ def _let_responses_fail(state: State) -> None:
     def raise_again(error: Exception) -> NoReturn:
         raise error
 
-    state.openai_serving_responses._convert_generation_error_to_streaming_response = raise_again
+    patch(state.openai_serving_responses, "_convert_generation_error_to_streaming_response", raise_again)
 
 
 def make_encoder_linear() -> None:
@@ -102,4 +121,4 @@ def make_encoder_linear() -> None:
             found = latest = messages, _find_last_user_index(messages)
         return found[1]
 
-    deepseek_v41_encoding.find_last_user_index = find_last_user_index
+    patch(deepseek_v41_encoding, "find_last_user_index", find_last_user_index)

@@ -1,6 +1,7 @@
 """Reads a request's body, within limits that keep one request from taking the server's memory or stack."""
 
 import json
+import re
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from starlette.requests import Request
 from vllm.exceptions import VLLMValidationError
 
-from v41.plugin.api.dialects.failure import Failure
+from v41.plugin.api.failure import Failure
 from v41.settings.machine import MIB
 
 Json = dict[str, Any]
@@ -16,6 +17,14 @@ Json = dict[str, Any]
 MAX_BODY_BYTES = 64 * MIB
 MAX_NESTING = 128
 MAX_CONTAINERS = 2_000_000  # objects and arrays, each of which costs some hundred times its two bytes
+
+
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+"""Claude Code's. It holds a hash that changes with each request, and says nothing to the model."""
+
+
+def without_billing_line(text: str) -> str:
+    return _BILLING_LINE.sub("", text)
 
 
 async def read_body(request: Request) -> Json:

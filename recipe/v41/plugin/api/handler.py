@@ -20,10 +20,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMError
 
-from v41.plugin.api.dialects.body import Json, encode_body, read_body
+from v41.plugin.api.body import Json, encode_body, read_body
 from v41.plugin.api.dialects.dialect import Dialect
-from v41.plugin.api.dialects.failure import Failure
-from v41.plugin.api.dialects.sample import check_sample
+from v41.plugin.api.failure import Failure
+from v41.plugin.api.sample import check_sample
 
 logger = logging.getLogger(__name__)
 
@@ -37,30 +37,30 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # for nginx, which would otherwise hold the heartbeats back
 ]
 
-_exchange: ContextVar["Exchange"] = ContextVar("exchange")
+_handler: ContextVar["RequestHandler"] = ContextVar("handler")
 
 
 def report_admission(is_thinking: bool) -> None:
     """The engine has taken the request that this task serves."""
-    if (exchange := _exchange.get(None)) is not None:
-        exchange.admit(is_thinking)
+    if (handler := _handler.get(None)) is not None:
+        handler.admit(is_thinking)
 
 
-class OpenExchanges:
+class InFlightRequests:
     """So that a server that stops can give each request a proper end."""
 
     def __init__(self) -> None:
-        self._open: set[Exchange] = set()
+        self._open: set[RequestHandler] = set()
         self._refusal: Failure | None = None
 
-    async def run(self, exchange: "Exchange", check: Callable[[Json], None], route: ASGIApp) -> None:
+    async def run(self, handler: "RequestHandler", check: Callable[[Json], None], route: ASGIApp) -> None:
         if self._refusal is not None:
-            return await exchange.fail(self._refusal)
-        self._open.add(exchange)
+            return await handler.fail(self._refusal)
+        self._open.add(handler)
         try:
-            await exchange.run(check, route)
+            await handler.run(check, route)
         finally:
-            self._open.remove(exchange)
+            self._open.remove(handler)
 
     async def end(self, failure: Failure, seconds: float) -> None:
         """New requests get `failure` at once, and those still open after `seconds` get it then."""
@@ -68,7 +68,7 @@ class OpenExchanges:
         await self._wait(seconds)
         with suppress(TimeoutError):
             async with asyncio.timeout(_PARTING_SECONDS):  # a client may have stopped reading
-                await asyncio.gather(*(exchange.fail(failure) for exchange in self._open), return_exceptions=True)
+                await asyncio.gather(*(handler.fail(failure) for handler in self._open), return_exceptions=True)
         await self._wait(_PARTING_SECONDS)  # vLLM takes an answer that has ended for a disconnect, and aborts
 
     async def _wait(self, seconds: float) -> None:
@@ -77,18 +77,18 @@ class OpenExchanges:
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def speaking(
-    dialect_type: type[Dialect], check: Callable[[Json], None], route: ASGIApp, exchanges: OpenExchanges
+def with_dialect(
+    dialect_type: type[Dialect], check: Callable[[Json], None], route: ASGIApp, in_flight: InFlightRequests
 ) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         config = scope["app"].state.vllm_config.model_config
         dialect = dialect_type(config.served_model_name, config.max_model_len)
-        await exchanges.run(Exchange(dialect, scope, receive, send), check, route)
+        await in_flight.run(RequestHandler(dialect, scope, receive, send), check, route)
 
     return app
 
 
-class Exchange:
+class RequestHandler:
     def __init__(self, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
         self._dialect = dialect
         self._scope = scope
@@ -104,7 +104,7 @@ class Exchange:
         self._has_ended = False
 
     async def run(self, check: Callable[[Json], None], route: ASGIApp) -> None:
-        _exchange.set(self)
+        _handler.set(self)
         heart = asyncio.create_task(self._beat())
         try:
             await self._prepare(check)
