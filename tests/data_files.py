@@ -11,6 +11,7 @@ from v41.settings.whole_file import write_whole
 
 TINY_DIR = Path(__file__).resolve().parent / "data" / "tiny"
 RELEASE_DIR = TINY_DIR.with_name("release")
+STORED_V1_DIR = TINY_DIR.with_name("stored-v1")
 
 _TOKENIZER_SHA256 = {
     "tokenizer.json": "c90dfa01249db1be4245780a052ede752e1361c612ac6d08e2bdada7d599476b",

@@ -1,3 +1,4 @@
+import io
 import os
 import subprocess
 import sys
@@ -32,6 +33,14 @@ def test_wrong_input_exits_2_with_one_line(v41):
     result = v41("switches", "--phase", "9")
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr == "v41: error: --phase is '9'; it must be one of 2, 3\n"
+
+
+@pytest.mark.parametrize("arguments", [["serve", "--dry-run"], ["cache", "list"]], ids=" ".join)
+def test_tables_print_in_any_locale(v41, monkeypatch, tmp_path, arguments):
+    (tmp_path / "config.yaml").write_text("served_model_name: café\nstate_dir: café", encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True))
+    assert v41(*arguments, "--config", tmp_path / "config.yaml").returncode == 0
+    assert rb"caf\xe9" in sys.stdout.buffer.getvalue()
 
 
 def test_a_fault_exits_1(v41, monkeypatch, tmp_path):

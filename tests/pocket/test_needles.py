@@ -43,8 +43,9 @@ def test_needles_are_found_with_a_small_ring_offload_and_the_drafter(first_run):
     assert sum(request["drafted_tokens"] for request in status["recent_requests"]) > 0
 
 
-def test_they_are_found_again_from_snapshots_on_disk(restarted):
+def test_they_are_found_again_from_snapshots_on_disk(restarted, state_dir):
     _, _, rows = restarted
+    assert [path.name for path in state_dir.iterdir()] == ["demo"]  # where it cannot evict the real model's
     assert [row["reply"] for row in rows] == [row["expected"] for row in rows]
     assert all(row["cached_tokens"] == row["prompt_tokens"] - 1 for row in rows)
 

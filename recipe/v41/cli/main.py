@@ -1,5 +1,6 @@
 """The `v41` command: its subcommands, its log and its exit codes."""
 
+import io
 import logging
 import sys
 from typing import Annotated, NoReturn
@@ -7,6 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from v41 import __version__
+from v41.cli import cache
 from v41.cli.bench import ops as bench
 from v41.cli.build import build
 from v41.cli.chat import chat
@@ -46,6 +48,7 @@ app.command()(switches)
 app.command()(build)
 app.command()(synth)
 app.command()(selftest)
+app.add_typer(cache.app, name="cache")
 app.add_typer(bench.app, name="bench")
 
 
@@ -65,6 +68,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as on stderr, for a locale that lacks a character
     _log_to_stderr()
     number_gpus_by_bus()
     try:

@@ -60,6 +60,9 @@ CacheRamOption = Annotated[
     str | None,
     text_option("SIZE|auto", "RAM for earlier conversations, such as 4GiB.", "auto, what is left up to 8GiB"),
 ]
+StateDirOption = Annotated[
+    str | None, text_option("DIR", "Where conversations and the hot-expert profile are kept.", "$XDG_STATE_HOME/v41")
+]
 OffloadOption = Annotated[
     str | None,
     text_option("FRACTION|auto", "The share of routed experts kept off the GPUs.", "auto, the least that fits"),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,6 +20,7 @@ from v41.cli.options import (
     MaxModelLenOption,
     OffloadOption,
     PhaseOption,
+    StateDirOption,
     TpOption,
     text_option,
 )
@@ -27,6 +29,7 @@ from v41.settings.choices import KEY_VARIABLE, SETTING_NAMES, Choice, Choices, g
 from v41.settings.environment import withhold
 from v41.settings.fit import fit_to_cpus, fit_to_machine, settle_paths
 from v41.settings.machine import find_machine
+from v41.settings.paths import DEMO_FOLDER
 from v41.settings.vllm_args import check_vllm_args
 
 if TYPE_CHECKING:
@@ -62,10 +65,7 @@ def serve(
     max_model_len: MaxModelLenOption = None,
     chunk: ChunkOption = None,
     offload: OffloadOption = None,
-    state_dir: Annotated[
-        str | None,
-        text_option("DIR", "Where conversations and the hot-expert profile are kept.", "$XDG_STATE_HOME/v41"),
-    ] = None,
+    state_dir: StateDirOption = None,
     cache_ram: CacheRamOption = None,
     cache_disk: Annotated[
         str | None, text_option("SIZE", "Disk for earlier conversations. 0 writes no prompt to disk.", "16GiB")
@@ -127,6 +127,8 @@ def serve(
     if dummy:
         choices |= _dummy_choices(choices)
     choices = settle_paths(choices)
+    if demo:
+        choices |= {"state_dir": replace(choices["state_dir"], value=choices["state_dir"].value / DEMO_FOLDER)}
     if dummy or choices["model"].value:
         if not (dry_run or skip_checks):
             _check_machine(choices)

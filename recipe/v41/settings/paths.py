@@ -8,6 +8,9 @@ from typing import Literal
 from v41.errors import FaultError, InputError
 from v41.settings.environment import variable
 
+DEMO_FOLDER = "demo"
+"""Within the state folder, so that the demo can push out nothing of the real model's."""
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 _CHECKOUT = _PACKAGE.parents[1]
 

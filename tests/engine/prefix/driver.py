@@ -3,8 +3,19 @@
 from dataclasses import dataclass
 
 from v41.engine.prefix.cache import Prompt
+from v41.engine.prefix.identity import Maker
 
-IDENTITY = "0123456789abcdef" * 2
+MAKER = Maker(
+    name="a model",
+    model="0" * 32,
+    drafter=None,
+    kv_layout="packed",
+    device="cpu",
+    tp=1,
+    offloads=True,
+    turned_off=(),
+    results_version=1,
+)
 
 
 @dataclass(frozen=True)

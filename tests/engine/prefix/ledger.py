@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from tests.engine.prefix.driver import IDENTITY, serve
+from tests.engine.prefix.driver import MAKER, serve
 from v41.checkpoint.synth import TINY
 from v41.engine.engine import Engine
 from v41.engine.prefix.cache import PrefixCache
@@ -85,9 +85,9 @@ class Ledger:
 class Rig:
     """A cache with a ledger behind it."""
 
-    def __init__(self, folder=None, pages=400, limit=PLENTY, identity=IDENTITY):
+    def __init__(self, folder=None, pages=400, limit=PLENTY, maker=MAKER, unrecorded=None):
         self.plan = PoolPlan(PAGE_BYTES, pages, pages_for(MAX_LENGTH), SNAPSHOT_PAGES, "ledger")
-        self.disk = folder and DiskOptions(folder, limit, identity)
+        self.disk = folder and DiskOptions(folder, limit, maker, unrecorded)
         self._start()
 
     def serve(self, prompt, reply_tokens=1, **options):

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from tests.engine.prefix.driver import MAKER
 from tests.engine.prefix.ledger import LEAST_PAGES, MAX_LENGTH, PAGE_BYTES, PLENTY, SNAPSHOT_PAGES, Ledger, Rig, text
 from v41.checkpoint.synth import RELEASE, TINY
 from v41.engine.prefix.cache import PrefixCache, Prompt
@@ -185,8 +186,27 @@ class Traffic(RuleBasedStateMachine):
     def restart(self):
         self.rig.restart()
         self.lossless = self.rig.disk.limit_bytes == PLENTY
-        stored = sum(path.stat().st_size for path in self.rig.disk.folder.iterdir())
+        stored = sum(path.stat().st_size for path in self.rig.disk.folder.glob("*.kv"))
         assert self.rig.cache.usage().disk_bytes <= stored <= self.rig.disk.limit_bytes
+
+    @precondition(lambda self: self.rig.disk)
+    @rule(every=st.sampled_from([1, 2, 5]))
+    def delete_files(self, every):
+        self.rig.cache._disk.settle(wait=True)
+        self.rig.cache._disk._writer.submit(int).result()  # deletions are not waited for
+        for path in sorted(self.rig.disk.folder.glob("*.kv"))[::every]:
+            path.unlink()
+        self.rig.cache.refresh()
+        self.lossless, self.snapshots = False, []
+
+    @precondition(lambda self: self.rig.disk)
+    @rule(added=st.sampled_from([5, 700]))
+    def another_identity_serves(self, added):
+        self.rig.cache.close()
+        other = Rig(self.rig.disk.folder, limit=self.rig.disk.limit_bytes, maker=MAKER.model_copy(update={"tp": 2}))
+        other.serve(text(len(self.histories), added))
+        other.cache.close()
+        self.restart()
 
     @invariant()
     def every_entry_is_somewhere(self):
@@ -197,7 +217,7 @@ class Traffic(RuleBasedStateMachine):
             self.rig.cache.close()
             index, usage = self.rig.cache._index, self.rig.cache.usage()
             assert usage.ram_bytes == PAGE_BYTES * len({page for entry in index.tree for page in entry.pages})
-            assert usage.disk_bytes == sum(path.stat().st_size for path in Path(self.folder.name).iterdir())
+            assert usage.disk_bytes == sum(path.stat().st_size for path in Path(self.folder.name).glob("*.kv"))
             self.folder.cleanup()
 
 

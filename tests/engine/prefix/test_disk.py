@@ -9,22 +9,21 @@ import tempfile
 import threading
 import tracemalloc
 import zlib
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.engine.prefix.driver import MAKER
 from tests.engine.prefix.ledger import LEAST_PAGES, Rig, text
 from tests.engine.prefix.test_cache import SEEDED
-from v41.checkpoint.files import open_checkpoint
-from v41.checkpoint.synth import TINY, write_checkpoint
-from v41.engine.prefix.identity import cache_identity
-from v41.memory.kv.pages import PoolPlan
+from v41.engine.prefix import entry_file
+from v41.engine.prefix.folder import RECORD
 
 FIXTURE = Path(__file__).parent / "fixtures" / "snapshots-v1"
+FIXTURE_IDENTITY = "0123456789abcdef" * 2
+OTHER = MAKER.model_copy(update={"tp": 2})
 FIXTURE_PROMPT = list(range(1, 301))
 PROMPT = text(0, 1200)
 VERSION_AT, COUNT_AT, TOKENS_AT = 8, 52, 68
@@ -40,7 +39,7 @@ def folder(tmp_path):
 
 
 def sizes(folder):
-    return {path.name: path.stat().st_size for path in folder.iterdir()}
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != RECORD}
 
 
 def test_a_restart_resumes_from_files_that_only_their_owner_can_read(folder, caplog):
@@ -52,9 +51,20 @@ def test_a_restart_resumes_from_files_that_only_their_owner_can_read(folder, cap
     assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
 
 
-def test_format_1_stays_readable(tmp_path, caplog):
-    assert Rig(shutil.copytree(FIXTURE, tmp_path / "copy")).serve(FIXTURE_PROMPT).cached == 299
-    assert caplog.text == ""
+def test_the_first_releases_files_go_to_the_first_server_that_matches_them(tmp_path, caplog):
+    folder = shutil.copytree(FIXTURE, tmp_path / "copy")
+
+    def cached(**options):
+        rig = Rig(folder, **options)
+        served = rig.serve(FIXTURE_PROMPT, steps=0)
+        rig.cache.close()
+        return served.cached
+
+    assert cached(maker=OTHER, unrecorded="f" * 32) == 0
+    assert cached(unrecorded=FIXTURE_IDENTITY) == 299
+    assert cached(maker=OTHER, unrecorded=FIXTURE_IDENTITY) == 0
+    assert cached(unrecorded="e" * 32) == 299  # as once the model files have new times
+    assert (sizes(folder), caplog.text) == (sizes(FIXTURE), "")
 
 
 def test_what_ram_has_evicted_comes_back_from_disk(tmp_path):
@@ -139,27 +149,63 @@ def test_a_kill_in_the_middle_of_a_write_loses_nothing_earlier(folder, whole_fil
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     rig = Rig(folder)
-    assert {path.suffix for path in folder.iterdir()} == {".kv"}
+    assert {Path(name).suffix for name in sizes(folder)} == {".kv"}
     assert rig.serve(PROMPT).cached == 1199 <= rig.serve(longer).cached
     assert caplog.text == ""
 
 
-def test_foreign_files_are_skipped_with_one_warning_and_kept_until_room_is_needed(folder, caplog):
-    theirs = sizes(folder)
-    rig = Rig(folder, identity="f" * 32, limit=2 * sum(theirs.values()) + 2000)
-    assert rig.serve(PROMPT).cached == 0
-    (warning,) = caplog.messages
-    assert "foreign" in warning and "other model files" in warning
-    rig.restart()
-    assert theirs.keys() < sizes(folder).keys()
-    rig.serve(text(1, 1200))
-    rig.restart()
-    assert not theirs.keys() & sizes(folder).keys()
-    assert rig.serve(PROMPT).cached == 1199
+def test_another_identitys_conversation_is_kept_and_evicted_from_its_end(folder, caplog):
+    rig = Rig(folder, maker=OTHER, limit=sum(sizes(folder).values()))
+    assert rig.serve(PROMPT[:5]).cached == 0
+    rig.cache.close()
+    assert sum(sizes(folder).values()) <= rig.disk.limit_bytes
+    assert "on disk up to token 1,024" in Rig(folder).serve(PROMPT).reason
+    assert caplog.text == ""
 
 
-def test_a_later_format_is_foreign_and_other_files_are_left_alone(folder, caplog):
-    for path in list(folder.iterdir()):
+@pytest.mark.parametrize("older", [MAKER, OTHER])
+def test_the_conversation_used_longest_ago_goes_first_whoever_made_it(tmp_path, older):
+    for seed, maker in enumerate([older, OTHER if older is MAKER else MAKER]):
+        before = sizes(tmp_path)
+        for path in tmp_path.iterdir():
+            os.utime(path, (0, path.stat().st_mtime - 100))
+        rig = Rig(tmp_path, maker=maker)
+        rig.serve(text(seed, 1200))
+        rig.cache.close()
+    newer = sizes(tmp_path).keys() - before.keys()
+    rig = Rig(tmp_path, limit=sum(sizes(tmp_path).values()) + 2000)  # a last block is there twice for a moment
+    rig.serve(text(2, 1200))
+    rig.cache.close()
+    assert newer <= sizes(tmp_path).keys() and not before.keys() & sizes(tmp_path).keys()
+
+
+def test_a_file_that_cannot_be_read_for_now_costs_no_file(folder, monkeypatch, caplog):
+    before, real = sizes(folder), entry_file._read_header
+
+    def fail_on_the_first_block(file, path):
+        header, checksum = real(file, path)
+        if not header.start:
+            raise OSError(errno.EIO, "Input/output error")
+        return header, checksum
+
+    with monkeypatch.context() as disk:
+        disk.setattr(entry_file, "_read_header", fail_on_the_first_block)
+        Rig(folder).cache.close()
+    assert (sizes(folder), "Input/output error" in caplog.text) == (before, True)
+    assert Rig(folder).serve(PROMPT).cached == 1199
+
+
+def test_a_request_straight_after_the_folder_was_deleted_stores_its_whole_conversation(folder, caplog):
+    rig = Rig(folder)
+    rig.serve(PROMPT)
+    shutil.rmtree(folder)
+    assert rig.serve(PROMPT + text(1, 300)).cached == 1200
+    rig.restart()
+    assert (rig.serve(PROMPT + text(1, 300)).cached, caplog.text) == (1499, "")
+
+
+def test_a_later_format_and_other_files_are_left_alone(folder, caplog):
+    for path in list(folder.glob("*.kv")):
         content = path.read_bytes()
         path.write_bytes(content[:VERSION_AT] + b"\2" + content[VERSION_AT + 1 :])
     (folder / "notes.txt").write_text("mine")
@@ -172,17 +218,18 @@ def test_a_later_format_is_foreign_and_other_files_are_left_alone(folder, caplog
 
 @pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?")])
 def test_each_file_can_go_bad_under_a_running_server(folder, tmp_path, spoil, caplog):
-    warned = 0
+    missed = 0
     for name in sizes(folder):
         rig = Rig(shutil.copytree(folder, tmp_path / name))
         spoil(tmp_path / name / name)
         caplog.clear()
         cached = rig.serve(PROMPT).cached
-        assert (cached < 1199) == ("Skipping a damaged snapshot file" in caplog.text)
-        warned += cached < 1199
+        if spoil is not Path.unlink:
+            assert (cached < 1199) == ("Skipping a damaged snapshot file" in caplog.text)
+        missed += cached < 1199
         rig.restart()
         assert rig.serve(PROMPT).cached == 1199  # what was lost has been written again
-    assert warned == 6  # five blocks and the last snapshot
+    assert missed == 6  # five blocks and the last snapshot
 
 
 def resealed(content):
@@ -207,30 +254,9 @@ def test_no_change_to_a_file_raises_takes_memory_or_reaches_the_model(file, at, 
         path.write_bytes(resealed(content) if reseal else content)
         tracemalloc.start()
         try:
-            rig = Rig(path.parent, LEAST_PAGES)
+            rig = Rig(path.parent, LEAST_PAGES, unrecorded=FIXTURE_IDENTITY)
             rig.serve(FIXTURE_PROMPT)
             rig.cache.close()
             assert tracemalloc.get_traced_memory()[1] < 4 << 20
         finally:
             tracemalloc.stop()
-
-
-def test_the_identity_follows_the_weights_and_the_layout_but_not_the_path(synth_dir, tmp_path):
-    plan = PoolPlan(1024, 100, 10, 3, "packed")
-    original = open_checkpoint(synth_dir)
-    moved = open_checkpoint(shutil.copytree(synth_dir, tmp_path / "moved"))
-    other = open_checkpoint(write_checkpoint(tmp_path / "other", TINY, seed=1))
-    for theirs, ours in zip(other.files, original.files, strict=True):
-        shutil.copystat(ours, theirs)
-    identity = cache_identity(original, plan)
-    assert cache_identity(moved, replace(plan, pages=200, sequence_pages=20)) == identity
-    assert identity not in (cache_identity(other, plan), cache_identity(original, replace(plan, signature="FP16")))
-    os.utime(moved.files[0], (0, 0))
-    assert cache_identity(moved, plan) != identity
-
-
-def test_the_identity_is_the_same_in_every_release(tmp_path):
-    (path := tmp_path / "shard").write_bytes(bytes(range(256)) * 64)
-    os.utime(path, (0, 1000))
-    identity = cache_identity(SimpleNamespace(files=[path]), PoolPlan(1024, 100, 10, 3, "packed"))
-    assert identity == "2495df2b2af4838e46b0973af7d9a273"

@@ -11,7 +11,7 @@ import torch
 
 from tests.conformance_rule import position_errors
 from tests.engine.engines import ALONE, CPU, decode_logits, engine_for, plan_for, poison_kv, reference_engine
-from tests.engine.prefix.driver import IDENTITY, serve
+from tests.engine.prefix.driver import MAKER, serve
 from v41.checkpoint.drafter.discovery import find_drafter
 from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.files import open_checkpoint
@@ -81,7 +81,7 @@ def test_any_history_agrees_with_a_cold_run(tmp_path, seed):
         random.Random(seed),
     )
     drafter = open_drafter(find_drafter(checkpoint.path), checkpoint.geometry, checkpoint.vocabulary)
-    disk = DiskOptions(tmp_path / "snapshots", 1 << 30, IDENTITY)
+    disk = DiskOptions(tmp_path / "snapshots", 1 << 30, MAKER)
     vocab_size = checkpoint.geometry.vocab_size
     plain = {"session_prefix": False, "packed_kv": False}
     cold = Model(reference_engine(checkpoint, LENGTH, WIDE, length=LENGTH, drafter=drafter, **plain), vocab_size, draw)

@@ -1,9 +1,7 @@
 """A fault under a running server ends it with status 1 and the cause. No wrong token leaves, and nothing is lost."""
 
 import json
-import os
 import re
-import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +18,6 @@ from tests.plugin.server.faults import (
 )
 from tests.plugin.server.harness import MODEL, serving, wait_until
 from tests.plugin.server.shared_server import CHAT
-from v41.checkpoint.files import open_checkpoint
 
 CONTEXT = 16384
 PROMPT = [0, *range(20, 40)]
@@ -138,7 +135,7 @@ def test_a_full_disk_and_then_a_killed_scheduler_lose_no_earlier_conversation(fl
         scheduler.kill()
         assert_fails(server, "The scheduler was killed")
         assert all(final_errors(streams))
-    with serving(*flags(1), "--state-dir", tmp_path) as server:
+    with serving(*flags(2), "--state-dir", tmp_path) as server:
         reply = server.post_completion(PROMPT, max_tokens=2).json()
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == len(PROMPT) - 1
         assert reply["choices"][0]["token_ids"] == expected
@@ -166,16 +163,6 @@ def test_a_cuda_error(flags, tmp_path, device):
     with serving(*flags(2, device), env=fault_environment(tmp_path)) as server:
         assert server.post_completion(DEVICE_FAULT_PROMPT).status_code == 500, server.log
         assert_fails(server, r"(Rank 1 failed: \w+: CUDA error|.* CUDA_ERROR_ASSERT): device-side assert triggered")
-
-
-def test_an_engram_table_cut_short(flags, synth_dir, tmp_path):
-    model = shutil.copytree(synth_dir, tmp_path / "model")
-    table = open_checkpoint(model).engram_table.path
-    with serving(*flags(2, model=model)) as server:
-        server.complete(PROMPT, max_tokens=1)
-        os.truncate(table, table.stat().st_size // 2)
-        assert server.post_completion(LONG_PROMPT[:200]).status_code == 500
-        assert_fails(server, f"cannot read the Engram table {re.escape(str(table))}")
 
 
 def test_a_dead_lane(flags, clients, tmp_path):

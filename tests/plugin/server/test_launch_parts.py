@@ -106,11 +106,11 @@ def test_a_state_folder_is_exclusive_under_any_name_until_it_is_released(tmp_pat
         assert usable
 
 
-def test_a_state_folder_that_cannot_be_made_gets_a_warning(tmp_path, caplog):
-    (tmp_path / "file").touch()
-    with claim_state_folder(tmp_path / "file") as usable:
+def test_a_read_only_state_folder_gets_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("os.access", lambda path, mode: False)  # permissions would not stop root
+    with claim_state_folder(tmp_path) as usable:
         assert not usable
-    assert "No snapshots will be kept" in caplog.text
+    assert f"will be saved in --state-dir {tmp_path}: it is read-only" in caplog.text
 
 
 def exit_code_of_fork(work):

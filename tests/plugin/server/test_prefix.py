@@ -183,11 +183,8 @@ def test_restarts_and_the_state_folder(flags, tmp_path, assert_as_cold):
         first = Reply(server, text(8, 301))
         server.process.terminate()
         assert server.wait_for_exit() == 0
-    with serving(*flags, "--tp", 2) as server:  # the files do not depend on it
-        follow_up = Reply(server, first.history + text(9, 10))
-        assert follow_up.cached == len(first.history) - 1
-        assert "on disk" in last_record(server)["cache"]
-        assert_as_cold(server, follow_up)
+    with serving(*flags, "--tp", 2) as server:
+        assert Reply(server, first.prompt, 1).cached == 0  # as `--tp` is a suspect in a search for a fault
         with launched(*flags) as second:
             assert second.wait_for_exit() == 2
             assert "Another v41 server is using the state folder" in second.log and "Starting" not in second.log
@@ -197,8 +194,12 @@ def test_restarts_and_the_state_folder(flags, tmp_path, assert_as_cold):
     with serving(*flags) as server:
         again = Reply(server, first.prompt)
         assert again.cached == 300
+        assert "on disk" in last_record(server)["cache"]
         np.testing.assert_array_equal(again.rows, first.rows)
         assert server.log.count("Skipping a damaged snapshot file") == 1
+        follow_up = Reply(server, first.history + text(9, 10))
+        assert follow_up.cached == len(first.history) - 1
+        assert_as_cold(server, follow_up)
 
 
 def test_a_full_store_keeps_the_incoming_chat_and_the_disk_can_be_off(flags, tmp_path):

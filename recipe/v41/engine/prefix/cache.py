@@ -43,6 +43,7 @@ class Prompt:
 class Lookup:
     cached_tokens: int
     reason: str
+    from_disk: bool = False  # whether any of what it reuses had to be read from the disk
 
 
 @dataclass
@@ -89,7 +90,7 @@ class PrefixCache:
             self._pool[pages[-1]] = self._pool[shared]
             self._index.release([shared])
         reason = chosen.explain(from_disk=from_disk) if reuse else "prompt log-probabilities need every token"
-        return Lookup(chosen.start, reason)
+        return Lookup(chosen.start, reason, from_disk)
 
     def before_step(self, stop: int, following: Prompt | None = None) -> CacheCommands:
         """The commands for a step that computes up to position `stop`. `following` is the next queued request."""
@@ -157,6 +158,10 @@ class PrefixCache:
             ],
         )
 
+    def refresh(self) -> None:
+        """Brings `usage` in line with the disk, where writes may have ended or files been deleted."""
+        self._catch_up(thorough=True)
+
     def close(self) -> None:
         """Waits for pending writes to the disk."""
         if self._disk is not None:
@@ -179,23 +184,23 @@ class PrefixCache:
 
         A damaged file drops out of the index, and the choice is made again.
         """
-        self._settle(wait=False)
-        from_disk = False
+        self._catch_up(thorough=False)
+        loaded: set[Entry] = set()
         while True:
             match = self._index.tree.match(prompt.root, prompt.tokens)
             chosen = best_reuse(self._geometry, match, prompt.logits_from)
             absent = [entry for entry in chosen.entries if not entry.pages]
             if absent and self._disk is not None and self._disk.is_busy:
-                self._settle(wait=True)  # this may change the index
-            elif not absent or self._load(absent, chosen.entries):
+                self._await_writes()  # this may change the index
+                continue
+            loaded.update(absent)
+            if not absent or self._load(absent, chosen.entries):
                 break
-            else:
-                from_disk = True
         self._index.outdate(snapshot for snapshot in match.snapshots if snapshot.end < chosen.start)
         self._index.touch(chosen.entries)
         if self._disk is not None:
             self._disk.store(chosen.entries)
-        return chosen, from_disk or bool(absent)
+        return chosen, not loaded.isdisjoint(chosen.entries)
 
     def _load(self, absent: list[Entry], wanted: list[Entry]) -> bool:
         assert self._disk is not None
@@ -249,7 +254,7 @@ class PrefixCache:
         if not tokens:
             return
         sequence = self._running
-        self._settle(wait=False)
+        self._catch_up(thorough=False)
         entries = self._index.add_rows(sequence.prompt.root, tokens, sequence.pages)
         if snapshot is not None:
             entries.append(self._index.add_snapshot(entries, snapshot[0], tokens, snapshot[1]))
@@ -263,12 +268,17 @@ class PrefixCache:
         while self._index.free_pages < count:
             victim = self._index.next_to_evict(pinned)
             if self._disk is not None and self._disk.is_busy and (victim is None or self._disk.is_writing(victim)):
-                self._settle(wait=True)
+                self._await_writes()
                 continue
             assert victim is not None
             self._index.evict(victim)
         return self._index.take(count)
 
-    def _settle(self, *, wait: bool) -> None:
+    def _catch_up(self, *, thorough: bool) -> None:
         if self._disk is not None:
-            self._disk.settle(wait=wait)
+            self._disk.settle(wait=False)
+            self._disk.notice_deletions(thorough=thorough)
+
+    def _await_writes(self) -> None:
+        if self._disk is not None:
+            self._disk.settle(wait=True)

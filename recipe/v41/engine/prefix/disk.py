@@ -1,7 +1,10 @@
 """The cache's copy on disk: written in the background, read on demand, and kept within a size."""
 
+import heapq
 import logging
+import math
 import os
+import time
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,32 +14,37 @@ from pathlib import Path
 
 import numpy as np
 
-from v41.engine.prefix.entry_file import (
-    SUFFIX,
-    DamagedFileError,
-    ForeignFileError,
-    Header,
-    read_header,
-    read_pages,
-    write_entry,
+from v41.engine.prefix.entry_file import DamagedFileError, Header, UnknownFileError, read_pages, write_entry
+from v41.engine.prefix.folder import (
+    RECORD,
+    Record,
+    StoredFile,
+    files_of,
+    in_eviction_order,
+    make_folder,
+    names_in,
+    scan,
+    unknown_in_eviction_order,
 )
+from v41.engine.prefix.identity import Maker
 from v41.engine.prefix.index import Index
 from v41.engine.prefix.tree import Entry, Kind
 from v41.errors import InputError
 from v41.memory.kv.pages import PAGE_TOKENS
-from v41.settings.whole_file import PARTIAL_SUFFIX
 
 logger = logging.getLogger(__name__)
 
 _READERS = 8
 _OWNER_ONLY = 0o700
+_CLOCK_STEP_SECONDS = 2  # of the coarsest file times
 
 
 @dataclass(frozen=True)
 class DiskOptions:
     folder: Path
     limit_bytes: int
-    identity: str  # in hexadecimal
+    maker: Maker
+    unrecorded_identity: str | None = None  # files that have it are adopted, unless another server has done so
 
 
 @dataclass(frozen=True)
@@ -52,18 +60,25 @@ class Disk:
     def __init__(self, options: DiskOptions, index: Index, pool: np.ndarray, snapshot_pages: int) -> None:
         self.limit_bytes = options.limit_bytes
         self.used_bytes = 0
-        self._folder, self._identity = options.folder, bytes.fromhex(options.identity)
+        self._folder, self._identity = options.folder, options.maker.identity
         self._index, self._pool, self._snapshot_pages = index, pool, snapshot_pages
-        self._files: OrderedDict[Entry, Header] = OrderedDict()  # least recently used first
-        self._foreign: deque[tuple[Path, int]] = deque()  # (path, size) of other models' files, which are evicted first
+        # Both are in the order of eviction. The others are files that this server cannot reuse, by their names.
+        self._files: OrderedDict[Entry, StoredFile] = OrderedDict()
+        self._others: OrderedDict[str, StoredFile] = OrderedDict()
         self._writer = ThreadPoolExecutor(1, "snapshot-writer")
         self._batches: deque[tuple[list[_Write], Future[int]]] = deque()
         self._unsettled: set[Entry] = set()
         self._failing = False
-        index.on_removal = self._delete
-        self._folder.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
+        self._listed_at = -math.inf
+        make_folder(self._folder)
         self._folder.chmod(_OWNER_ONLY)
-        self._index_files(self._scan())
+        self._record = Record.read(self._folder)
+        self._is_recorded = self._record.makers.get(self._identity) == options.maker
+        self._record.makers[self._identity] = options.maker
+        if options.unrecorded_identity is not None:
+            self._adopt(options.unrecorded_identity)
+        self._take_stock()
+        index.on_removal = self._delete
         self._make_room(0, keep=set())
 
     @property
@@ -76,16 +91,18 @@ class Disk:
     def store(self, entries: Sequence[Entry]) -> None:
         """Marks a conversation as used, and writes what the disk lacks of it, for as far as the limit allows."""
         self._touch(entries)
-        keep, batch = set(entries), []
+        keep, batch, identity = set(entries), [], bytes.fromhex(self._identity)
         for entry in entries:
             if entry.on_disk:
                 continue
             assert entry.parent is not None
             payload_bytes = self._payload_bytes(entry.kind)
-            header = Header(self._identity, entry.parent.name, entry.kind, entry.start, entry.tokens, payload_bytes)
+            header = Header(identity, entry.parent.name, entry.kind, entry.start, entry.tokens, payload_bytes)
+            if header.file_name in self._others:  # the same entry, which had lost the block before it
+                self._discard(self._others.pop(header.file_name))
             if not self._make_room(header.file_bytes, keep):
                 break
-            self._enter(entry, header)
+            self._enter(entry, StoredFile(header.file_name, header.file_bytes, time.time(), header))
             self._index.hold(entry.pages)
             self._unsettled.add(entry)
             batch.append(_Write(entry, header, entry.pages))
@@ -97,15 +114,17 @@ class Disk:
         """Reads each entry into its pages, and removes the damaged ones. Returns whether all were intact."""
 
         def read(entry: Entry) -> InputError | None:
+            header = self._files[entry].header
+            assert header is not None
             try:
-                read_pages(self._folder, self._files[entry], [self._pool[page] for page in entry.pages])
-            except (DamagedFileError, ForeignFileError) as error:
+                read_pages(self._folder, header, [self._pool[page] for page in entry.pages])
+            except (DamagedFileError, UnknownFileError) as error:
                 return error
             return None
 
         with ThreadPoolExecutor(_READERS, "snapshot-reader") as readers:
             failures = {entry: error for entry, error in zip(entries, readers.map(read, entries), strict=True) if error}
-        _warn_of("damaged", list(failures.values()))
+        _warn_of("a damaged", list(failures.values()))
         for entry in failures:
             self._index.remove(entry)
         return not failures
@@ -117,22 +136,51 @@ class Disk:
             for number, write in enumerate(batch):
                 self._settle(write, succeeded=number < written.result())
 
+    def notice_deletions(self, *, thorough: bool) -> None:
+        """Forgets the files that somebody else has deleted, and makes the folder again if need be.
+
+        Listing a full folder would delay a request. So unless `thorough`, one file stands for all while it is there.
+        """
+        with suppress(OSError):  # a folder that cannot be used is reported by the next write
+            if self._may_have_lost_files(thorough):
+                self._forget_missing()
+                make_folder(self._folder)
+
     def close(self) -> None:
         self.settle(wait=True)
         self._writer.shutdown()
 
+    def _may_have_lost_files(self, thorough: bool) -> bool:
+        if not self._folder.is_dir():
+            return True
+        if thorough:
+            return self._folder.stat().st_ctime > self._listed_at - _CLOCK_STEP_SECONDS
+        written = (file for entry, file in reversed(self._files.items()) if entry not in self._unsettled)
+        latest = next(written, None) or next(reversed(self._others.values()), None)
+        return latest is not None and not (self._folder / latest.name).exists()
+
+    def _forget_missing(self) -> None:
+        self._listed_at, names = time.time(), names_in(self._folder)
+        for name in self._others.keys() - names:
+            self.used_bytes -= self._others.pop(name).nbytes
+        for entry in [entry for entry, file in self._files.items() if file.name not in names]:
+            if entry.on_disk and entry not in self._unsettled:
+                self._leave_disk(entry)
+
     def _touch(self, entries: Sequence[Entry]) -> None:
         """Marks `entries`, ordered as for `Index.touch`, as used. File times carry this over to the next start."""
-        stored = [entry for entry in entries if entry.on_disk]
+        stored, now = [entry for entry in entries if entry.on_disk], time.time()
         for entry in reversed(stored):
             self._files.move_to_end(entry)
+            self._files[entry].used = now
         for entry in stored[-2:]:
-            self._writer.submit(_touch_file, self._folder / self._files[entry].file_name)
+            self._writer.submit(_touch_file, self._folder / self._files[entry].name)
 
     def _settle(self, write: _Write, *, succeeded: bool) -> None:
         entry = write.entry
         self._index.release(write.pages)
         self._unsettled.discard(entry)
+        self._listed_at = -math.inf  # no listing so far has looked for this file
         if not entry.on_disk:  # it was deleted meanwhile
             return
         if not succeeded:
@@ -142,39 +190,44 @@ class Disk:
 
     def _write(self, batch: list[_Write]) -> int:
         """Writes a batch, on the writer's thread. Returns how many entries were written."""
-        for number, write in enumerate(batch):
-            try:
+        written = 0
+        try:
+            if not (self._is_recorded and (self._folder / RECORD).exists()):
+                make_folder(self._folder)
+                self._record.write(self._folder)
+                self._is_recorded = True
+            for write in batch:
                 # A copy, because the running request may be adding rows to a conversation's last page.
                 write_entry(self._folder, write.header, b"".join(self._pool[page].data for page in write.pages))
-            except OSError as error:
-                if not self._failing:
-                    logger.warning(
-                        "Cannot write snapshots to %s: %s. They stay in RAM only, until writing works again.",
-                        self._folder,
-                        error.strerror,
-                    )
-                self._failing = True
-                return number
-        self._failing = False
-        return len(batch)
+                written += 1
+        except OSError as error:
+            if not self._failing:
+                logger.warning(
+                    "Cannot write snapshots to %s: %s. They stay in RAM only, until writing works again.",
+                    self._folder,
+                    error.strerror,
+                )
+        self._failing = written < len(batch)
+        return written
 
     def _make_room(self, nbytes: int, keep: set[Entry]) -> bool:
+        """Evicts what was used longest ago, whoever made it. Returns whether `nbytes` then fit."""
         while self.used_bytes + nbytes > self.limit_bytes:
-            if self._foreign:
-                path, size = self._foreign.popleft()
-                self.used_bytes -= size
-                self._writer.submit(_delete_file, path)
-                continue
-            oldest = next(iter(self._files), None)
-            if oldest is None or oldest in keep:  # `keep` was just touched, so nothing older is left
+            ours, other = next(iter(self._files), None), next(iter(self._others.values()), None)
+            if ours in keep:  # `keep` was just touched, so nothing older of ours is left
+                ours = None
+            if other is not None and (ours is None or other.used <= self._files[ours].used):
+                self._discard(self._others.pop(other.name))
+            elif ours is not None:
+                self._leave_disk(ours)
+            else:
                 return False
-            self._leave_disk(oldest)
         return True
 
-    def _enter(self, entry: Entry, header: Header) -> None:
+    def _enter(self, entry: Entry, file: StoredFile) -> None:
         entry.on_disk = True
-        self._files[entry] = header
-        self.used_bytes += header.file_bytes
+        self._files[entry] = file
+        self.used_bytes += file.nbytes
 
     def _leave_disk(self, entry: Entry) -> None:
         if entry.pages:
@@ -185,64 +238,79 @@ class Disk:
     def _delete(self, entry: Entry) -> None:
         if entry.on_disk:
             entry.on_disk = False
-            header = self._files.pop(entry)
-            self.used_bytes -= header.file_bytes
-            self._writer.submit(_delete_file, self._folder / header.file_name)
+            self._discard(self._files.pop(entry))
+
+    def _discard(self, file: StoredFile) -> None:
+        self.used_bytes -= file.nbytes
+        self._writer.submit(_delete_file, self._folder / file.name)
 
     def _payload_bytes(self, kind: Kind) -> int:
         return int(self._pool.shape[1]) * (1 if kind is Kind.BLOCK else self._snapshot_pages)
 
-    def _scan(self) -> list[tuple[Header, float]]:
-        """The header and modification time of each intact file. Damaged and half-written files are deleted."""
-        found: list[tuple[Header, float]] = []
-        damaged: list[InputError] = []
-        foreign: list[InputError] = []
-        files = [(path, path.stat()) for path in self._folder.iterdir() if path.is_file()]
-        for path, status in sorted(files, key=lambda file: file[1].st_mtime):
-            if path.suffix == PARTIAL_SUFFIX:
-                _delete_file(path)
-            if path.suffix != SUFFIX:
-                continue
-            try:
-                header = read_header(path, self._identity)
-                if header.payload_bytes != self._payload_bytes(header.kind):
-                    raise DamagedFileError(f"{path} has the wrong number of pages")
-                found.append((header, status.st_mtime))
-            except ForeignFileError as error:
-                foreign.append(error)
-                self._foreign.append((path, status.st_size))
-                self.used_bytes += status.st_size
-            except DamagedFileError as error:
-                damaged.append(error)
-                _delete_file(path)
-        _warn_of("damaged", damaged)
-        _warn_of("foreign", foreign)
-        return found
+    def _adopt(self, unrecorded_identity: str) -> None:
+        """Takes over the first release's files by a note in the record, so that none has to be rewritten."""
+        if unrecorded_identity in self._record.adopted or not files_of(self._folder, unrecorded_identity):
+            return
+        self._record.adopted[unrecorded_identity] = self._identity
+        logger.info("This server takes over the conversations that an earlier v41 stored for these model files.")
+        try:
+            self._record.write(self._folder)
+        except OSError:  # the first snapshot's write tries again, and warns
+            self._is_recorded = False
 
-    def _index_files(self, files: list[tuple[Header, float]]) -> None:
+    def _take_stock(self) -> None:
+        """Indexes this server's files and queues the rest for eviction. Damaged and half-written ones are deleted."""
+        contents = scan(self._folder, self._record)
+        ours = []
+        for file in contents.by_owner.pop(self._identity, []):
+            assert file.header is not None
+            if file.header.payload_bytes == self._payload_bytes(file.header.kind):
+                ours.append(file)
+            else:
+                path = self._folder / file.name
+                contents.damaged.append((file, DamagedFileError(f"{path} has the wrong number of pages")))
+        for name in [*contents.half_written, *(file.name for file, _ in contents.damaged)]:
+            _delete_file(self._folder / name)
+        _warn_of("a damaged", [error for _, error in contents.damaged])
+        _warn_of("an unreadable", [error for _, error in contents.unknown])
+        for identity in contents.by_owner:
+            maker = self._record.makers.get(identity, "other model files or settings")
+            logger.info("Conversations that were made with %s are kept, but not reused.", maker)
+        queues = [
+            self._index_files(in_eviction_order(ours)),
+            unknown_in_eviction_order([file for file, _ in contents.unknown]),
+            *map(in_eviction_order, contents.by_owner.values()),
+        ]
+        for file in heapq.merge(*queues, key=lambda file: file.used):
+            self._others[file.name] = file
+            self.used_bytes += file.nbytes
+
+    def _index_files(self, files: list[StoredFile]) -> list[StoredFile]:
+        """Takes files in the order of eviction. Returns the spare ones: copies, and those without the block before."""
         tree = self._index.tree
         whole_blocks: dict[bytes, Entry] = {}
-        headers: dict[Entry, Header] = {}
-        for header, modified in sorted(files, key=lambda file: file[0].start):
+        entries: dict[StoredFile, Entry] = {}
+        names: set[bytes] = set()
+        with_headers = [(file, file.header) for file in files if file.header]
+        for file, header in sorted(with_headers, key=lambda pair: pair[1].start):
             parent = whole_blocks.get(header.parent) if header.start else tree.root(header.parent)
-            if parent is None or parent.end != header.start:  # useless without the block before it
-                _delete_file(self._folder / header.file_name)
+            if parent is None or parent.end != header.start or header.name in names:
                 continue
-            entry = tree.add(parent, header.kind, header.tokens)
-            entry.used, headers[entry] = modified, header
+            entry = entries[file] = tree.add(parent, header.kind, header.tokens)
+            entry.used = file.used
+            names.add(entry.name)
             if entry.kind is Kind.BLOCK and entry.end - entry.start == PAGE_TOKENS:
                 whole_blocks[entry.name] = entry
-        for entry in reversed(headers):
-            assert entry.parent is not None
-            entry.parent.used = max(entry.parent.used, entry.used)
-        for entry in sorted(headers, key=lambda entry: (entry.used, -entry.start)):
-            self._enter(entry, headers[entry])
+        for file in files:
+            if file in entries:
+                self._enter(entries[file], file)
+        return [file for file in files if file not in entries]
 
 
 def _warn_of(fault: str, errors: list[InputError]) -> None:
     if errors:
         others = f", and {len(errors) - 1:,} more" if errors[1:] else ""
-        logger.warning("Skipping a %s snapshot file%s: %s.", fault, others, errors[0])
+        logger.warning("Skipping %s snapshot file%s: %s.", fault, others, errors[0])
 
 
 def _touch_file(path: Path) -> None:
@@ -252,6 +320,8 @@ def _touch_file(path: Path) -> None:
 
 def _delete_file(path: Path) -> None:
     try:
-        path.unlink(missing_ok=True)
+        path.unlink()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
     except OSError as error:
         logger.warning("Cannot delete the snapshot file %s: %s.", path, error.strerror)

@@ -26,11 +26,11 @@ _KINDS = (Kind.BLOCK, Kind.SNAPSHOT, Kind.PARTIAL_SNAPSHOT)
 
 
 class DamagedFileError(InputError):
-    """The file is unreadable, or not what was written."""
+    """The file is not what was written."""
 
 
-class ForeignFileError(InputError):
-    """The file may be sound, but is of another checkpoint, layout or format version."""
+class UnknownFileError(InputError):
+    """The file may be sound, but it cannot be read just now, or has another version of the format."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,20 @@ class Header:
         return entry_name(self.parent, self.kind, self.tokens)
 
     @property
+    def end(self) -> int:
+        return self.start + len(self.tokens) // TOKEN_BYTES
+
+    @property
     def file_name(self) -> str:
-        return f"{self.identity[:4].hex()}-{self.name.hex()}{SUFFIX}"
+        return f"{file_prefix(self.identity)}{self.name.hex()}{SUFFIX}"
 
     @property
     def file_bytes(self) -> int:
         return _FIELDS.size + len(self.tokens) + _CHECKSUM_BYTES + self.payload_bytes
+
+
+def file_prefix(identity: bytes) -> str:
+    return f"{identity[:4].hex()}-"
 
 
 def write_entry(folder: Path, header: Header, payload: bytes) -> None:
@@ -65,12 +73,12 @@ def write_entry(folder: Path, header: Header, payload: bytes) -> None:
         file.write(payload)
 
 
-def read_header(path: Path, identity: bytes) -> Header:
+def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            return _read_header(file, path, identity)[0]
+            return _read_header(file, path)[0]
     except OSError as error:
-        raise DamagedFileError(f"{path} cannot be read: {error.strerror}") from error
+        raise UnknownFileError(f"{path} cannot be read: {error.strerror}") from error
 
 
 def read_pages(folder: Path, expected: Header, pages: Sequence[np.ndarray]) -> None:
@@ -78,7 +86,7 @@ def read_pages(folder: Path, expected: Header, pages: Sequence[np.ndarray]) -> N
     path, found = folder / expected.file_name, 0
     try:
         with path.open("rb") as file:
-            header, checksum = _read_header(file, path, expected.identity)
+            header, checksum = _read_header(file, path)
             if header != expected:
                 raise DamagedFileError(f"{path} has been replaced")
             for page in pages:
@@ -86,24 +94,22 @@ def read_pages(folder: Path, expected: Header, pages: Sequence[np.ndarray]) -> N
                     raise DamagedFileError(f"{path} is cut short")
                 found = zlib.crc32(page.data, found)
     except OSError as error:
-        raise DamagedFileError(f"{path} cannot be read: {error.strerror}") from error
+        raise UnknownFileError(f"{path} cannot be read: {error.strerror}") from error
     if found != checksum:
         raise DamagedFileError(f"{path} fails its checksum")
 
 
-def _read_header(file: BinaryIO, path: Path, expected_identity: bytes) -> tuple[Header, int]:
+def _read_header(file: BinaryIO, path: Path) -> tuple[Header, int]:
     """The file's header, and the checksum that its pages should have."""
     fields = file.read(_FIELDS.size)
     if len(fields) < _FIELDS.size or not fields.startswith(MAGIC):
         raise DamagedFileError(f"{path} does not begin like a snapshot file")
     _, version, identity, parent, kind, start, count, payload_bytes, checksum = _FIELDS.unpack(fields)
     if version != VERSION:
-        raise ForeignFileError(f"{path} has format version {version}, and this v41 reads {VERSION}")
+        raise UnknownFileError(f"{path} has format version {version}, and this v41 reads {VERSION}")
     tokens = file.read(min(count, PAGE_TOKENS) * TOKEN_BYTES)
     if file.read(_CHECKSUM_BYTES) != _checksum(fields + tokens):
         raise DamagedFileError(f"{path} fails its header's checksum")
-    if identity != expected_identity:
-        raise ForeignFileError(f"{path} was made with other model files, or with another KV layout")
     if kind not in _KINDS or not 0 < count <= PAGE_TOKENS or start % PAGE_TOKENS:
         raise DamagedFileError(f"{path} has an impossible header")
     header = Header(identity, parent, Kind(kind), start, tokens, payload_bytes)

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from v41.checkpoint.geometry import Geometry
+from v41.checkpoint.watch import WatchedFile
 from v41.engine.plan.planner import Plan
 from v41.engine.prefix.cache import PrefixCache
 from v41.engine.prefix.disk import DiskOptions
@@ -25,7 +26,9 @@ class WorkerConfig(BaseModel):
     plan: Plan  # the launcher's; the ranks fit it to their cards, and leave the result in the run folder
     pool: Path
     cache: CacheConfig | None
+    model_files: list[WatchedFile]  # the drafter's too, as they were before any rank read them
     state_dir: Path
+    state_is_writable: bool
     record_trace: Path | None
     run_folder: Path
 

@@ -20,6 +20,7 @@ from v41.plugin.common.status import StatusFile
 from v41.plugin.common.worker_config import WorkerConfig
 from v41.plugin.compat.border import overrides, require
 from v41.plugin.core.cpus import renew_thread_pool
+from v41.plugin.core.idle_timer import IdleTimer
 from v41.plugin.core.status_board import StatusBoard
 from v41.plugin.core.step_output import StepOutput, attach_commands
 
@@ -52,8 +53,10 @@ class Scheduler(VllmScheduler):
         self._sound = True
         self._prompts: dict[str, Prompt] = {}  # the queued requests' prompts, in order
         self._closing: CacheCommands | None = None  # the cache's pending commands for a request that has ended
+        self._idle_timer = IdleTimer(self._refresh_cache)
 
     def add_request(self, request: Request) -> None:
+        self._idle_timer.pause()
         grammar = request.structured_output_request
         if grammar is not None and grammar.reasoning_parser_kwargs is None:
             # A plain completion. vLLM would take it to be thinking, and hold the grammar back until a </think> that
@@ -107,10 +110,13 @@ class Scheduler(VllmScheduler):
         if isinstance(model_runner_output, StepOutput):
             self.update_draft_token_ids(DraftTokenIds(model_runner_output.req_ids, [model_runner_output.drafts]))
         self._notice_end()
+        if not self.requests and self._closing is None:
+            self._idle_timer.resume()
         return outputs
 
     def shutdown(self) -> None:
         self._liveness.unregister()
+        self._idle_timer.stop()
         if self._cache is not None:
             self._cache.close()
         super().shutdown()
@@ -148,6 +154,11 @@ class Scheduler(VllmScheduler):
         if self._cache is not None:
             self._closing = self._cache.end(request.all_token_ids, self._following(), sound=self._sound)
         self._board.ended(str(request.get_finished_reason()), request.num_output_tokens)
+
+    def _refresh_cache(self) -> None:
+        if self._cache is not None:
+            self._cache.refresh()
+            self._board.cache_changed(self._cache.usage())
 
     def _following(self) -> Prompt | None:
         return next(iter(self._prompts.values()), None)

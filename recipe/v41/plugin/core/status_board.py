@@ -90,8 +90,9 @@ class StatusBoard:
         self._close(record, end)
 
     def cache_changed(self, usage: Usage) -> None:
-        self._usage = usage
-        self._publish()
+        if usage != self._usage:
+            self._usage = usage
+            self._publish()
 
     @property
     def _record(self) -> RequestRecord:

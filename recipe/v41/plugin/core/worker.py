@@ -22,6 +22,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.drafter.release import release_drafter
 from v41.checkpoint.release import open_or_release
+from v41.checkpoint.watch import check_unchanged
 from v41.checks.dummy.engine import DummyEngine
 from v41.checks.selftest.run import check_kernels
 from v41.comm.group import join
@@ -75,6 +76,8 @@ class Worker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with self._failures_end_the_server():
             self._checkpoint = open_or_release(self._config.model)
+            table = self._checkpoint.engram_table.path
+            self._files_in_use = [file for file in self._config.model_files if file.path == table and self.rank == 0]
             if self.rank == 0 and self._config.record_trace is not None:  # before loading, as it may be refused
                 recorder = TraceRecorder(self._config.record_trace, self._checkpoint.geometry)
                 self._recorder = self._resources.enter_context(closing(recorder))
@@ -82,13 +85,15 @@ class Worker(WorkerBase):
             self._engine = self._resources.enter_context(closing(self._load_engine(profile)))
             if self.rank == 0:
                 self._folder.plan.write_text(self._engine.plan.model_dump_json())
-                if self._config.dummy_engram is None:  # made-up routing would spoil the real model's profile
+                # A dummy's made-up routing would spoil the real model's profile.
+                if self._config.state_is_writable and self._config.dummy_engram is None:
                     self._saver = ProfileSaver(profile, self._engine.experts.scores)
                     self._resources.callback(self._saver.save)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         with self._failures_end_the_server():
             self._engine.warm_up()
+            check_unchanged(self._config.model_files)  # every rank has read its weights by now
             self._engine.experts.recorder = self._recorder  # only now, so that a trace has no warm-up in it
         freeze_gc_heap()  # or a full collection would stop a reply for a tenth of a second
         self._serving = True
@@ -165,6 +170,8 @@ class Worker(WorkerBase):
         assert self._running is not None
         request_id, runner = self._running
         result = runner.sample(grammar_masks)
+        # All ranks have read this step's Engram rows, and its result has yet to be answered or stored.
+        check_unchanged(self._files_in_use)
         counters = self._engine.counters()
         self._metrics.publish(counters)
         if result.failure is not None:

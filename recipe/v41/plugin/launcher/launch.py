@@ -15,18 +15,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from types import FrameType
 
 from setproctitle import setproctitle
 
-from v41.checkpoint.files import Checkpoint
+from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.release import open_or_release
+from v41.checkpoint.watch import WatchedFile, check_unchanged
 from v41.checks.dummy.engine import engram_buckets
 from v41.checks.dummy.weights import engram_stand_in
 from v41.engine.backend import prepare_backend
 from v41.engine.plan.planner import Plan
-from v41.engine.prefix.disk import DiskOptions
-from v41.engine.prefix.identity import cache_identity
 from v41.errors import FaultError
 from v41.memory.host_buffer import shared_pool
 from v41.plugin.common.handover import Handover
@@ -34,12 +34,12 @@ from v41.plugin.common.liveness import Liveness
 from v41.plugin.common.process_tree import ProcessTree
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.vllm_flags import CLOSE_SECONDS, DRAIN_SECONDS, check_user_flags, flag_names
-from v41.plugin.common.worker_config import CacheConfig, WorkerConfig
+from v41.plugin.common.worker_config import WorkerConfig
+from v41.plugin.launcher.cache_config import cache_config
 from v41.plugin.launcher.environment import server_environment
 from v41.plugin.launcher.loading_server import LoadingServer
 from v41.plugin.launcher.model_folder import write_model_folder
 from v41.plugin.launcher.preflight import (
-    SNAPSHOTS,
     check_shared_memory,
     claim_state_folder,
     is_listening,
@@ -76,12 +76,16 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
         suppress(_Stop),
         _signals_raise_stop(),
         reserve_port(settings.host, settings.port) as listener,
-        claim_state_folder(settings.state_dir) as has_state_folder,
+        claim_state_folder(settings.state_dir) as state_is_writable,
     ):
         if settings.api_key is None and not is_loopback(listener):
             logger.warning("Anyone who can reach %s can use this server. Set --api-key to prevent that.", settings.host)
         logger.info("Memory plan: %s.", plan.summary())
-        checkpoint = open_or_release(settings.model)
+        checkpoint, drafter = open_or_release(settings.model), None
+        if isinstance(settings.draft, Path):
+            drafter = open_drafter(settings.draft, checkpoint.geometry, checkpoint.vocabulary)
+        paths = () if settings.dummy else (*checkpoint.files, *(drafter.files if drafter else ()))
+        model_files = [WatchedFile.of(path) for path in paths]
         prepare_backend(settings.device)
         stand_in = engram_stand_in(checkpoint, settings.state_dir, engram_buckets(checkpoint))
         with (
@@ -98,23 +102,15 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
                 device=settings.device,
                 plan=plan,
                 pool=pool,
-                cache=_cache_config(settings, plan, checkpoint, has_state_folder),
+                cache=cache_config(settings, plan, checkpoint, drafter, state_is_writable),
+                model_files=model_files,
                 state_dir=settings.state_dir,
+                state_is_writable=state_is_writable,
                 record_trace=settings.record_trace,
                 run_folder=folder.path,
             )
             _run(settings, worker, folder, listener)
     return 0
-
-
-def _cache_config(settings: ServeSettings, plan: Plan, checkpoint: Checkpoint, has_folder: bool) -> CacheConfig | None:
-    if not settings.switches.session_prefix:
-        return None
-    disk = None
-    if has_folder and settings.cache_disk:
-        disk = DiskOptions(settings.state_dir / SNAPSHOTS, settings.cache_disk, cache_identity(checkpoint, plan.pool))
-        logger.info("Conversations are kept in %s. --cache-disk 0 turns that off.", disk.folder)
-    return CacheConfig(geometry=checkpoint.geometry, disk=disk)
 
 
 def _run(settings: ServeSettings, worker: WorkerConfig, folder: RunFolder, listener: socket.socket) -> None:
@@ -129,13 +125,13 @@ def _run(settings: ServeSettings, worker: WorkerConfig, folder: RunFolder, liste
             wait = LoadingServer(listener, folder, settings.api_key).answer_for
         while not (folder.ready.exists() and is_listening(listener)):
             wait(_POLL_SECONDS)
-            _check(server, folder, liveness)
+            _check(server, worker, folder, liveness)
         listener.close()  # the server has its own copy, and the port should close when that does
         print(greeting(settings, Plan.model_validate_json(folder.plan.read_bytes())), file=sys.stderr, flush=True)
         try:
             while True:
                 time.sleep(_POLL_SECONDS)
-                _check(server, folder, liveness)
+                _check(server, worker, folder, liveness)
         except _Stop:
             logger.info("Stopping. A second signal stops at once.")
             server.terminate()
@@ -154,10 +150,11 @@ def _run(settings: ServeSettings, worker: WorkerConfig, folder: RunFolder, liste
         server.kill()
 
 
-def _check(server: ProcessTree, folder: RunFolder, liveness: Liveness) -> None:
-    """Raises if a process has died or reported a failure, or the server has ended without being asked to."""
+def _check(server: ProcessTree, worker: WorkerConfig, folder: RunFolder, liveness: Liveness) -> None:
+    """Raises if a model file has changed, a process has died or reported a failure, or the server has ended unasked."""
     has_ended = server.has_ended()
     failure = folder.reported_failure()
+    check_unchanged(worker.model_files)  # ahead of the others, which may be its consequences
     if complaint := liveness.failure():
         raise FaultError(complaint if failure is None else f"{complaint} Also: {failure}")
     if failure:

@@ -22,7 +22,6 @@ _QUEUE_BYTES = 256 * MIB  # vLLM wants this much free for each queue, and makes 
 _NCCL_BYTES_PER_RANK = 32 * MIB  # roughly; NCCL has taken them by then
 
 
-SNAPSHOTS = "snapshots"
 _OWNER_ONLY = 0o700
 
 
@@ -74,7 +73,7 @@ def check_shared_memory(ranks: int, device: str) -> None:
 
 @contextmanager
 def claim_state_folder(path: Path) -> Iterator[bool]:
-    """Locks the state folder, and yields whether it is usable. Locking the folder itself works on a full disk."""
+    """Locks the state folder, and yields whether it is writable. Locking the folder itself works on a full disk."""
     with ExitStack() as stack:
         usable = True
         try:
@@ -82,13 +81,17 @@ def claim_state_folder(path: Path) -> Iterator[bool]:
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.access(path, os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, "it is read-only")
         except BlockingIOError:
             raise InputError(
                 f"Another v41 server is using the state folder {path}. Stop it, or give another --state-dir."
             ) from None
         except OSError as error:
             logger.warning(
-                "No snapshots will be kept in --state-dir %s, which cannot be used: %s.", path, error.strerror
+                "No conversation or profile will be saved in --state-dir %s: %s.",
+                path,
+                error.strerror,
             )
             usable = False
         yield usable
