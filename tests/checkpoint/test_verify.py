@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tarfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +15,8 @@ from tests.data_files import RELEASE_DIR
 from v41.checkpoint import published
 from v41.checkpoint.drafter.official_tensors import SHARD_NAMES
 from v41.checkpoint.fetch import survey
-from v41.checkpoint.verify import verify_checkpoint
+from v41.checkpoint.verify import open_with_advice, verify_checkpoint
+from v41.errors import InputError
 
 # ruff: noqa: F811
 
@@ -269,10 +271,14 @@ def test_atomicchats_shards_are_sound_and_are_kept(hashed_as, tmp_path, caplog, 
     assert "neither" not in caplog.text
 
 
-def test_a_mixture_of_two_publishers_shards_is_pointed_out(hashed_as, tmp_path, caplog):
+def test_a_mixture_of_two_publishers_shards_is_a_problem_and_is_not_served(hashed_as, tmp_path, caplog, monkeypatch):
     release, files = hashed_as("IQ1_M", {3: "fb1dd52e"})
-    assert not any(file.problem for file in files) and "neither one's model" in caplog.text
-    caplog.clear()
+    assert not any(file.problem for file in files)
+    assert "neither one's model" in verify_checkpoint(files[0].path, None, "new").joint_problems[-1]
+    opened = SimpleNamespace(files=[file.path for file in files])
+    monkeypatch.setattr("v41.checkpoint.verify.open_checkpoint", lambda path: opened)
+    with pytest.raises(InputError, match="neither one's model"):
+        open_with_advice(files[0].path, check_hashes=True)
     files[3].path.unlink()
     survey(tmp_path, release, drafter=False, replace=False)
     assert "neither one's model" in caplog.text
@@ -282,6 +288,18 @@ def test_a_mixture_of_two_publishers_shards_is_pointed_out(hashed_as, tmp_path, 
 def test_a_hash_must_be_the_files_own_in_full(hashed_as, prefix):
     _, files = hashed_as("IQ1_M", {2: prefix})
     assert "or is another build" in files[1].problem
+
+
+def test_serve_hashes_a_verified_file_again_once_it_has_changed(v41, copy_of, as_published, monkeypatch):
+    monkeypatch.setattr("v41.plugin.launcher.launch.serve", lambda settings, plan: 0)
+    folder = copy_of("B")
+    assert v41("verify", folder).returncode == 0
+    for status in (2, 0):  # damaged, and then mended
+        flip_last_byte(folder / ENGRAM)
+        os.utime(folder / ENGRAM, (0, status))
+        result = v41("serve", "--model", folder)
+        assert (result.returncode, "is hashed again" in result.stderr) == (status, True)
+    assert "Hashing" not in v41("serve", "--model", folder).stderr
 
 
 def test_serve_refuses_what_verify_found_damaged_and_names_the_remedy(v41, copy_of, as_published):

@@ -31,6 +31,7 @@ def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
     expected |= {"max_model_len": 99, "chunk": 7, "offload": 0.5}
     flags = [f"{flag_name(name)}={value}" for name, value in expected.items()]
     flags += ["--state-dir=state", "--record-trace=trace", "--cache-ram=64MiB", "--cache-disk=1 GB"]
+    flags += ["--allowed-hosts=a.lan,B.lan", "--allowed-hosts=c.lan"]
     result = v41(
         "serve", *flags, "--model", model.name, "--thinking", "--api-key=k", "--offline", "--", "--root-path=/a"
     )
@@ -45,6 +46,8 @@ def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
         "cache_disk": 10**9,
         "state_dir": model.parent / "state",
         "record_trace": model.parent / "trace",
+        "no_api_key": False,
+        "allowed_hosts": ("a.lan", "b.lan", "c.lan"),
         "dummy": False,
         "thinking": True,
         "vllm_args": ("--root-path=/a",),
@@ -130,6 +133,11 @@ def test_the_key_is_never_printed(v41, extra):
         ("--demo --offload 0.99", "--offload is 0.99"),
         ("--demo --device cuda", "--device is cuda, but"),
         ("--dry-run -- --tensor-parallel-size 2", "--tp"),
+        ("--demo --host 0.0.0.0", "or pass --no-api-key"),
+        ("--dry-run --host ::", "or pass --no-api-key"),
+        ("--dry-run --host 192.0.2.1", "or pass --no-api-key"),
+        ("--dry-run --no-api-key --api-key k", "drop one"),
+        ("--dry-run --allowed-hosts http://box.lan:80", "without a scheme or a port"),
         ("--dry-run -- --enable-lora", "--enable-lora"),
     ],
 )
@@ -137,6 +145,11 @@ def test_wrong_input_is_refused_before_anything_starts(v41, calls, arguments, me
     result = v41("serve", *arguments.split())
     assert (result.returncode, calls) == (2, [])
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("flags", ["--host localhost", "--host :: --api-key k", "--host 0.0.0.0 --no-api-key"])
+def test_an_address_that_is_safe_or_was_asked_for_is_accepted(v41, flags):
+    assert v41("serve", "--dry-run", *flags.split()).returncode == 0
 
 
 def test_no_child_inherits_the_key(v41, calls, monkeypatch):

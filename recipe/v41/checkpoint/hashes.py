@@ -82,6 +82,10 @@ def remembered_hash(path: Path) -> str | None:
     return None
 
 
+def has_changed_since_hashed(path: Path) -> bool:
+    return os.path.exists(_record_path(path)) and remembered_hash(path) is None
+
+
 def remember_hash(path: Path, sha256: str, status: os.stat_result) -> None:
     """Caches a file's hash. `status` is from before the read, so that a change during it voids the record."""
     record = _Record(version=_VERSION, nbytes=status.st_size, modified_ns=status.st_mtime_ns, sha256=sha256)

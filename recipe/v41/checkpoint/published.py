@@ -172,7 +172,7 @@ RELEASES = [_release(build, layout) for build, layouts in _SHARDS.items() for la
 
 
 def mixed_builds(hashes: Mapping[PublishedFile, str | None]) -> str | None:
-    """A warning, if these files are partly AtomicChat's and partly ISTA's. Such a mixture loads without an error."""
+    """A complaint, if these files are partly AtomicChat's and partly ISTA's. Such a mixture loads without an error."""
     theirs = [file.name for file, sha256 in hashes.items() if file.is_uncensored(sha256)]
     istas = [file.name for file, sha256 in hashes.items() if file.uncensored_prefix and sha256 in file.versions]
     if not (theirs and istas):

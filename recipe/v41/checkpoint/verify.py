@@ -17,7 +17,7 @@ from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.drafter.official_tensors import SHARD_NAMES
 from v41.checkpoint.drafter.shard_header import read_shard_header
 from v41.checkpoint.files import Checkpoint, open_checkpoint
-from v41.checkpoint.hashes import hash_files, remembered_hash
+from v41.checkpoint.hashes import has_changed_since_hashed, hash_files, remembered_hash
 from v41.checkpoint.header import read_header
 from v41.checkpoint.published import EARLIER_DRAFTER_SHARD, PublishedFile, Release, mixed_builds, release_of
 from v41.checkpoint.tokenizer import build_tokenizer
@@ -77,13 +77,14 @@ def verify_checkpoint(path: Path, drafter: Path | None, hashing: Hashing) -> Ver
     faulty = [file.path.name for file in files if file.problem]
     joint_problems = [problem for problem in joint_problems if not any(name in problem for name in faulty)]
     _check_hashes([file for file in files if file.path in published and not file.problem], published, hashing)
-    return VerifyReport(release, files, joint_problems)
+    return VerifyReport(release, files, [*joint_problems, *_mixture(files, published)])
 
 
-def open_with_advice(path: Path, check_hashes: bool) -> Checkpoint:
+def open_with_advice(path: Path, check_hashes: bool, *, rehash: bool = False) -> Checkpoint:
     """Opens a checkpoint to serve it, and adds a remedy to any error.
 
-    It hashes nothing, but `check_hashes` refuses a file that an earlier hash showed to be damaged.
+    `check_hashes` refuses a file that an earlier hash showed to be damaged. It hashes nothing itself, except with
+    `rehash` a file that has changed since then, such as one whose change has just stopped a server.
     """
     first_shard = find_shards(path)[0]
     try:
@@ -91,8 +92,11 @@ def open_with_advice(path: Path, check_hashes: bool) -> Checkpoint:
         if check_hashes and (release := release_of(first_shard.name)):
             published = _published_files(checkpoint.files, release)
             files = [FileReport(path) for path in published]
+            if rehash and (changed := list(filter(has_changed_since_hashed, published))):
+                logger.info("%s has changed since it was verified, so it is hashed again", changed[0].name)
+                hash_files(changed)
             _check_hashes(files, published, "remembered")
-            if problems := [file.problem for file in files if file.problem]:
+            if problems := [*(file.problem for file in files if file.problem), *_mixture(files, published)]:
                 raise InputError(f"{problems[0]}. --skip-checks serves it regardless")
     except InputError as error:
         if advice := remedy(first_shard):
@@ -189,8 +193,11 @@ def _check_hashes(files: list[FileReport], published: Mapping[Path, PublishedFil
         else:
             file.problem = _hash_problem(file.path, file.sha256, published[file.path])
             file.note = "" if file.problem else "the published hash"
-    if mixture := mixed_builds({published[file.path]: file.sha256 for file in files}):
-        logger.warning("%s", mixture)
+
+
+def _mixture(files: list[FileReport], published: Mapping[Path, PublishedFile]) -> list[str]:
+    mixture = mixed_builds({published[file.path]: file.sha256 for file in files if file.path in published})
+    return [mixture] if mixture else []
 
 
 def _hash_problem(path: Path, sha256: str, published: PublishedFile) -> str | None:

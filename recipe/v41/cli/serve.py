@@ -29,6 +29,7 @@ from v41.settings.choices import KEY_VARIABLE, SETTING_NAMES, Choice, Choices, g
 from v41.settings.environment import withhold
 from v41.settings.fit import fit_to_cpus, fit_to_machine, settle_paths
 from v41.settings.machine import find_machine
+from v41.settings.network import check_exposure
 from v41.settings.paths import DEMO_FOLDER
 from v41.settings.vllm_args import check_vllm_args
 
@@ -58,6 +59,12 @@ def serve(
     port: Annotated[str | None, text_option("N", "The port to listen on.", DEFAULT.port)] = None,
     api_key: Annotated[
         str | None, text_option("KEY", "The key that clients must send. VLLM_API_KEY keeps it out of `ps`.")
+    ] = None,
+    no_api_key: Annotated[
+        bool, typer.Option("--no-api-key", help="Listen beyond loopback without a key, open to all who can reach it.")
+    ] = False,
+    allowed_hosts: Annotated[
+        list[str] | None, text_option("NAME,...", "Host names to answer to beside loopback's, as behind a proxy.")
     ] = None,
     served_model_name: Annotated[
         str | None, text_option("NAME", "The model's name in the API.", DEFAULT.served_model_name)
@@ -104,6 +111,8 @@ def serve(
         "host": host,
         "port": port,
         "api_key": api_key,
+        "no_api_key": no_api_key or None,
+        "allowed_hosts": allowed_hosts or None,
         "served_model_name": served_model_name,
         "max_model_len": max_model_len,
         "chunk": chunk,
@@ -118,6 +127,8 @@ def serve(
     choices = gather(flags, config)
     withhold(KEY_VARIABLE)  # hides the key from the installer and the compiler too
     _check_vllm_args(choices["vllm_args"].value)
+    has_key = choices["api_key"].value is not None
+    check_exposure(choices["host"].value, has_key=has_key, no_api_key=choices["no_api_key"].value)
     if not (demo or dummy or dry_run or choices["model"].value):
         raise InputError("there is no model to serve; pass --model PATH, or --demo for a tiny built-in one")
 
@@ -132,7 +143,8 @@ def serve(
     if dummy or choices["model"].value:
         if not (dry_run or skip_checks):
             _check_machine(choices)
-        choices, plan = _fit_and_plan(choices, _open_model(choices["model"].value, skip_checks or dummy), dummy)
+        checkpoint = _open_model(choices["model"].value, skip_checks or dummy, dry_run)
+        choices, plan = _fit_and_plan(choices, checkpoint, dummy)
         if not dry_run:
             raise typer.Exit(_run(choices, plan, dummy=dummy, offline=offline))
         if not plan.fits:  # not refused, as the settings may be meant for another machine
@@ -172,11 +184,11 @@ def _check_machine(choices: Choices) -> None:
     check_machine(choices)
 
 
-def _open_model(path: Path | None, skip_checks: bool) -> "Checkpoint":
+def _open_model(path: Path | None, skip_checks: bool, dry_run: bool) -> "Checkpoint":
     from v41.checkpoint.release import release_checkpoint
     from v41.checkpoint.verify import open_with_advice
 
-    return release_checkpoint() if path is None else open_with_advice(path, check_hashes=not skip_checks)
+    return release_checkpoint() if path is None else open_with_advice(path, not skip_checks, rehash=not dry_run)
 
 
 def _fit_and_plan(choices: Choices, checkpoint: "Checkpoint", dummy: bool) -> tuple[Choices, "Plan"]:

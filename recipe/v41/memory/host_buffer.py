@@ -17,12 +17,19 @@ _registered: dict[int, torch.Tensor] = {}
 """The pinned buffers, by address. This keeps each mapped until it is closed, so the driver never holds freed pages."""
 
 
+class HostMemoryError(FaultError):
+    """The system or the driver has refused host memory."""
+
+
 @contextmanager
 def shared_pool(nbytes: int) -> Iterator[Path]:
     """Zeroed memory, and a path by which this user's processes can open it. It is not limited by /dev/shm's size."""
     descriptor = os.memfd_create("v41-kv-pool")
     try:
-        os.ftruncate(descriptor, nbytes)
+        try:
+            os.ftruncate(descriptor, nbytes)
+        except OSError as error:
+            raise HostMemoryError(f"cannot make {nbytes:,} bytes of shared memory: {error.strerror}") from error
         yield Path(f"/proc/{os.getpid()}/fd/{descriptor}")
     finally:
         os.close(descriptor)
@@ -33,7 +40,7 @@ def open_shared(path: Path, nbytes: int) -> mmap.mmap:
         with path.open("r+b") as file:
             return mmap.mmap(file.fileno(), nbytes)
     except OSError as error:
-        raise FaultError(f"cannot map the {nbytes:,} bytes of the KV pool at {path}: {error.strerror}") from error
+        raise HostMemoryError(f"cannot map the {nbytes:,} bytes of the KV pool at {path}: {error.strerror}") from error
 
 
 class HostBuffer:
@@ -53,7 +60,7 @@ class HostBuffer:
             try:
                 pin(torch.cuda.current_device() if device.index is None else device.index, self.address, len(whole))
             except FaultError as error:
-                raise FaultError(f"{error}. `v41 doctor` looks for the cause") from None
+                raise HostMemoryError(f"{error}. `v41 doctor` looks for the cause") from None
             _registered[self.address] = whole
 
     def close(self) -> None:
@@ -67,7 +74,7 @@ def _private(nbytes: int) -> mmap.mmap:
     try:
         return mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
-        raise FaultError(f"cannot map {nbytes:,} bytes of host memory: {error.strerror}") from error
+        raise HostMemoryError(f"cannot map {nbytes:,} bytes of host memory: {error.strerror}") from error
 
 
 class PinnedWords:

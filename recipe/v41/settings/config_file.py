@@ -25,7 +25,7 @@ _HINTS = {
     r"^[^#\n]*\t": "has a tab; use spaces",
     r"^[^#\n]*\xa0": "has a no-break space; type a plain one",
 }
-_LIST_KEYS = ("vllm_args",)
+_LIST_KEYS = ("allowed_hosts", "vllm_args")
 
 
 @dataclass(frozen=True)
@@ -137,4 +137,4 @@ def _raw(name: str, item: _Item) -> str | list[str]:
         raise InputError(f"{item.label} must be a single value")
     if isinstance(node, yaml.SequenceNode) and all(isinstance(element, yaml.ScalarNode) for element in node.value):
         return [element.value for element in node.value]
-    raise InputError(f"{item.label} must be a list of arguments; put quotes round one that is JSON")
+    raise InputError(f"{item.label} must be a list of single values; put quotes round one that is JSON")

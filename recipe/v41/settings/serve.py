@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from v41.settings.network import host_patterns
 from v41.settings.switches import Switches
 from v41.settings.values import (
     FractionOrAuto,
@@ -50,6 +51,8 @@ class ServeOptions(BaseModel):
     port: Annotated[int, whole_number(1, _MAX_PORT)] = 8000
     # Left out of every dump: those reach logs and command lines, and a masked key would be read back as the key.
     api_key: Secret | None = Field(default=None, exclude=True, repr=False)
+    no_api_key: OnOff = False
+    allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(host_patterns)] = ()
     served_model_name: Text = "deepseek-v4.1-flash"
     max_model_len: _Count | None = None
     chunk: Annotated[int, whole_number(1, MAX_CHUNK)] = 8192

@@ -5,23 +5,28 @@ import os
 import time
 from pathlib import Path
 
+import psutil
+
 NAN_PROMPT = [0, 101, 101, 101]
 CRASH_PROMPT = [0, 102, 102, 102]
 STALLED_LANE_PROMPT = [0, 103, 103, 103]
 DEVICE_FAULT_PROMPT = [0, 104, 104, 104]
 HANG_PROMPT = [0, 105, 105, 105]
 DEAD_LANE_PROMPT = [0, 106, 106, 106]  # as STALLED_LANE_PROMPT, with the real waits
+HELD_PROMPT = [0, 107, 107, 107]  # its step lasts until there is a file called RELEASE in the run folder
+RELEASE = "release"
 CRASH_MESSAGE = "the planted crash"
 LOAD_MESSAGE = "the planted flaw in the checkpoint"
 STALL_MESSAGE = "the planted stall has begun"
 
 _NAME = "v41_test_faults"
 _SHORT_TIMEOUT_NANOSECONDS = 100_000_000
+_BYTES_LEFT_TO_A_STARVED_RANK = 512 << 20
 _AT_LOAD = "V41_TEST_FAULT_AT_LOAD"
 
 
 def fault_environment(folder, at_load=""):
-    """Installs the plugin in `folder`. `at_load` may be "refuse" or "stall"."""
+    """Installs the plugin in `folder`. `at_load` may be "refuse", "stall" or "starve"."""
     info = folder / f"{_NAME}-0.dist-info"
     info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: 0\n")
@@ -55,10 +60,14 @@ def plant():
         is_last_rank = group.rank == group.world_size - 1
         if is_last_rank and os.environ[_AT_LOAD] == "refuse":
             raise InputError(LOAD_MESSAGE)
+        if is_last_rank and os.environ[_AT_LOAD] == "starve":
+            limit = psutil.Process().memory_info().vms + _BYTES_LEFT_TO_A_STARVED_RANK
+            psutil.Process().rlimit(psutil.RLIMIT_AS, (limit, limit))
+        engine = load(checkpoint, group, *arguments, **options)  # first, as rank 0 reads no weight without the others
         if is_last_rank and os.environ[_AT_LOAD] == "stall":
             print(STALL_MESSAGE, flush=True)
             time.sleep(24 * 60 * 60)
-        return load(checkpoint, group, *arguments, **options)
+        return engine
 
     def faulty_decode(engine, tokens, start):
         nonlocal stalling
@@ -72,6 +81,8 @@ def plant():
         if is_last_rank and tokens[: len(DEAD_LANE_PROMPT)] == DEAD_LANE_PROMPT:
             engine.experts.lane.stop()
             print(STALL_MESSAGE, flush=True)
+        while tokens[: len(HELD_PROMPT)] == HELD_PROMPT and not Path(os.environ["TMPDIR"], RELEASE).exists():
+            time.sleep(0.05)
         if tokens[: len(NAN_PROMPT)] != NAN_PROMPT:
             return decode(engine, tokens, start)
         norm = engine.model.weights.norm  # changed in place, so that a CUDA graph sees it too

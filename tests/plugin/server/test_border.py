@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from v41.errors import FaultError, InputError
+from v41.plugin.common.access import Access
 from v41.plugin.common.handover import Handover
 from v41.plugin.common.vllm_flags import USER_FLAGS
 from v41.plugin.compat import logs
@@ -147,7 +148,10 @@ def parse(monkeypatch):
     monkeypatch.setattr(platforms, "_current_platform", V41Platform())
 
     def parse(*arguments, thinking=True, key=None):
-        handover = Handover(vllm_arguments=arguments, thinking=thinking, api_key=key, run_folder=Path(), listener_fd=0)
+        access = Access(api_key=key, hosts=("*",), is_loopback=True)
+        handover = Handover(
+            vllm_arguments=arguments, thinking=thinking, access=access, run_folder=Path(), listener_fd=0
+        )
         return parse_arguments(handover)
 
     return parse

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,9 +67,11 @@ def assert_fails(server, cause):
     assert server.leftovers() == []
 
 
-def stream_events(server, path):
-    """The events of a streamed reply. Raises unless the body ends as HTTP says it must."""
-    response = server.http.post(path, json={"model": MODEL, "stream": True, **STREAMS[path]})
+def stream_events(server, path, admitted):
+    """Raises unless the body ends as HTTP says it must."""
+    with server.http.stream("POST", path, json={"model": MODEL, "stream": True, **STREAMS[path]}) as response:
+        admitted.set()
+        response.read()
     assert response.status_code == 200
     data = [line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")]
     return [json.loads(each) for each in data if each != "[DONE]"]
@@ -78,7 +81,8 @@ def open_streams(server, clients):
     """Opens a stream on each API: the first is being answered, and the others wait."""
     streams = {}
     for path in STREAMS:
-        streams[path] = clients.submit(stream_events, server, path)
+        streams[path] = clients.submit(stream_events, server, path, admitted := threading.Event())
+        wait_until(admitted.is_set)
         wait_until(lambda: status(server)["state"] == "decode" and status(server)["queued"] == len(streams) - 1)
     return streams
 

@@ -6,10 +6,9 @@ import re
 import httpx
 import psutil
 import pytest
-from pydantic import SecretStr
 
 from tests.plugin.server.shared_server import KEY
-from v41.plugin.common.api_key import has_key
+from v41.plugin.common.access import has_key
 
 
 @pytest.fixture
@@ -54,7 +53,7 @@ def test_only_a_constant_time_comparison_of_equal_lengths_decides(monkeypatch, v
     lengths = set()
     monkeypatch.setattr(hmac, "compare_digest", lambda *pair: lengths.update(map(len, pair)) or verdict)
     for guess in (KEY, KEY[:-1], KEY * 9, "x" * len(KEY), ""):
-        assert has_key([(b"x-api-key", guess.encode())], SecretStr(KEY)) is verdict
+        assert has_key([(b"x-api-key", guess.encode())], KEY) is verdict
     assert len(lengths) == 1
 
 

@@ -70,6 +70,14 @@ def test_a_workers_refusal_reaches_the_user_as_a_message(two_ranks, tmp_path):
         assert server.leftovers() == []
 
 
+def test_a_failed_allocation_names_the_setting_that_sizes_it(synth_dir, tmp_path):
+    flags = "--model", synth_dir, "--device", "cpu", "--max-model-len", "16K", "--cache-ram", "1GiB"
+    with launched(*flags, env=fault_environment(tmp_path, at_load="starve")) as server:
+        assert server.wait_for_exit() == 1
+        assert "takes: --cache-ram (prefix cache, 1.00 GiB), " in server.log.splitlines()[-1]
+        assert "Traceback" not in server.log
+
+
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -signal.SIGKILL)])
 def test_a_signal_during_loading(two_ranks, tmp_path, number, status):
     cold = number == signal.SIGKILL  # the server learns of that by a lock, which it must not have inherited

@@ -2,15 +2,16 @@
 
 import re
 import socket
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from pydantic import SecretStr
 
-from tests.plugin.server.faults import STALL_MESSAGE, fault_environment
+from tests.plugin.server.faults import HELD_PROMPT, RELEASE, STALL_MESSAGE, fault_environment
 from tests.plugin.server.harness import MODEL, launched, wait_until
-from tests.plugin.server.shared_server import KEY
+from tests.plugin.server.shared_server import KEY, PROMPT
+from v41.plugin.common.access import Access
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import STATUS_PATH, LoadingReporter, RequestRecord, StatusFile
 from v41.plugin.launcher.loading_server import LoadingServer
@@ -59,18 +60,45 @@ def test_a_prefill_and_the_queue_show_and_each_cancelled_request_has_its_line(se
     assert re.search(r"the-runner.* ended \(abort\): .* 0 reply tokens", server.log)
 
 
+def test_a_request_counts_from_its_arrival_in_the_middle_of_a_step(server):
+    def counts():
+        return [server.metric(f"vllm:num_requests_{kind}") for kind in ("running", "waiting")]
+
+    queue_seconds_before = server.metric("vllm:request_queue_time_seconds_sum")
+    with ThreadPoolExecutor() as clients:
+        try:
+            clients.submit(server.complete, HELD_PROMPT, max_tokens=1)
+            wait_until(lambda: status(server)["running"])
+            waiter = clients.submit(server.complete, PROMPT, max_tokens=1, request_id="the-latecomer")
+            wait_until(lambda: status(server)["queued"] == 1)
+            began = time.monotonic()
+            time.sleep(0.5)
+            assert counts() == [1, 1]
+            waited = time.monotonic() - began
+        finally:
+            (next(server.temporary.glob("v41-*")) / RELEASE).touch()
+        waiter.result()
+    record = status(server)["recent_requests"][0]
+    assert "the-latecomer" in record["id"] and record["queue_seconds"] >= waited
+    assert server.metric("vllm:request_queue_time_seconds_sum") - queue_seconds_before >= waited
+    assert server.post_completion([-1]).status_code == 400
+    assert (counts(), status(server)["queued"]) == ([0, 0], 0)
+
+
 def test_a_clients_name_for_its_request_cannot_forge_a_line():
     line = RequestRecord(id="a\nERROR \x1b[2J" + "b" * 10_000, prompt_tokens=1, end="abort").log_line()
     assert line.isprintable() and len(line) < 200
 
 
 def test_the_port_answers_while_the_model_loads(synth_dir, tmp_path):
-    flags = "--model", synth_dir, "--device", "cpu", "--tp", 2
+    flags = "--model", synth_dir, "--device", "cpu", "--tp", 2, "--allowed-hosts", "box.lan"
     with launched(*flags, env=fault_environment(tmp_path, at_load="stall"), key=KEY) as server:
         server.wait_for_log(STALL_MESSAGE)
         wait_until(lambda: status(server)["loading"]["done_bytes"] == status(server)["loading"]["total_bytes"] > 0)
         assert status(server)["state"] == "loading"
         assert server.http.get("/health").status_code == 503
+        for host, code in (("box.lan", 503), ("rebound.example", 403)):
+            assert server.http.get("/health", headers={"Host": host}).status_code == code
         refusal = server.post_completion([0] * 200_000)
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "10")
         assert "still loading" in refusal.json()["error"]["message"]
@@ -79,20 +107,12 @@ def test_the_port_answers_while_the_model_loads(synth_dir, tmp_path):
 @pytest.fixture
 def loading(tmp_path):
     """A client of a launcher that has a key, and the launcher's folder."""
-    folder, stopped = RunFolder(tmp_path), threading.Event()
+    folder = RunFolder(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = LoadingServer(listener, folder, SecretStr(KEY))
-
-        def answer():
-            while not stopped.is_set():
-                server.answer_for(0.01)
-
-        thread = threading.Thread(target=answer)
-        thread.start()
+        LoadingServer(listener, folder, Access(api_key=KEY, hosts=("*",), is_loopback=True))
         with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False) as client:
             yield client, folder
-        stopped.set()
-        thread.join()
+    folder.ready.touch()
 
 
 def test_loading_progress_needs_the_key(loading):

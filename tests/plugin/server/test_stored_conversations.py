@@ -11,6 +11,7 @@ import signal
 from types import SimpleNamespace
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.cli.conftest import v41  # noqa: F401
 from tests.data_files import STORED_V1_DIR, TINY_DIR
@@ -60,7 +61,9 @@ def first(box):
     sound = table.read_bytes()
     with serving(*box.flags) as server:
         run = SimpleNamespace(table=table, long=ask(server, LONG_PROMPT), adopted=ask(server, V1_PROMPT))
+        ask(server, V1_PROMPT)  # now from RAM
         wait_for_the_disk(server, box.snapshots)
+        run.metrics = server.http.get("/metrics").text
         run.stored = sizes(box.snapshots)
         server.process.send_signal(signal.SIGSTOP)  # the launcher, which would often notice before the rank does
         try:
@@ -101,6 +104,13 @@ def last(box, fault_finding):
 
 def test_the_first_releases_conversation_is_resumed(first):
     assert first.adopted == (len(V1_PROMPT) - 1, V1_ANSWER)
+
+
+def test_a_hit_from_disk_is_counted_as_one(first):
+    samples = [sample for family in text_string_to_metric_families(first.metrics) for sample in family.samples]
+    by_source = (each for each in samples if each.name == "vllm:prompt_tokens_cached_by_source_total")
+    assert {each.labels["source"]: each.value for each in by_source if each.value} == {"disk": 299, "device": 299}
+    assert [each.value for each in samples if each.name == "vllm:prefix_cache_hits_total"] == [2 * 299]
 
 
 def test_nothing_from_a_changed_engram_table_is_answered_or_stored(first):

@@ -7,15 +7,15 @@ from pkgutil import resolve_name
 from typing import NoReturn
 
 import uvloop
-from pydantic import SecretStr
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_api_server_args, validate_parsed_serve_args
 from vllm.entrypoints.launchers.api_server.entry import run_server_worker
 from vllm.logger import configure_logging_from_args
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.utils.system_utils import decorate_logs, set_ulimit
+from vllm.utils.system_utils import decorate_logs
 
 from v41.errors import InputError
-from v41.plugin.api.key_guard import KeyGuard
+from v41.plugin.api.guard import Guard
+from v41.plugin.common.connections import UVICORN_OPTIONS, raise_descriptor_limit
 from v41.plugin.common.handover import Handover
 from v41.plugin.common.run_folder import RunFolder
 
@@ -33,10 +33,9 @@ def run_api_server(handover: Handover) -> None:
         return
     configure_logging_from_args(args)
     decorate_logs("APIServer")
-    set_ulimit()
+    raise_descriptor_limit()
     listener = socket.socket(fileno=handover.listener_fd)
-    # uvicorn would choose httptools, which stores headers of any size before the key can be checked.
-    uvloop.run(run_server_worker(f"{args.host}:{args.port}", listener, args, http="h11"))
+    uvloop.run(run_server_worker(f"{args.host}:{args.port}", listener, args, **UVICORN_OPTIONS))
 
 
 def parse_arguments(handover: Handover) -> Namespace:
@@ -55,9 +54,8 @@ def parse_arguments(handover: Handover) -> Namespace:
     # vLLM thinks if either key is true or neither is given, so saying nothing lets a request turn it off by either.
     if not handover.thinking and "thinking" not in chat_defaults:
         args.default_chat_template_kwargs = {"enable_thinking": False, **chat_defaults}
-    if handover.api_key is not None:
-        args.v41_api_key = SecretStr(handover.api_key)
-        args.middleware = [*args.middleware, f"{KeyGuard.__module__}.{KeyGuard.__name__}"]  # the last is outermost
+    args.v41_access = handover.access
+    args.middleware = [*args.middleware, f"{Guard.__module__}.{Guard.__name__}"]  # the last is outermost
     return args
 
 

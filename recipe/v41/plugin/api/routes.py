@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from fastapi import FastAPI, Response
 from fastapi.routing import APIRoute
@@ -14,7 +14,9 @@ from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.v1.engine.async_llm import AsyncLLM
 
+from v41.plugin.api.arrivals import Arrivals, RequestQueue
 from v41.plugin.api.dialects.completions import ChatCompletions, Completions
 from v41.plugin.api.dialects.dialect import Dialect
 from v41.plugin.api.dialects.messages import CountTokens, Messages
@@ -26,7 +28,7 @@ from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import STATUS_PATH, Status, StatusFile
 from v41.plugin.common.vllm_flags import PLUGIN_NAME
 from v41.plugin.common.worker_config import WorkerConfig
-from v41.plugin.compat.patches import patch_route, patch_server
+from v41.plugin.compat.patches import patch_figures, patch_route, patch_server
 
 _ROUTES_WITH_A_BODY = {
     "/v1/completions": (Completions, field_check(CompletionRequest)),
@@ -71,12 +73,14 @@ def attach_status(app: FastAPI, engine_client: EngineClient | None) -> None:
     config = engine_client and engine_client.vllm_config.additional_config
     assert isinstance(config, dict)
     folder = RunFolder(Path(config["run_folder"]))
-    file = StatusFile(folder.status)
+    queue = RequestQueue(cast(AsyncLLM, engine_client), StatusFile(folder.status))
+    patch_figures(cast(AsyncLLM, engine_client), queue)
+    app.router.middleware_stack = Arrivals(app.router.middleware_stack, queue)
     inner_lifespan = app.router.lifespan_context
 
     @app.get(STATUS_PATH, response_model=Status)
     async def status() -> Response:
-        return Response(file.read(), media_type="application/json")
+        return Response(queue.status().model_dump_json(), media_type="application/json")
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[Any]:

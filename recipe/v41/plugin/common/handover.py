@@ -3,8 +3,9 @@
 import socket
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
+from v41.plugin.common.access import Access
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.vllm_flags import vllm_arguments
 from v41.settings.serve import ServeSettings
@@ -15,16 +16,18 @@ class Handover(BaseModel):
 
     vllm_arguments: list[str]
     thinking: bool
-    api_key: str | None = Field(repr=False)
+    access: Access
     run_folder: Path
     listener_fd: int
 
     @staticmethod
-    def of(settings: ServeSettings, folder: RunFolder, listener: socket.socket, worker_json: str) -> "Handover":
+    def of(
+        settings: ServeSettings, folder: RunFolder, listener: socket.socket, access: Access, worker_json: str
+    ) -> "Handover":
         return Handover(
             vllm_arguments=vllm_arguments(settings, folder, worker_json),
             thinking=settings.thinking,
-            api_key=settings.api_key.get_secret_value() if settings.api_key else None,
+            access=access,
             run_folder=folder.path,
             listener_fd=listener.fileno(),
         )

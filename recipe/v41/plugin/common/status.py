@@ -99,8 +99,9 @@ class Status(BaseModel):
 
     state: Literal["loading", "idle", "prefill", "decode"]
     loading: Loading | None = None
-    running: RequestRecord | None = None
-    queued: int = 0
+    running: RequestRecord | None = None  # the first of `running_requests`
+    running_requests: list[RequestRecord] = []
+    queued: int = 0  # the API server counts these, as the scheduler hears of none during a step
     prefix_cache: CacheStatus | None = None
     experts: ExpertStatus | None = None
     drafter: DrafterStatus | None = None

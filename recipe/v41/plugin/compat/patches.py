@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, cast
 
@@ -13,7 +14,10 @@ from vllm.tokenizers import deepseek_v41_encoding
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import OutputProcessor
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.metrics.stats import SchedulerStats
 
+from v41.plugin.api.arrivals import RequestQueue
 from v41.plugin.api.chat.parser import ReplyParser
 from v41.plugin.api.chat.renderer import Renderer
 from v41.plugin.api.chat.spelling_file import SpellingFile
@@ -36,6 +40,33 @@ def nap_instead_of_spinning(on_gpus: bool) -> None:
     Can go when vLLM has a setting for how long the readers of its queues spin.
     """
     patch(shm_broadcast, "sched_yield", partial(time.sleep, _GPU_NAP_SECONDS if on_gpus else _CPU_NAP_SECONDS))
+
+
+def patch_figures(engine: AsyncLLM, queue: RequestQueue) -> None:
+    """Can go when vLLM counts a request from its arrival, and takes the sources of its own cache's hits."""
+    assign_id, prometheus = engine.input_processor.assign_request_id, queue.prometheus
+
+    def assign_request_id(request: EngineCoreRequest) -> None:
+        assign_id(request)
+        queue.hand_over(request)
+
+    patch(engine.input_processor, "assign_request_id", assign_request_id)
+    if prometheus is None:
+        return
+
+    def record(stats: SchedulerStats | None, *arguments: Any, engine_idx: int = 0, **options: Any) -> None:
+        if stats is not None:
+            cache = stats.prefix_cache_stats
+            if from_disk := cache.hits_by_source.get(CacheHitSource.DISK):  # vLLM would count them as the device's
+                labels = *prometheus.per_engine_labelvalues[engine_idx], CacheHitSource.DISK.value
+                prometheus.counter_prompt_tokens_cached_by_source.labels(*labels).inc(from_disk)
+                prometheus.counter_prefix_cache_hits[engine_idx].inc(from_disk)  # type: ignore[union-attr]
+                cache = replace(cache, hits=cache.hits - from_disk)
+            waiting = max(queue.count() - stats.num_running_reqs, 0)
+            stats = replace(stats, prefix_cache_stats=cache, num_waiting_reqs=waiting, num_skipped_waiting_reqs=0)
+        type(prometheus).record(prometheus, stats, *arguments, engine_idx=engine_idx, **options)  # type: ignore[misc]
+
+    patch(prometheus, "record", record)
 
 
 def patch_server(state: State) -> None:

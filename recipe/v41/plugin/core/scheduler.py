@@ -1,5 +1,6 @@
 """vLLM's scheduler, for a model whose KV it does not hold. It owns the prefix cache and the status."""
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,13 +8,16 @@ from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
-from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutputs
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from v41.engine.plan.planner import Plan
+from v41.engine.plan.shortage import naming_settings
 from v41.engine.prefix.cache import Lookup, Prompt
 from v41.engine.prefix.commands import CacheCommands
+from v41.errors import FaultError
 from v41.plugin.common.liveness import Liveness
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import StatusFile
@@ -41,7 +45,12 @@ class Scheduler(VllmScheduler):
         self._liveness = Liveness(folder.processes)
         self._liveness.register("The scheduler")
         plan = Plan.model_validate_json(folder.plan.read_bytes())
-        self._cache = config.open_prefix_cache(plan.pool)
+        try:
+            with naming_settings(plan):
+                self._cache = config.open_prefix_cache(plan.pool)
+        except FaultError as fault:
+            folder.report_failure(fault)
+            raise
         self._board = StatusBoard(
             StatusFile(folder.status),
             plan.resident_expert_fraction,
@@ -63,7 +72,11 @@ class Scheduler(VllmScheduler):
             # never comes. With this, it does so only if the prompt ends inside a thinking block.
             grammar.reasoning_parser_kwargs = {"chat_template_kwargs": {"thinking": False}}
         super().add_request(request)
-        self._board.queued(request.request_id, request.num_prompt_tokens)
+        arrival = time.monotonic() - max(time.time() - request.arrival_time, 0)  # it may have waited out a step
+        for event in request.events:
+            if event.type == EngineCoreEventType.QUEUED:  # vLLM's own figures of the queue count from it
+                event.timestamp = arrival
+        self._board.queued(request.request_id, request.num_prompt_tokens, arrival)
         if self._cache is not None:
             self._prompts[request.request_id] = Prompt.of(request.prefill_token_ids, request.cache_salt)
 
@@ -133,8 +146,9 @@ class Scheduler(VllmScheduler):
             reuse = request.prefix_cache_hit_limit is None
             lookup = self._cache.begin(self._prompts.pop(request.request_id), reuse=reuse)
             if reuse and (stats := self.kv_cache_manager.prefix_cache_stats) is not None:
-                stats.record(request.num_tokens, lookup.cached_tokens, preempted=False)
-        self._board.looked_up(lookup, self._cache.usage() if self._cache else None)
+                sources = {CacheHitSource.DISK: lookup.cached_tokens} if lookup.from_disk else None
+                stats.record(request.num_tokens, lookup.cached_tokens, preempted=False, hits_by_source=sources)
+        self._board.looked_up(request.request_id, lookup, self._cache.usage() if self._cache else None)
         return self.kv_cache_manager.empty_kv_cache_blocks, lookup.cached_tokens, 0, False
 
     def _take_step(self, scheduled: SchedulerOutput, output: StepOutput) -> None:
@@ -144,7 +158,8 @@ class Scheduler(VllmScheduler):
         if self._cache is not None:
             self._cache.after_step()
         drafted = sum(map(len, scheduled.scheduled_spec_decode_tokens.values()))
-        self._board.stepped(self._stop, drafted, sum(map(len, output.sampled_token_ids)), output.counters)
+        sampled = sum(map(len, output.sampled_token_ids))
+        self._board.stepped(output.req_ids[0], self._stop, drafted, sampled, output.counters)
 
     def _notice_end(self) -> None:
         request = self._current
@@ -153,7 +168,7 @@ class Scheduler(VllmScheduler):
         self._current = None
         if self._cache is not None:
             self._closing = self._cache.end(request.all_token_ids, self._following(), sound=self._sound)
-        self._board.ended(str(request.get_finished_reason()), request.num_output_tokens)
+        self._board.ended(request.request_id, str(request.get_finished_reason()), request.num_output_tokens)
 
     def _refresh_cache(self) -> None:
         if self._cache is not None:

@@ -30,17 +30,17 @@ class StatusBoard:
         self._file = file
         self._resident_fraction, self._usage, self._drafting = resident_fraction, usage, drafting
         self._queued: dict[str, tuple[RequestRecord, float]] = {}  # with the time of arrival
-        self._running: RequestRecord | None = None
+        self._running: dict[str, RequestRecord] = {}
+        self._last_step: dict[str, float] = {}  # when each running request began or last took a step
         self._recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
         self._totals: Counter[str] = Counter()  # of the requests that have run
         self._expert_hits = self._expert_misses = 0
-        self._last_event = 0.0
         self._next_refresh = -math.inf
         self._publish()
 
-    def queued(self, request_id: str, prompt_tokens: int) -> None:
-        self._queued[request_id] = RequestRecord(id=request_id, prompt_tokens=prompt_tokens), time.monotonic()
-        self._publish()
+    def queued(self, request_id: str, prompt_tokens: int, arrival: float) -> None:
+        """`arrival` is a monotonic time."""
+        self._queued[request_id] = RequestRecord(id=request_id, prompt_tokens=prompt_tokens), arrival
 
     def left_queue(self, request_id: str, end: str) -> None:
         """Records the end of a request that never ran."""
@@ -48,19 +48,20 @@ class StatusBoard:
             self._close(self._dequeue(request_id), end)
 
     def started(self, request_id: str) -> None:
-        self._running = self._dequeue(request_id)
-        self._last_event = time.monotonic()
+        self._running[request_id] = self._dequeue(request_id)
+        self._last_step[request_id] = time.monotonic()
+        self._publish()  # reading its conversation from the disk may take a while
 
-    def looked_up(self, lookup: Lookup, usage: Usage | None) -> None:
-        record, self._usage = self._record, usage
+    def looked_up(self, request_id: str, lookup: Lookup, usage: Usage | None) -> None:
+        record, self._usage = self._running[request_id], usage
         record.cached_tokens = record.computed_tokens = lookup.cached_tokens
         record.cache = lookup.reason
         self._publish()
 
-    def stepped(self, stop: int, drafted: int, sampled: int, counters: Mapping[str, float]) -> None:
+    def stepped(self, request_id: str, stop: int, drafted: int, sampled: int, counters: Mapping[str, float]) -> None:
         """Records a step that computed up to `stop`. `counters` are the engine's running totals."""
-        record, now = self._record, time.monotonic()
-        seconds, self._last_event = now - self._last_event, now
+        record, now = self._running[request_id], time.monotonic()
+        seconds, self._last_step[request_id] = now - self._last_step[request_id], now
         if record.reply_tokens:
             record.decode_seconds += seconds
             record.rounds += 1
@@ -82,9 +83,10 @@ class StatusBoard:
         if time.monotonic() >= self._next_refresh:
             self._publish()
 
-    def ended(self, end: str, reply_tokens: int) -> None:
-        """Records the running request's end. `reply_tokens` are those kept, as a stop may cut a round short."""
-        record, self._running = self._record, None
+    def ended(self, request_id: str, end: str, reply_tokens: int) -> None:
+        """Records a running request's end. `reply_tokens` are those kept, as a stop may cut a round short."""
+        record = self._running.pop(request_id)
+        del self._last_step[request_id]
         record.reply_tokens = reply_tokens
         self._totals.update({name: getattr(record, name) for name in _SUMMED})
         self._close(record, end)
@@ -93,11 +95,6 @@ class StatusBoard:
         if usage != self._usage:
             self._usage = usage
             self._publish()
-
-    @property
-    def _record(self) -> RequestRecord:
-        assert self._running is not None
-        return self._running
 
     def _dequeue(self, request_id: str) -> RequestRecord:
         record, arrival = self._queued.pop(request_id)
@@ -111,12 +108,12 @@ class StatusBoard:
         self._publish()
 
     def _publish(self) -> None:
-        totals, running = self._totals, self._running
+        totals, running = self._totals, next(iter(self._running.values()), None)
         expert_hit_rate = ratio(self._expert_hits, self._expert_hits + self._expert_misses)
         status = Status(
             state="idle" if running is None else "decode" if running.reply_tokens else "prefill",
             running=running,
-            queued=len(self._queued),
+            running_requests=list(self._running.values()),
             experts=ExpertStatus(resident_fraction=self._resident_fraction, hit_rate=expert_hit_rate),
             recent_requests=list(self._recent),
         )

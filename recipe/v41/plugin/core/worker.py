@@ -27,6 +27,7 @@ from v41.checks.dummy.engine import DummyEngine
 from v41.checks.selftest.run import check_kernels
 from v41.comm.group import join
 from v41.engine.engine import Engine
+from v41.engine.plan.shortage import naming_settings
 from v41.engine.prefix.commands import SCRATCH_COMMANDS
 from v41.engine.runner import Request, Runner
 from v41.errors import FaultError, InputError
@@ -223,7 +224,7 @@ class Worker(WorkerBase):
     def _failures_end_the_server(self) -> Iterator[None]:
         """Ends the server on any exception. vLLM only logs one on ranks other than 0, and the rest would hang."""
         try:
-            with self._timer.step() if self._serving else nullcontext():
+            with self._timer.step() if self._serving else nullcontext(), naming_settings(self._config.plan):
                 yield
         except Exception as error:
             self._end_with(error)

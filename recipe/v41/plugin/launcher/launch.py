@@ -13,7 +13,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import FrameType
@@ -27,8 +27,11 @@ from v41.checks.dummy.engine import engram_buckets
 from v41.checks.dummy.weights import engram_stand_in
 from v41.engine.backend import prepare_backend
 from v41.engine.plan.planner import Plan
+from v41.engine.plan.shortage import naming_settings
 from v41.errors import FaultError
 from v41.memory.host_buffer import shared_pool
+from v41.plugin.common.access import Access
+from v41.plugin.common.connections import raise_descriptor_limit
 from v41.plugin.common.handover import Handover
 from v41.plugin.common.liveness import Liveness
 from v41.plugin.common.process_tree import ProcessTree
@@ -43,9 +46,9 @@ from v41.plugin.launcher.preflight import (
     check_shared_memory,
     claim_state_folder,
     is_listening,
-    is_loopback,
     reserve_port,
 )
+from v41.settings.network import check_exposure, is_loopback
 from v41.settings.serve import ServeSettings
 
 logger = logging.getLogger(__name__)
@@ -78,8 +81,11 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
         reserve_port(settings.host, settings.port) as listener,
         claim_state_folder(settings.state_dir) as state_is_writable,
     ):
-        if settings.api_key is None and not is_loopback(listener):
-            logger.warning("Anyone who can reach %s can use this server. Set --api-key to prevent that.", settings.host)
+        address = listener.getsockname()[0]
+        check_exposure(address, has_key=settings.api_key is not None, no_api_key=settings.no_api_key)
+        access = Access.of(settings, is_loopback(address))
+        if settings.no_api_key and not access.is_loopback:
+            logger.warning("With --no-api-key, anyone who can reach %s can use this server.", settings.host)
         logger.info("Memory plan: %s.", plan.summary())
         checkpoint, drafter = open_or_release(settings.model), None
         if isinstance(settings.draft, Path):
@@ -89,6 +95,7 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
         prepare_backend(settings.device)
         stand_in = engram_stand_in(checkpoint, settings.state_dir, engram_buckets(checkpoint))
         with (
+            naming_settings(plan),
             RunFolder.create() as folder,
             shared_pool(plan.pool.nbytes) as pool,
             stand_in if settings.dummy else nullcontext() as dummy_engram,
@@ -109,22 +116,24 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
                 record_trace=settings.record_trace,
                 run_folder=folder.path,
             )
-            _run(settings, worker, folder, listener)
+            _run(settings, worker, folder, listener, access)
     return 0
 
 
-def _run(settings: ServeSettings, worker: WorkerConfig, folder: RunFolder, listener: socket.socket) -> None:
+def _run(
+    settings: ServeSettings, worker: WorkerConfig, folder: RunFolder, listener: socket.socket, access: Access
+) -> None:
+    raise_descriptor_limit()  # for the loading server
     command = [sys.executable, "-P", "-m", "v41.plugin.api.server_main"]
-    handover = Handover.of(settings, folder, listener, worker.model_dump_json()).model_dump_json()
+    handover = Handover.of(settings, folder, listener, access, worker.model_dump_json()).model_dump_json()
     server = ProcessTree(command, server_environment(settings, folder, os.environ), handover, listener.fileno())
     liveness = Liveness(folder.processes)
     try:
         # While it loads there is nothing to save, so a signal or a failure goes straight to the kill.
-        wait: Callable[[float], None] = time.sleep
         if "--ssl-certfile" not in flag_names(settings.vllm_args):
-            wait = LoadingServer(listener, folder, settings.api_key).answer_for
+            LoadingServer(listener, folder, access)
         while not (folder.ready.exists() and is_listening(listener)):
-            wait(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
             _check(server, worker, folder, liveness)
         listener.close()  # the server has its own copy, and the port should close when that does
         print(greeting(settings, Plan.model_validate_json(folder.plan.read_bytes())), file=sys.stderr, flush=True)

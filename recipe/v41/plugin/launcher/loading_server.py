@@ -1,80 +1,73 @@
 """Answers on the port while the model loads: the progress at /v41/status, and 503 for all else."""
 
-import json
-import select
+import asyncio
 import socket
 import threading
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from typing import Any
 
-from pydantic import SecretStr
+import uvicorn
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+from uvicorn.server import ServerState
 
-from v41.plugin.common.api_key import OPEN_PATHS, REFUSAL, has_key
+from v41.plugin.common.access import Access, error_response
+from v41.plugin.common.connections import UVICORN_OPTIONS, TimedProtocol
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import STATUS_PATH, StatusFile
 
-_TIMEOUT_SECONDS = 5
 _RETRY_SECONDS = 10
-_READ_BYTES = 1 << 16
+_POLL_SECONDS = 0.1
+_STILL_LOADING = f"The model is still loading. GET {STATUS_PATH} shows how far it has come."
 
 
 class LoadingServer:
-    def __init__(self, listener: socket.socket, folder: RunFolder, api_key: SecretStr | None) -> None:
-        self._listener, self._folder = listener, folder
-        self.status = StatusFile(folder.status)
-        self.api_key = api_key
-        listener.listen()
+    """It runs on a thread of its own, and ends by itself once the API server is ready or the run folder is gone."""
+
+    def __init__(self, listener: socket.socket, folder: RunFolder, access: Access) -> None:
+        self._folder, self._access = folder, access
+        self._status = StatusFile(folder.status)
+        listener.listen(socket.SOMAXCONN)
         listener.setblocking(False)
+        self._listener = listener.dup()
+        threading.Thread(target=lambda: asyncio.run(self._serve()), name="loading-server", daemon=True).start()
 
-    def answer_for(self, seconds: float) -> None:
-        """Waits up to `seconds` for one connection. It takes none once the API server is ready, to spare it a 503."""
-        if select.select([self._listener], [], [], seconds)[0] and not self._folder.ready.exists():
-            with suppress(OSError):
-                threading.Thread(target=self._answer, args=self._listener.accept(), daemon=True).start()
+    async def _serve(self) -> None:
+        # No access log, as a health check every second would bury the progress lines.
+        quiet = {"log_config": None, "log_level": "error", "access_log": False}
+        config = uvicorn.Config(self._answer, interface="asgi3", **quiet, **UVICORN_OPTIONS)  # type: ignore[arg-type]
+        loop, state, has_caller = asyncio.get_running_loop(), ServerState(), asyncio.Event()
+        with self._listener as listener:
+            loop.add_reader(listener, has_caller.set)
+            # Not uvicorn's own loop, which would go on accepting: the API server's clients must never get a 503.
+            while self._folder.path.exists() and not self._folder.ready.exists():
+                try:
+                    connection, _ = listener.accept()
+                except BlockingIOError:
+                    has_caller.clear()
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(has_caller.wait(), _POLL_SECONDS)
+                except OSError:
+                    await asyncio.sleep(_POLL_SECONDS)
+                else:
+                    with suppress(OSError):  # the client has left already
+                        await loop.connect_accepted_socket(partial(TimedProtocol, config, state, {}), connection)
+            loop.remove_reader(listener)
+        while state.connections:
+            await asyncio.sleep(_POLL_SECONDS)
 
-    def _answer(self, connection: socket.socket, address: Any) -> None:
-        with connection, suppress(OSError, ValueError):
-            _Handler(connection, address, self)  # type: ignore[arg-type]
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = self._access.refusal(scope) or self._response_to(scope)
+        response.headers["Connection"] = "close"  # so that the client's next request can reach the API server
+        with suppress(ClientDisconnect):
+            async for _ in Request(scope, receive).stream():  # or the client might see a reset in place of the answer
+                pass
+            await response(scope, receive, send)
 
-
-class _Handler(BaseHTTPRequestHandler):
-    server: LoadingServer  # type: ignore[assignment]
-    timeout = _TIMEOUT_SECONDS
-
-    def do_GET(self) -> None:
-        unread = int(self.headers.get("Content-Length", 0))  # or the client might see a reset in place of the answer
-        while unread > 0 and (part := self.rfile.read(min(unread, _READ_BYTES))):
-            unread -= len(part)
-        path = self.path.partition("?")[0]
-        if path not in OPEN_PATHS and not self._has_key():
-            self._refuse(HTTPStatus.UNAUTHORIZED, "authentication_error", REFUSAL)
-        elif (self.command, path) == ("GET", STATUS_PATH):
-            self._send(HTTPStatus.OK, self.server.status.read())
-        else:
-            message = f"The model is still loading. GET {STATUS_PATH} shows how far it has come."
-            self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, "overloaded_error", message)
-
-    do_POST = do_HEAD = do_OPTIONS = do_GET
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Logs nothing: a health check every second would bury the progress lines."""
-
-    def _has_key(self) -> bool:
-        headers = ((name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in self.headers.items())
-        return self.server.api_key is None or has_key(headers, self.server.api_key)
-
-    def _refuse(self, status: HTTPStatus, kind: str, message: str) -> None:
-        error = {"type": "error", "error": {"type": kind, "code": status.value, "message": message}}
-        self._send(status, json.dumps(error).encode())
-
-    def _send(self, status: HTTPStatus, body: bytes) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        if status is HTTPStatus.SERVICE_UNAVAILABLE:
-            self.send_header("Retry-After", str(_RETRY_SECONDS))
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
+    def _response_to(self, scope: Scope) -> Response:
+        if (scope["method"], scope["path"]) == ("GET", STATUS_PATH):
+            return Response(self._status.read(), media_type="application/json")
+        retry = {"Retry-After": str(_RETRY_SECONDS)}
+        return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "overloaded_error", _STILL_LOADING, retry)

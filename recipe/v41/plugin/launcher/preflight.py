@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import ipaddress
 import logging
 import os
 import shutil
@@ -48,10 +47,6 @@ def reserve_port(host: str, port: int) -> Iterator[socket.socket]:
 
 def is_listening(listener: socket.socket) -> bool:
     return bool(listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
-
-
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def shared_memory_bytes(ranks: int, device: str) -> int:
