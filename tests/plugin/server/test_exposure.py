@@ -1,23 +1,26 @@
 """What the network can reach, and for how long a client can hold a connection."""
 
+import asyncio
 import json
 import select
 import socket
+import ssl
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
+import uvloop
 
 from tests.plugin.server import quick_ticks
-from tests.plugin.server.harness import MODEL, TIMEOUT_SECONDS, free_port, plugin_environment, serving
+from tests.plugin.server.harness import MODEL, TIMEOUT_SECONDS, free_port, plugin_environment, serving, wait_until
 from v41.errors import InputError
 from v41.plugin.common import connections
 from v41.plugin.common.access import Access
-from v41.plugin.common.connections import Wait
+from v41.plugin.common.connections import TimedProtocol, Wait
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.launcher.launch import serve
 from v41.plugin.launcher.loading_server import LoadingServer
@@ -158,6 +161,29 @@ def test_health_answers_when_stalled_clients_would_take_every_descriptor(keyless
     finally:
         api_server.rlimit(psutil.RLIMIT_NOFILE, before)
     assert "Traceback" not in keyless.log
+
+
+def test_a_tls_handshake_that_never_comes_is_timed_out(monkeypatch):
+    async def silent_client():
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        loop = asyncio.get_running_loop()
+        async with await loop.create_server(asyncio.Protocol, "127.0.0.1", 0, ssl=context) as server:
+            reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+            with closing(writer), suppress(ConnectionError):
+                assert await asyncio.wait_for(reader.read(), 30) == b""  # half of uvloop's own limit
+
+    monkeypatch.setattr(connections, "TICK_SECONDS", 0.01)
+    uvloop.run(silent_client(), loop_factory=connections.TimedLoop)
+
+
+def test_a_client_that_reads_nothing_is_dropped(loading, monkeypatch, tmp_path):
+    RunFolder(tmp_path).status.write_bytes(bytes(32 << 20))  # more than the sockets' buffers take
+    with connected(loading, b"GET /v41/status HTTP/1.1\r\nHost: localhost\r\n\r\n") as (client,):
+        wait_until(lambda: TimedProtocol._waiting[Wait.READER])
+        monkeypatch.setattr(connections, "TICK_SECONDS", 0.001)
+        wait_until(lambda: not TimedProtocol._waiting[Wait.READER])
+        with suppress(ConnectionError):
+            assert len(client.makefile("rb").read()) < 32 << 20
 
 
 def test_a_state_folder_that_cannot_be_written_gets_one_warning(keyless):

@@ -15,7 +15,7 @@ from vllm.utils.system_utils import decorate_logs
 
 from v41.errors import InputError
 from v41.plugin.api.guard import Guard
-from v41.plugin.common.connections import UVICORN_OPTIONS, raise_descriptor_limit
+from v41.plugin.common.connections import UVICORN_OPTIONS, TimedLoop, raise_descriptor_limit
 from v41.plugin.common.handover import Handover
 from v41.plugin.common.run_folder import RunFolder
 
@@ -35,7 +35,8 @@ def run_api_server(handover: Handover) -> None:
     decorate_logs("APIServer")
     raise_descriptor_limit()
     listener = socket.socket(fileno=handover.listener_fd)
-    uvloop.run(run_server_worker(f"{args.host}:{args.port}", listener, args, **UVICORN_OPTIONS))
+    server = run_server_worker(f"{args.host}:{args.port}", listener, args, **UVICORN_OPTIONS)
+    uvloop.run(server, loop_factory=TimedLoop)
 
 
 def parse_arguments(handover: Handover) -> Namespace:

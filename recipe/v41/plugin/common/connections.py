@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any, ClassVar
 
 import h11
+import uvloop
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 TICK_SECONDS = 1.0
@@ -113,6 +114,15 @@ class TimedProtocol(H11Protocol):
 
 
 UVICORN_OPTIONS: dict[str, Any] = {"http": TimedProtocol, "ws": "none"}
+
+
+class TimedLoop(uvloop.Loop):
+    """Times a TLS handshake like a request's head. A protocol sees a connection only after it."""
+
+    async def create_server(self, *arguments: Any, **options: Any) -> Any:
+        if options.get("ssl"):
+            options["ssl_handshake_timeout"] = Wait.HEAD.value * TICK_SECONDS
+        return await super().create_server(*arguments, **options)
 
 
 def raise_descriptor_limit() -> None:
