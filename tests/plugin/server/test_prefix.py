@@ -2,12 +2,14 @@
 
 import itertools
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from tests.conformance_rule import FP16, FP32, OUTLIER, position_errors
-from tests.plugin.server.faults import NAN_PROMPT, fault_environment
+from tests.plugin.server.faults import HELD_PROMPT, NAN_PROMPT, RELEASE, fault_environment
 from tests.plugin.server.harness import MODEL, launched, serving, wait_until
 from tests.plugin.server.logprobs import WHOLE_VOCABULARY
 from v41.checkpoint.synth import TINY
@@ -169,6 +171,36 @@ def test_queued_requests_resume_from_the_one_before(caching):
     assert response.status_code == 200, response.text
     records = caching.http.get("/v41/status").json()["recent_requests"][:3]
     assert [record["cached_tokens"] for record in records] == [39, 39, 0]
+
+
+def test_a_request_counts_from_its_arrival_in_the_middle_of_a_step(caching):
+    """It is here for this server's single rank, with which the scheduler hears nothing during a step."""
+
+    def status():
+        return caching.http.get("/v41/status").json()
+
+    def counts():
+        return [caching.metric(f"vllm:num_requests_{kind}") for kind in ("running", "waiting")]
+
+    queue_seconds_before = caching.metric("vllm:request_queue_time_seconds_sum")
+    with ThreadPoolExecutor() as clients:
+        try:
+            clients.submit(caching.complete, HELD_PROMPT, max_tokens=1)
+            wait_until(lambda: status()["running"])
+            waiter = clients.submit(caching.complete, text(9, 20), max_tokens=1, request_id="the-latecomer")
+            wait_until(lambda: status()["queued"] == 1)
+            began = time.monotonic()
+            time.sleep(0.5)
+            assert counts() == [1, 1]
+            waited = time.monotonic() - began
+        finally:
+            (next(caching.temporary.glob("v41-*")) / RELEASE).touch()
+        waiter.result()
+    record = status()["recent_requests"][0]
+    assert "the-latecomer" in record["id"] and record["queue_seconds"] >= waited
+    assert caching.metric("vllm:request_queue_time_seconds_sum") - queue_seconds_before >= waited
+    assert caching.post_completion([-1]).status_code == 400
+    assert (counts(), status()["queued"]) == ([0, 0], 0)
 
 
 def test_a_request_that_met_nan_leaves_nothing_behind(caching):

@@ -2,15 +2,13 @@
 
 import re
 import socket
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
-from tests.plugin.server.faults import HELD_PROMPT, RELEASE, STALL_MESSAGE, fault_environment
+from tests.plugin.server.faults import STALL_MESSAGE, fault_environment
 from tests.plugin.server.harness import MODEL, launched, wait_until
-from tests.plugin.server.shared_server import KEY, PROMPT
+from tests.plugin.server.shared_server import KEY
 from v41.plugin.common.access import Access
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import STATUS_PATH, LoadingReporter, RequestRecord, StatusFile
@@ -58,31 +56,6 @@ def test_a_prefill_and_the_queue_show_and_each_cancelled_request_has_its_line(se
     wait_until(lambda: status(server)["state"] == "idle")
     assert re.search(r"the-waiter.* ended \(abort\): [\d.]+ s in the queue\.\n", server.log)
     assert re.search(r"the-runner.* ended \(abort\): .* 0 reply tokens", server.log)
-
-
-def test_a_request_counts_from_its_arrival_in_the_middle_of_a_step(server):
-    def counts():
-        return [server.metric(f"vllm:num_requests_{kind}") for kind in ("running", "waiting")]
-
-    queue_seconds_before = server.metric("vllm:request_queue_time_seconds_sum")
-    with ThreadPoolExecutor() as clients:
-        try:
-            clients.submit(server.complete, HELD_PROMPT, max_tokens=1)
-            wait_until(lambda: status(server)["running"])
-            waiter = clients.submit(server.complete, PROMPT, max_tokens=1, request_id="the-latecomer")
-            wait_until(lambda: status(server)["queued"] == 1)
-            began = time.monotonic()
-            time.sleep(0.5)
-            assert counts() == [1, 1]
-            waited = time.monotonic() - began
-        finally:
-            (next(server.temporary.glob("v41-*")) / RELEASE).touch()
-        waiter.result()
-    record = status(server)["recent_requests"][0]
-    assert "the-latecomer" in record["id"] and record["queue_seconds"] >= waited
-    assert server.metric("vllm:request_queue_time_seconds_sum") - queue_seconds_before >= waited
-    assert server.post_completion([-1]).status_code == 400
-    assert (counts(), status(server)["queued"]) == ([0, 0], 0)
 
 
 def test_a_clients_name_for_its_request_cannot_forge_a_line():

@@ -89,6 +89,7 @@ class Scheduler(VllmScheduler):
         return finished
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        self._idle_timer.pause()
         self._notice_end()
         limits = self.max_num_active_reqs, self.num_spec_tokens
         # Otherwise vLLM would pad a request that has one token left with five drafts of -1, and count them rejected.
