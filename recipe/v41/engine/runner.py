@@ -7,7 +7,7 @@ all ranks have found the same. Rank 0 alone scores, and chooses the next drafts.
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from torch import Tensor
@@ -76,7 +76,9 @@ class Runner:
         if start < len(self._prefilled):
             self._prefill(start, min(known, len(self._prefilled)))
         if known == len(self.tokens):
-            self._drafts = list(takewhile(lambda token: 0 <= token < self._vocab_size, drafts))
+            self._drafts = list(
+                takewhile(lambda token: 0 <= token < self._vocab_size, self._sampler.verifiable(drafts))
+            )
 
     def sample(self, grammar_masks: Tensor | None = None) -> StepResult:
         """Runs the round, if one is due. `grammar_masks` is int32, with a row for the anchor and for each draft."""
@@ -87,6 +89,7 @@ class Runner:
         with self._round_of(drafts) as start:
             logits = self._engine.decode(self.tokens, start)
         outcome = self._engine.rounds.record.outcome()
+        outcome = replace(outcome, tokens=self._sampler.settle(outcome.tokens))
         tokens, failed = outcome.tokens, outcome.tokens[0] < 0
         drafts = self._agree(tokens, [] if failed else self._next_drafts(len(logits), outcome))
         if failed:

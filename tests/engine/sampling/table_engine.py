@@ -30,7 +30,7 @@ class TableDrafter:
     def taps(self, count):
         return ()
 
-    def remember(self, taps, rows):
+    def write_kv(self, taps, rows):
         pass
 
     def draft(self, anchor, position, slots, draws):

@@ -11,7 +11,13 @@ from tests.engine.sampling.table_engine import TableDrafter, TableEngine
 from v41.comm.spawn import run_ranks
 from v41.engine.runner import Request
 from v41.engine.sampling.logprobs import LogprobOptions, Logprobs
-from v41.engine.sampling.options import BrokenLogitsError, NoTokenAllowedError, SamplingOptions, ThinkingBudget
+from v41.engine.sampling.options import (
+    BrokenLogitsError,
+    NoTokenAllowedError,
+    RequiredAnswer,
+    SamplingOptions,
+    ThinkingBudget,
+)
 from v41.errors import FaultError
 
 VOCAB = 16
@@ -61,6 +67,7 @@ SETTINGS = {
     "bad words": {"bad_words": ((5,), *((first, 2) for first in range(8)), *((4, each, 3) for each in range(16)))},
     "min_tokens": {"min_tokens": 23, "stop_tokens": (0, 2, 4, 6, 8, 10)},
     "thinking": {"thinking_budget": ThinkingBudget(tokens=3, start_token=2, end_token=9)},
+    "an answer": {"required_answer": RequiredAnswer(end_of_thinking=9, end_of_turn=16), "stop_tokens": (0, 2, 4, 6)},
 }
 
 
@@ -90,6 +97,18 @@ def test_a_thinking_budget_ends_at_any_row_of_a_round(budget):
     options = SamplingOptions(temperature=0, thinking_budget=ThinkingBudget(budget, start_token=0, end_token=12))
     steps = run(Request([0], options), TableEngine(COUNTING, TableDrafter(COUNTING)), budget + 15)
     assert tokens_of(steps)[: budget + 15] == [*range(1, budget + 1), *range(12, VOCAB), *range(11)]
+
+
+@pytest.mark.parametrize("drafter", [None, TableDrafter(COUNTING)])
+@pytest.mark.parametrize("end", range(1, 8))
+def test_the_end_of_the_turn_closes_the_thinking_at_any_row_and_waits_for_an_answer(end, drafter):
+    table = COUNTING.clone()
+    table[12, end] = 20  # after thinking, the model wants to end at once
+    options = SamplingOptions(temperature=0, required_answer=RequiredAnswer(12, end), stop_tokens=(end,))
+    expected = [*range(1, end), *range(12, VOCAB), *range(end + 1)]
+    steps = run(Request([0], options, LogprobOptions()), TableEngine(table, drafter), len(expected))
+    assert tokens_of(steps)[: len(expected)] == expected
+    assert Logprobs.join([step.logprobs for step in steps]).tokens[:, 0].tolist() == tokens_of(steps)
 
 
 @pytest.mark.parametrize("earlier", SETTINGS)

@@ -14,6 +14,14 @@ class ThinkingBudget:
 
 
 @dataclass(frozen=True)
+class RequiredAnswer:
+    """For a prompt that ends inside thinking: the turn may not end before an answer has begun."""
+
+    end_of_thinking: int
+    end_of_turn: int
+
+
+@dataclass(frozen=True)
 class SamplingOptions:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
@@ -31,6 +39,7 @@ class SamplingOptions:
     min_tokens: int = 0
     stop_tokens: tuple[int, ...] = ()  # banned until the reply has `min_tokens` tokens
     thinking_budget: ThinkingBudget | None = None
+    required_answer: RequiredAnswer | None = None
 
 
 class SamplingError(Exception):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from v41.engine.sampling.inputs import ALL_ALLOWED, SamplingInputs
 from v41.engine.sampling.options import BrokenLogitsError, NoTokenAllowedError, SamplingError, SamplingOptions
-from v41.engine.sampling.thinking import ThinkingMeter
+from v41.engine.sampling.thinking import AnswerGuard, ThinkingMeter
 from v41.ops.sampling import BROKEN_LOGITS, MASK_WORD_BITS, mask_words
 
 
@@ -21,6 +21,7 @@ class Sampler:
         self._prompt_length = len(prompt)
         self._reply: list[int] = []
         self._thinking = ThinkingMeter(options.thinking_budget, prompt) if options.thinking_budget else None
+        self._guard = AnswerGuard(options.required_answer) if options.required_answer else None
         self._allowed = None if options.allowed_tokens is None else self._mask_of(options.allowed_tokens)
         self._longest_bad_word = max(map(len, options.bad_words), default=0)
         penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
@@ -43,6 +44,16 @@ class Sampler:
         if self._penalised:
             self._inputs.post_drafts(drafts)
 
+    def verifiable(self, drafts: Sequence[int]) -> Sequence[int]:
+        """`settle` can replace only a round's last token. Drafting the end of the turn saves no round anyway."""
+        if self._guard is None or self._guard.markers.end_of_turn not in drafts:
+            return drafts
+        return drafts[: drafts.index(self._guard.markers.end_of_turn)]
+
+    def settle(self, chosen: list[int]) -> list[int]:
+        """The tokens that stand, for those that a round has `chosen`."""
+        return chosen if self._guard is None else self._guard.closing(chosen)
+
     def record(self, tokens: Sequence[int]) -> None:
         """Adds `tokens` to the reply."""
         self._reply += tokens
@@ -50,6 +61,8 @@ class Sampler:
             self._inputs.add_to_reply(tokens)
         if self._thinking is not None:
             self._thinking.record(tokens)
+        if self._guard is not None:
+            self._guard.record(tokens)
 
     def failure(self, choice: int) -> SamplingError:
         """What the `sample` op meant by giving `choice` for the next token."""
@@ -68,7 +81,8 @@ class Sampler:
         mask = self._allowed
         if grammar is not None:
             mask = grammar if mask is None else grammar & mask
-        if len(self._reply) + len(drafts) < self._options.min_tokens:
+        answer_is_due = self._guard is not None and self._guard.answer_is_due_after(drafts)
+        if answer_is_due or len(self._reply) + len(drafts) < self._options.min_tokens:
             without_stops = self._without(mask, self._options.stop_tokens)
             # A finished grammar allows nothing but stopping, and then outranks min_tokens.
             if grammar is None or self._allows_any(without_stops):

@@ -1,9 +1,9 @@
-"""The limit on a thinking block's length."""
+"""How a thinking block ends: by its budget, and never together with the turn."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from v41.engine.sampling.options import ThinkingBudget
+from v41.engine.sampling.options import RequiredAnswer, ThinkingBudget
 
 
 class _Outside(Enum):
@@ -44,3 +44,29 @@ class ThinkingMeter:
             elif spent is _Outside.BEFORE and token == self._budget.start_token:
                 spent = 0
         return spent
+
+
+class AnswerGuard:
+    """Turns an end of the turn inside thinking into the end of thinking, and then lets the answer begin."""
+
+    def __init__(self, markers: RequiredAnswer) -> None:
+        self.markers = markers
+        self._answered: int | None = None  # the answer's tokens so far; None while thinking
+
+    def closing(self, tokens: Sequence[int]) -> list[int]:
+        """A round's `tokens`, of which only the last may be the end of the turn."""
+        *accepted, last = tokens
+        ends_early = last == self.markers.end_of_turn and self._answered_after(accepted) is None
+        return [*accepted, self.markers.end_of_thinking if ends_early else last]
+
+    def answer_is_due_after(self, drafts: Sequence[int]) -> bool:
+        return self._answered_after(drafts) == 0
+
+    def record(self, tokens: Sequence[int]) -> None:
+        self._answered = self._answered_after(tokens)
+
+    def _answered_after(self, tokens: Sequence[int]) -> int | None:
+        if self._answered is not None:
+            return self._answered + len(tokens)
+        end = self.markers.end_of_thinking
+        return len(tokens) - 1 - tokens.index(end) if end in tokens else None
