@@ -38,6 +38,10 @@ def test_text_that_looks_like_a_number_stays_as_written(config):
     assert (found["api_key"].get_secret_value(), found["served_model_name"]) == ("0123", "4.10")
 
 
+def test_the_model_may_have_several_names(config):
+    assert values(config("served_model_name: [a, 4.10]")) == {"served_model_name": ("a", "4.10")}
+
+
 @pytest.mark.parametrize(("text", "size"), [("54GiB", 54 * 2**30), ("54 GB", 54 * 10**9), ("54g", 54 * 2**30)])
 def test_sizes(config, text, size):
     assert values(config(f"cache-ram: {text}")) == {"cache_ram": size}

@@ -18,6 +18,7 @@ import typer
 from v41.cli.options import ApiKeyOption, ConfigOption, PhaseOption, text_option
 from v41.errors import InputError
 from v41.settings.choices import Choices, gather
+from v41.settings.serve import model_names
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +86,8 @@ def _describe(url: str, choices: Choices) -> Served:
     except OSError as error:
         if getattr(error, "code", None) == HTTPStatus.UNAUTHORIZED:
             raise InputError(f"{url} needs {'another' if key else 'its'} key; set {_KEY_VARIABLE}") from None
-        served = Served(url, choices["served_model_name"].value, choices["max_model_len"].value, key is not None)
+        name = model_names(choices["served_model_name"].value)[0]
+        served = Served(url, name, choices["max_model_len"].value, key is not None)
         logger.warning(
             "%s is not serving (%s), so these settings assume %s with %d tokens",
             *(url, getattr(error, "reason", error), served.model, served.context),

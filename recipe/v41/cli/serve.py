@@ -67,7 +67,8 @@ def serve(
         list[str] | None, text_option("NAME,...", "Host names to answer to beside loopback's, as behind a proxy.")
     ] = None,
     served_model_name: Annotated[
-        str | None, text_option("NAME", "The model's name in the API.", DEFAULT.served_model_name)
+        list[str] | None,
+        text_option("NAME", "The model's name in the API. Repeat it for more.", DEFAULT.served_model_name),
     ] = None,
     max_model_len: MaxModelLenOption = None,
     chunk: ChunkOption = None,
@@ -113,7 +114,7 @@ def serve(
         "api_key": api_key,
         "no_api_key": no_api_key or None,
         "allowed_hosts": allowed_hosts or None,
-        "served_model_name": served_model_name,
+        "served_model_name": served_model_name or None,
         "max_model_len": max_model_len,
         "chunk": chunk,
         "offload": offload,

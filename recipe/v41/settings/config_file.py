@@ -25,7 +25,7 @@ _HINTS = {
     r"^[^#\n]*\t": "has a tab; use spaces",
     r"^[^#\n]*\xa0": "has a no-break space; type a plain one",
 }
-_LIST_KEYS = ("allowed_hosts", "vllm_args")
+_LIST_KEYS = ("allowed_hosts", "served_model_name", "vllm_args")
 
 
 @dataclass(frozen=True)

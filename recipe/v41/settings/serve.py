@@ -15,6 +15,7 @@ from v41.settings.values import (
     Size,
     SizeOrAuto,
     Text,
+    TextOrTexts,
     UserPath,
     one_of,
     whole_number,
@@ -32,6 +33,11 @@ def _arguments(raw: object) -> object:
         return shlex.split(raw)
     except ValueError:
         raise ValueError("a list, or a command line whose quotes are closed") from None
+
+
+def model_names(served_model_name: str | tuple[str, ...]) -> tuple[str, ...]:
+    """Replies carry the first."""
+    return (served_model_name,) if isinstance(served_model_name, str) else served_model_name
 
 
 _Count = Annotated[int, whole_number(1)]
@@ -53,7 +59,7 @@ class ServeOptions(BaseModel):
     api_key: Secret | None = Field(default=None, exclude=True, repr=False)
     no_api_key: OnOff = False
     allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(host_patterns)] = ()
-    served_model_name: Text = "deepseek-v4.1-flash"
+    served_model_name: TextOrTexts = "deepseek-v4.1-flash"
     max_model_len: _Count | None = None
     chunk: Annotated[int, whole_number(1, MAX_CHUNK)] = 8192
     offload: FractionOrAuto = "auto"

@@ -37,6 +37,11 @@ def _text(raw: object) -> str:
     return raw.strip()
 
 
+def _texts(raw: object) -> str | tuple[str, ...]:
+    texts = tuple(dict.fromkeys(map(_text, raw if isinstance(raw, list | tuple) and raw else [raw])))
+    return texts if len(texts) > 1 else texts[0]
+
+
 def _secret(raw: object) -> str:
     key = raw.get_secret_value() if isinstance(raw, SecretStr) else raw
     # Anything else cannot travel in an HTTP header, so no client could ever be let in.
@@ -109,6 +114,7 @@ PathAutoOrNone = Annotated[Literal["auto"] | Path | None, BeforeValidator(_path_
 FractionOrAuto = Annotated[float | Literal["auto"], BeforeValidator(_fraction_or_auto)]
 OnOff = Annotated[bool, BeforeValidator(_on_or_off)]
 Text = Annotated[str, BeforeValidator(_text)]
+TextOrTexts = Annotated[str | tuple[str, ...], BeforeValidator(_texts)]
 Secret = Annotated[SecretStr, BeforeValidator(_secret)]
 UserPath = Annotated[Path, BeforeValidator(_path)]
 

@@ -5,11 +5,10 @@ from pathlib import Path
 import anthropic
 import pytest
 
-from tests.data_files import official_tokenizer_dir
 from tests.plugin.agents.scripted_model import ScriptedModel, real_tokenizer, write_checkpoint_with_real_tokenizer
 from tests.plugin.agents.scripted_runner import script_environment
-from tests.plugin.agents.shared_server import CONTEXT, KEY
-from tests.plugin.server.harness import TIMEOUT_SECONDS, serving
+from tests.plugin.agents.shared_server import CONTEXT, KEY, OTHER_NAME
+from tests.plugin.server.harness import MODEL, TIMEOUT_SECONDS, serving
 from v41.plugin.compat.torch_shim import apply_torch_shim
 
 
@@ -41,6 +40,7 @@ def claude(agent_server):
 @contextmanager
 def scripted(model, checkpoint):
     flags = ["--model", checkpoint, "--device", "cpu", "--tp", 1, "--max-model-len", CONTEXT]
+    flags += ["--served-model-name", MODEL, "--served-model-name", OTHER_NAME]
     with tempfile.TemporaryDirectory() as folder:  # short enough for a socket
         socket_path = Path(folder, "script")
         env = script_environment(Path(folder), socket_path)
@@ -49,9 +49,6 @@ def scripted(model, checkpoint):
 
 
 @pytest.fixture(scope="session")
-def vllm_tokenizer():
-    """With DeepSeek's encoder. Tests import the plugin only after this: vLLM is slow, and needs the shim."""
+def importable_vllm():
+    """Tests import most of the plugin only after this: vLLM is slow, and needs the shim."""
     apply_torch_shim()
-    from vllm.tokenizers.deepseek_v41 import DeepseekV41Tokenizer
-
-    return DeepseekV41Tokenizer.from_pretrained(official_tokenizer_dir())

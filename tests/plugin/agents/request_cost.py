@@ -29,7 +29,7 @@ _DESCRIPTION = "Reads or changes one file of the project, and says what came of 
 
 
 def turns(scale, salt, lines):
-    """One instruction, then only calls and their results: the encoder's worst case."""
+    """One instruction, then only calls and their results."""
     for turn in range(round(TURNS * scale)):
         result = "".join(f"    total_{salt} = add(total, {turn * lines + line})\n" for line in range(lines))
         yield f"call{turn}", "I should read the next file.", {"path": f"{salt}/{turn}.py"}, result
@@ -83,7 +83,7 @@ def reply(scale):
     return f"{words}</think>{words}{calls(invoke(f'tool{round(TOOLS * scale) - 1}', path='a.py', text=words))}"
 
 
-def _cpu_seconds(processes):
+def cpu_seconds(processes):
     """From the scheduler's own count, which is finer than the clock's ticks."""
     tasks = (task for process in processes for task in Path(f"/proc/{process.pid}/task").iterdir())
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
@@ -101,11 +101,11 @@ def measure(server, model, path, repeats, strict):
     def ask(scale):
         model.say(reply(scale))
         content = json.dumps(APIS[path](scale, next(salts), strict) | {"stream": True})
-        before = _cpu_seconds(processes)
+        before = cpu_seconds(processes)
         answer = server.http.post(path, content=content, headers={"content-type": "application/json"})
         assert answer.status_code == 200, answer.text
         wait_until(lambda: server.http.get("/v41/status").json()["state"] == "idle")
-        seconds = _cpu_seconds(processes) - before
+        seconds = cpu_seconds(processes) - before
         record = server.http.get("/v41/status").json()["recent_requests"][0]
         assert (record["end"], record["reply_tokens"]) == ("stop", len(model.turns[0].reply)), answer.text[-1000:]
         return seconds

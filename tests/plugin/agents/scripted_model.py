@@ -56,6 +56,7 @@ class Turn:
     prompt: list[int]
     text: str  # of the prompt
     thinking_budget: int | None
+    repetition_penalty: float
     reply: list[int]
 
 
@@ -77,7 +78,7 @@ class ScriptedModel:
     def prompt(self):
         return self.turns[-1].text
 
-    def steps_for(self, prompt, thinking_budget):
+    def steps_for(self, prompt, *sampling):
         text = self.tokenizer.decode(prompt, skip_special_tokens=False)
         reply, steps = self._reply_to(text), []
         for part in [reply] if isinstance(reply, str) else reply:
@@ -86,7 +87,7 @@ class ScriptedModel:
             else:
                 steps.append(part.message if isinstance(part, Fault) else part)
         steps.append(EOS)
-        self.turns.append(Turn(prompt, text, thinking_budget, [step for step in steps if isinstance(step, int)]))
+        self.turns.append(Turn(prompt, text, *sampling, [step for step in steps if isinstance(step, int)]))
         return steps
 
     @contextmanager

@@ -4,10 +4,12 @@ import json
 import os
 import socket
 import time
+from itertools import chain, repeat
 from pathlib import Path
 
 _NAME = "v41_test_script"
 _SOCKET = "V41_TEST_SCRIPT_SOCKET"
+HOLD = "hold_on_this_pipe"
 FORBIDDEN = "the grammar forbids the scripted token"
 
 
@@ -26,18 +28,31 @@ def ask_the_test(request):
     budget = request.sampling.thinking_budget
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(os.environ[_SOCKET])
-        connection.sendall(json.dumps([list(request.prompt), budget and budget.tokens]).encode() + b"\n")
+        asked = [list(request.prompt), budget and budget.tokens, request.sampling.repetition_penalty]
+        connection.sendall(json.dumps(asked).encode() + b"\n")
         return json.loads(connection.makefile().readline())
 
 
 def plant():
     from v41.engine.runner import Runner, StepResult
     from v41.engine.sampling.options import BrokenLogitsError
+    from v41.engine.sampling.thinking import AnswerGuard
+    from v41.plugin.api import body
+
+    def check_nesting(fields, original=body._check_nesting):
+        """Holds the reading of a body up for as long as the test keeps the pipe that it names open."""
+        if HOLD in fields:
+            Path(fields[HOLD]).read_bytes()
+        original(fields)
+
+    body._check_nesting = check_nesting
 
     class ScriptedRunner:
         def __init__(self, request):
             self._prompt_length = len(request.prompt)
-            self._steps = iter(ask_the_test(request))
+            *steps, end_of_turn = ask_the_test(request)
+            self._steps = chain(steps, repeat(end_of_turn))
+            self._guard = request.sampling.required_answer and AnswerGuard(request.sampling.required_answer)
             self._stop = 0
 
         def forward(self, start, stop, drafts=()):
@@ -56,6 +71,9 @@ def plant():
                 words = grammar_masks.reshape(-1, grammar_masks.shape[-1])[0]
                 if not int(words[step // 32]) >> step % 32 & 1:
                     return StepResult(failure=BrokenLogitsError(f"{FORBIDDEN} {step}"))
-            return StepResult(tokens=[step])
+            tokens = [step]
+            if self._guard:
+                self._guard.record(tokens := self._guard.closing(tokens))
+            return StepResult(tokens=tokens)
 
     Runner.__new__ = lambda kind, request, *arguments, **options: ScriptedRunner(request)

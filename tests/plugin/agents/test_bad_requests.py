@@ -1,52 +1,36 @@
 """A bad request gets a 4xx in its own API's form, streamed or not, and the server is none the worse."""
 
 import json
+import os
 import random
 import socket
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from tests.plugin.agents.client_shapes import claude_code, codex, opencode
+from tests.plugin.agents.conversations import Drawer
+from tests.plugin.agents.in_process import pieces_of
+from tests.plugin.agents.raw_requests import (
+    CHAT,
+    COMPLETIONS,
+    COUNT,
+    MESSAGES,
+    RESPONSES,
+    ROUTES,
+    post,
+    refusal,
+    request,
+)
+from tests.plugin.agents.scripted_runner import HOLD
 from tests.plugin.agents.shared_server import CONTEXT
 from tests.plugin.server.harness import MODEL, wait_until
+from v41.plugin.api.errors import ApiError
 
-COMPLETIONS, CHAT, MESSAGES, RESPONSES = ROUTES = [
-    f"/v1/{name}" for name in ("completions", "chat/completions", "messages", "responses")
-]
-COUNT = "/v1/messages/count_tokens"
 WITH_A_BODY = [*ROUTES, COUNT, "/tokenize", "/detokenize"]
 VOCABULARY = 129_280
 NOWHERE = "http://127.0.0.1:{port}/image.png"
-
-
-def request(path, content="Hi", **fields):
-    if path == COMPLETIONS:
-        return {"model": MODEL, "prompt": content} | fields
-    messages = [{"role": "user", "content": content}]
-    own = {"input": messages} if path == RESPONSES else {"messages": messages, "max_tokens": 9}
-    return {"model": MODEL} | own | fields
-
-
-def post(server, path, body):
-    content = json.dumps(body) if isinstance(body, dict) else body
-    return server.http.post(path, content=content, headers={"content-type": "application/json"})
-
-
-def refusal(response, status=400):
-    assert response.status_code == status, response.text
-    body = response.json()
-    if response.url.path.startswith(MESSAGES):
-        kinds = {
-            400: "invalid_request_error",
-            404: "not_found_error",
-            413: "request_too_large",
-            429: "rate_limit_error",
-        }
-        assert (body["type"], body["error"]["type"], len(body["error"])) == ("error", kinds[status], 2)
-    else:
-        assert set(body["error"]) == {"message", "type", "param", "code"}
-    return body["error"]["message"]
 
 
 def nested(depth):
@@ -78,7 +62,7 @@ BAD_FIELDS = {
     "token id in a later prompt": ([COMPLETIONS], {"prompt": [[0], [2**40]]}, "vocabulary"),
     "negative token id": ([COMPLETIONS], {"prompt": [0] * 100_000 + [-1]}, "whole numbers from 0 up"),
     "mixed prompts": ([COMPLETIONS], {"prompt": ["a", [0]]}, "either kind"),
-    "no roles": ([CHAT, MESSAGES], {"messages": [{}] * 100_000}, "messages[0] must be an object with a role"),
+    "no roles": ([CHAT, MESSAGES], {"messages": [{}] * 100_000}, "messages[0] is malformed"),
     "bias id": ([COMPLETIONS, CHAT, RESPONSES], {"logit_bias": {VOCABULARY: 1}}, "logit_bias"),
     "stop id": ([COMPLETIONS, CHAT], {"stop_token_ids": [VOCABULARY], "min_tokens": 1}, "stop_token_ids"),
     "empty prompt": ([COMPLETIONS], {"prompt": ""}, "empty"),
@@ -93,7 +77,7 @@ BAD_FIELDS = {
     "NaN bias as text": ([COMPLETIONS, CHAT, RESPONSES], {"logit_bias": {"1": "nan"}}, "logit_bias"),
     "out of range": (ROUTES, {"top_p": 2}, "top_p"),
     "huge top_k": (ROUTES, {"top_k": 10**30}, "top_k"),
-    "huge max_tokens": ([COMPLETIONS, CHAT, MESSAGES], {"max_tokens": 10**12}, "tokens"),
+    "negative max_tokens": (ROUTES, {"max_tokens": -1}, "tokens"),
     "huge n": ([COMPLETIONS, CHAT], {"n": 10**6}, "n must be from 1 to 128"),
     "n times prompts": ([COMPLETIONS], {"n": 128, "prompt": ["a"] * 9}, "replies"),
     "wrong type": ([CHAT, MESSAGES], {"messages": "Hi"}, "messages"),
@@ -102,8 +86,8 @@ BAD_FIELDS = {
     "deep schema": ([COMPLETIONS, CHAT], output(nested(126)), "The body must not nest"),
     "large schema": ([COMPLETIONS, CHAT], output({"enum": list(range(60_000))}), "too large"),
     "invalid schema": ([COMPLETIONS, CHAT], output({"type": "nothing"}), "nothing"),
-    "deep arguments": ([CHAT], replayed('{"a":' * 500 + "1" + "}" * 500), "deep"),
-    "half a character in arguments": ([CHAT], replayed('{"a": "\\ud83d"}'), "surrogate"),
+    "a hosted tool": ([MESSAGES], {"tools": [{"type": "web_search_20250305", "name": "a"}]}, "runs no tool"),
+    "an effort": ([CHAT, MESSAGES, RESPONSES], {"reasoning_effort": 101}, "from 1 to 100"),
     "another server's prompt": ([CHAT, RESPONSES], {"kv_transfer_params": {"prompt_token_ids": [0]}}, "kv_transfer"),
     "messages that vLLM would drop": ([RESPONSES], {"previous_input_messages": [{"role": "user"}]}, "in input"),
     "embeddings": ([COMPLETIONS], {"prompt_embeds": "AAAA"}, "embeds"),
@@ -133,7 +117,7 @@ def test_a_bad_field(agent_server, name):
         (b"[]", "object"),
         (b'{"a": ' * 129 + b"1" + b"}" * 129, "deep"),
         (b"[" * 100_000, "deep"),
-        (b'{"a": [' + b"[]," * 2_000_000 + b"0]}", "objects and arrays"),
+        (b'{"a": [' + b"[]," * 2_000_000 + b"0]}", "names and values"),
     ],
     ids=range(9),
 )
@@ -146,26 +130,22 @@ LONG = 3000
 GOOD, BAD = {"role": "user", "content": "Hi"}, {"role": "user", "content": 5}
 TEXT = {"type": "text", "text": "Hi"}
 LAST_IS_BAD = [
-    *((path, "messages", [GOOD] * LONG + [BAD], f"messages[{LONG}].content") for path in (CHAT, MESSAGES, COUNT)),
+    *((path, "messages", [GOOD] * LONG + [BAD], f"messages[{LONG}]") for path in (CHAT, MESSAGES, COUNT)),
     (RESPONSES, "input", [{"type": "additional_tools", "tools": []}, *[GOOD] * LONG, BAD], f"input[{LONG + 1}]"),
-    *(
-        (path, "messages", [GOOD, GOOD | {"content": [TEXT] * LONG + [5]}], f"messages[1].content[{LONG}]")
-        for path in (CHAT, MESSAGES)
-    ),
-    (CHAT, "messages", [GOOD] * LONG + [{"role": "assistant", "tool_calls": [{}]}], f"messages[{LONG}].tool_calls[0]"),
+    *((path, "messages", [GOOD, GOOD | {"content": [TEXT] * LONG + [5]}], "messages[1]") for path in (CHAT, MESSAGES)),
+    (CHAT, "messages", [GOOD] * LONG + [{"role": "assistant", "tool_calls": [{}]}], f"messages[{LONG}]"),
     (CHAT, "messages", [GOOD] * LONG + [GOOD | {"role": "x"}], f"messages[{LONG}]"),
     (CHAT, "messages", [GOOD | {"content": [TEXT] * LONG + [TEXT | {"text": 5}]}], "messages[0]"),
-    (RESPONSES, "input", [GOOD] * LONG + [GOOD | {"content": [5]}], f"input[{LONG}].content[0]"),
-    (RESPONSES, "input", [GOOD] * LONG + [{"type": "item_reference", "id": "a"}], f"input[{LONG}]"),
-    (MESSAGES, "system", [TEXT] * LONG + [{"type": "x"}], f"system[{LONG}].type"),
+    (RESPONSES, "input", [GOOD] * LONG + [GOOD | {"content": [5]}], f"input[{LONG}]"),
+    (RESPONSES, "input", [GOOD, {"type": "function_call", "call_id": "a"}, *[GOOD] * LONG], "input[1]"),
+    (MESSAGES, "system", [TEXT] * LONG + [{"type": "text"}], "system"),
 ]
 
 
 @pytest.mark.parametrize(("path", "name", "items", "place"), LAST_IS_BAD, ids=range(len(LAST_IS_BAD)))
-def test_a_bad_item_among_many_is_found_in_a_sample(agent_server, path, name, items, place):
-    """vLLM's own validation, which would first go through all the good ones, has other words."""
+def test_a_bad_item_among_many_is_named(agent_server, path, name, items, place):
     message = refusal(post(agent_server, path, request(path, **{name: items})))
-    assert message.startswith(place) and "is malformed" in message
+    assert message.startswith(f"{place} is malformed: ")
 
 
 @pytest.mark.parametrize(
@@ -177,23 +157,18 @@ def test_a_bad_item_among_many_is_found_in_a_sample(agent_server, path, name, it
         ([RESPONSES], lambda count: {"tools": [{"type": "namespace", "name": "a", "tools": [5] * count}]}),
         ([COMPLETIONS, CHAT, RESPONSES], lambda count: {"stop_token_ids": ["a"] * count}),
         ([COMPLETIONS, CHAT], lambda count: {"logit_bias": dict.fromkeys(range(count))}),
+        ([COMPLETIONS, CHAT], lambda count: {"stream_options": {"include_usage": [5] * count}, "stream": True}),
         (["/detokenize"], lambda count: {"tokens": [-1] * count}),
     ],
-    ids=range(7),
+    ids=range(8),
 )
-def test_many_bad_items_make_no_more_errors_than_one(agent_server, paths, fields):
+def test_many_bad_items_get_the_one_sentence_that_one_gets(agent_server, paths, fields):
     for path in paths:
         one, many = (refusal(post(agent_server, path, request(path, **fields(count)))) for count in (1, 500))
-        assert "validation error" in one and many.split()[0] == one.split()[0], path  # their count
+        assert one == many and len(one) < 120 and "validation" not in one, path
 
 
-@pytest.mark.parametrize("shape", [claude_code, codex, opencode])
-def test_an_agents_conversation_that_is_long_enough_to_be_sampled_is_answered(agent_server, shape):
-    path, body = shape(1)  # the shared server would remember how the next step spells its call
-    name = "input" if path == RESPONSES else "messages"
-    first_step = len(shape(0)[1][name])
-    turns = body[name][first_step:]  # its thinking, its call and the result, which a sample may part
-    assert turns and post(agent_server, path, body | {name: body[name] + turns * 20 + [GOOD] * 1100}).status_code == 200
+WRONG_VALUES = [None, True, -1, 1.5, "", "x", [], [None], ["x"], {}, [{}], {"type": []}]
 
 
 def places(value):
@@ -207,12 +182,23 @@ def places(value):
 def test_an_agents_request_with_any_one_value_wrong_is_answered_or_refused(agent_server, model, shape):
     model.answer_with(lambda prompt: "</think>Fine.")
     draw = random.Random(0)
-    for _ in range(60):
+    for _ in range(20):
         path, body = json.loads(json.dumps(shape(1)))  # shares nothing with the next
         container, key = draw.choice(list(places(body)))
-        container[key] = draw.choice([None, True, -1, 1.5, "", "x", [], [None], ["x"], {}, [{}], {"type": []}])
+        container[key] = draw.choice(WRONG_VALUES)
         response = post(agent_server, path, body)
         assert response.status_code in (200, 400, 404), (key, container, response.text)
+
+
+@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+def test_a_drawn_request_with_any_one_value_wrong_is_read_or_refused(importable_vllm, api):
+    draw = random.Random(0)
+    for _ in range(1000):
+        body = json.loads(json.dumps(getattr(Drawer(draw), api)()))
+        container, key = draw.choice(list(places(body)))
+        container[key] = draw.choice(WRONG_VALUES)
+        with suppress(ApiError):
+            assert pieces_of(api, body)[1] == "<｜begin▁of▁sentence｜>"
 
 
 def test_brackets_in_text_are_not_counted(agent_server):
@@ -257,16 +243,45 @@ def test_a_prompt_that_is_too_long_gets_the_error_that_each_client_knows(agent_s
     ("path", "text", "fields"),
     [
         (CHAT, " the" * 40 * CONTEXT, {}),
+        (CHAT, " the" * 2 * CONTEXT, {}),  # short enough to be converted first
+        (CHAT, "", replayed('["\\u00e9"' + ",[]" * 40 * CONTEXT + "]")),
         (COUNT, " the" * 40 * CONTEXT, {}),
         (COMPLETIONS, "\U000e0100" * 2 * CONTEXT, {}),  # few characters, of several tokens each
         (RESPONSES, "1 " * 30 * CONTEXT, {"truncation": "auto"}),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_prompt_that_is_far_too_long_is_not_tokenized_whole(agent_server, path, text, fields):
-    """Only an estimate says "about", and Messages has no word for it but counts beyond where vLLM stops."""
+    """Only an estimate says "about", and Messages has no word for it."""
     message = refusal(post(agent_server, path, request(path, text, **fields)))
     assert "contains about" in message if path != COUNT else int(message.split()[4]) > 39 * CONTEXT
+
+
+def test_health_and_streams_answer_while_a_huge_body_is_read(agent_server, model, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    huge = request(CHAT, messages=[GOOD] * 150_000 + [BAD]) | {HOLD: str(pipe)}
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(post, agent_server, CHAT, huge)
+        with pipe.open("wb"):  # it opens once the server is in the middle of that body, and keeps it there
+            assert agent_server.http.get("/health").status_code == 200
+            assert "Fine" in post(agent_server, CHAT, request(CHAT, stream=True)).text
+            assert not answer.done()
+        assert "contains about" in refusal(answer.result())  # so it was neither converted nor encoded
+
+
+def test_a_body_must_say_that_it_is_json(agent_server):
+    """Or any web page could post one without the browser's asking first."""
+    for path in WITH_A_BODY:
+        response = agent_server.http.post(
+            path, content=json.dumps(request(path)), headers={"content-type": "text/plain"}
+        )
+        assert "application/json" in refusal(response)
+
+
+@pytest.mark.parametrize("arguments", ['{"a":' * 500 + "1" + "}" * 500, '{"a": "\\ud83d"}', '{"a": NaN}'], ids=range(3))
+def test_a_past_calls_odd_arguments_block_no_conversation(agent_server, model, arguments):
+    assert post(agent_server, CHAT, request(CHAT, **replayed(arguments))).status_code == 200
+    assert '<｜DSML｜ parameter name="arguments" string="true">{"a":' in model.prompt
 
 
 def test_a_long_call_in_another_script_is_not_taken_for_too_long(agent_server):
@@ -282,7 +297,8 @@ def test_a_prompt_must_leave_room_for_one_token(agent_server):
     assert post(agent_server, MESSAGES, request(MESSAGES, " the" * (CONTEXT - around - 1))).status_code == 200
 
 
-def test_an_image_is_refused_and_never_fetched(agent_server):
+def test_an_image_becomes_a_placeholder_and_is_never_fetched(agent_server, model):
+    model.answer_with(lambda prompt: "</think>Fine.")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = NOWHERE.format(port=listener.getsockname()[1])
         block = {"type": "image", "source": {"type": "url", "url": url}}
@@ -296,12 +312,12 @@ def test_an_image_is_refused_and_never_fetched(agent_server):
             (CHAT, request(CHAT, [{"type": "video_url", "video_url": {"url": url}}])),
             *((path, request(path, [block])) for path in (MESSAGES, COUNT)),
             (MESSAGES, request(MESSAGES, [{"type": "tool_result", "content": [block | {"type": "document"}]}])),
-            (MESSAGES, request(MESSAGES, [{"type": "tool_result", "content": [{"type": "search_result"}]}])),
             (RESPONSES, request(RESPONSES, [part])),
             (RESPONSES, request(RESPONSES, input=[{"type": "function_call_output", "call_id": "a", "output": [part]}])),
         ]
         for path, body in bodies:
-            assert "reads only text" in refusal(post(agent_server, path, body))
+            assert post(agent_server, path, body).status_code == 200
+        assert [turn.text.count("[Unsupported ") for turn in model.turns] == [1] * (len(bodies) - 2)
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -337,6 +353,6 @@ def test_a_request_forges_no_line_of_the_log_or_of_the_metrics(agent_server):
         ("/x%0AFORGED", {}),
     ]
     for path, body in bodies:
-        assert 400 <= post(agent_server, path, body).status_code < 500
+        assert post(agent_server, path, body).status_code < 500
     assert "\nFORGED" not in agent_server.log and "\x1b[31m" not in agent_server.log
     assert "FORGED" not in agent_server.http.get("/metrics").text

@@ -9,8 +9,15 @@ import tracemalloc
 
 import pytest
 
+from tests.plugin.agents.in_process import pieces_of
 from tests.plugin.agents.request_cost import chat, messages, responses
 from tests.plugin.agents.scripted_model import EOS, calls, invoke
+from v41.plugin.api.body import parse_body
+from v41.plugin.api.chat.encoder import PromptEncoder
+from v41.plugin.api.chat.parser import ReplyParser
+from v41.plugin.api.chat.schemas import Validators
+from v41.plugin.api.chat.stop_strings import StopStrings
+from v41.plugin.api.protocol import ChatRequest, Tool
 
 MARGIN = 12
 
@@ -31,64 +38,23 @@ def assert_linear(work, given):
 
 
 @pytest.mark.parametrize("api", [chat, messages, responses])
-def test_a_request(vllm_tokenizer, api):
-    from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
-    from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
-    from vllm.entrypoints.openai.responses.utils import construct_input_messages, construct_tool_dicts
+def test_a_request(importable_vllm, model, api):
+    def encode(data):
+        PromptEncoder(model.tokenizer).encode(pieces_of(api.__name__, parse_body(data)), None, 1 << 20)
 
-    from v41.plugin.api.body import encode_body, parse_body
-    from v41.plugin.api.chat.conversation import normalize_messages
-    from v41.plugin.api.chat.spellings import Spellings
-    from v41.plugin.api.dialects.completions import ChatCompletions
-    from v41.plugin.api.dialects.messages import Messages
-    from v41.plugin.api.dialects.responses import Responses
-    from v41.plugin.api.request_fields import field_check
-    from v41.plugin.compat.patches import make_encoder_linear
-
-    dialect, kind = {
-        chat: (ChatCompletions, ChatCompletionRequest),
-        messages: (Messages, AnthropicMessagesRequest),
-        responses: (Responses, ResponsesRequest),
-    }[api]
-
-    def conversation_of(request):
-        if api is responses:
-            return construct_input_messages(request_input=request.input), construct_tool_dicts(request.tools, "auto")
-        if api is messages:
-            request = AnthropicServingMessages.to_chat_completion_request(request)
-        return request.messages, [tool.model_dump() for tool in request.tools]
-
-    def render(data):
-        body, spellings = parse_body(data), Spellings()
-        field_check(kind)(body)
-        dialect("a", 1).adapt(body)
-        history, tools = conversation_of(kind.model_validate(json.loads(encode_body(body))))
-        tools = spellings.of_tools(tools)
-        vllm_tokenizer.apply_chat_template(normalize_messages(history, tools, spellings), tools)
-
-    make_encoder_linear()
-    assert_linear(render, lambda scale: json.dumps(api(scale / 2, lines=2)).encode())
+    assert_linear(encode, lambda scale: json.dumps(api(scale / 2, lines=2)).encode())
 
 
-def test_a_streamed_reply(vllm_tokenizer, model):
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-
-    from v41.plugin.api.chat.parser import ReplyParser
-    from v41.plugin.api.chat.spellings import Spellings
-
-    request = ChatCompletionRequest(messages=[], tools=[{"type": "function", "function": {"name": "write"}}])
-    parser_type = type("Parser", (ReplyParser,), {"spellings": Spellings()})
-
-    def steps(scale):
+def test_a_streamed_reply(model):
+    def tokens(scale):
         words = "<p>some words</p>\n" * 30 * scale
-        tokens = model.tokenizer.encode(f"{words}</think>{words}{calls(invoke('write', a=words, b=[words]))}").ids
-        return [(model.tokenizer.decode([token]), [token]) for token in [*tokens, EOS]]
+        return model.tokenizer.encode(f"{words}</think>{words}{calls(invoke('write', a=words, b=[words]))}").ids
 
-    def stream(steps):
-        parser = parser_type(vllm_tokenizer, request.tools)
-        for step in steps:
-            parser.parse_delta(*step, request, finished=step is steps[-1])
+    def stream(tokens):
+        request, stops = ChatRequest([], [Tool("write")]), StopStrings(["</p>!"])
+        parser = ReplyParser(model.tokenizer, request, Validators(), starts_thinking=True, stop_strings=stops)
+        for token in tokens:
+            parser.add(token)
+        parser.finish(EOS)
 
-    assert_linear(stream, steps)
+    assert_linear(stream, tokens)

@@ -197,7 +197,7 @@ def test_custom_and_namespaced_tools(responses, model):
         {"type": "custom", "name": "patch", "description": "Edits files.", "format": grammar},
         {"type": "namespace", "name": "box", "description": "A sandbox.", "tools": members},
     ]
-    made = invoke("patch", input=f"BEGIN {FILE}"), invoke("box__find", word="x"), invoke("box__run", input="ls")
+    made = invoke("patch", input=f"BEGIN {FILE}"), invoke("box::find", word="x"), invoke("box::run", input="ls")
     model.say("Hm.</think>" + calls(*made), "Hm.</think>Done.")
     responses.ask(tools=tools)
     patch, find, run = responses.output[1:]
@@ -205,7 +205,7 @@ def test_custom_and_namespaced_tools(responses, model):
     assert (find.type, find.namespace, find.name, find.arguments) == ("function_call", "box", "find", '{"word": "x"}')
     assert (run.type, run.namespace, run.name, run.input) == ("custom_tool_call", "box", "run", "ls")
     assert json.dumps(grammar["definition"])[1:-1] in model.prompt
-    assert '"name": "box__run"' in model.prompt
+    assert '"name": "box::run"' in model.prompt
 
     responses.history += [
         {"type": f"{c.type}_output", "call_id": c.call_id, "output": "ok"} for c in (patch, find, run)
@@ -233,6 +233,7 @@ def test_count_tokens_counts_the_prompt_that_would_run(claude, model):
         (Chat, {"thinking": {"type": "enabled", "budget_tokens": 7}}, 75, 7),
         (Chat, {"reasoning": {"effort": "max", "max_tokens": 9}}, 100, 9),
         (Chat, {"reasoning": {"enabled": False}}, None, None),
+        (Chat, {"thinking": False}, None, None),
         (Chat, {"enable_thinking": False}, None, None),
         (Chat, {"enable_thinking": True, "thinking_budget": 5}, 75, 5),
         (Messages, {}, 75, None),

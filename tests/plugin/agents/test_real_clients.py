@@ -1,13 +1,17 @@
-"""Claude Code, Codex and opencode themselves. docs/clients.md says how to install them and run these."""
+"""Claude Code, Codex, opencode and two JavaScript SDKs themselves. docs/clients.md says how to run these."""
 
 import os
+import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
+from tests.plugin.agents.isolation import run_isolated
 from tests.plugin.agents.real_clients import AFTER, BEFORE, ClaudeCode, Codex, Opencode
 from tests.plugin.agents.scripted_model import calls, invoke
-from tests.plugin.agents.shared_server import CONTEXT
+from tests.plugin.agents.shared_server import CONTEXT, KEY
+from tests.plugin.server.harness import MODEL
 
 PACKAGES = os.environ.get("V41_TEST_CLIENTS")
 pytestmark = pytest.mark.skipif(not PACKAGES, reason="set V41_TEST_CLIENTS to the folder of the agents' npm packages")
@@ -55,19 +59,24 @@ def test_it_reads_edits_and_answers_and_each_turn_continues_the_last(agent, mode
     turns = [turn for turn in model.turns if is_the_task(turn.text)]
     assert len(turns) == 4
     assert BEFORE in turns[1].text.rpartition("<tool_result>")[2]
+    assert_cache_is_kept(agent.server, model, turns)
+
+
+def assert_cache_is_kept(server, model, turns):
     model.assert_each_continues_the_last(turns)
-    for earlier, cached in zip(turns, cached_tokens(agent.server, turns[1:]), strict=False):
-        assert cached >= len(earlier.prompt)
-
-
-def cached_tokens(server, turns):
     recent = {request["prompt_tokens"]: request for request in server.http.get("/v41/status").json()["recent_requests"]}
-    return [recent[len(turn.prompt)]["cached_tokens"] for turn in turns]
+    for earlier, later in pairwise(turns):
+        assert recent[len(later.prompt)]["cached_tokens"] >= len(earlier.prompt)
 
 
 def test_it_asks_again_after_a_broken_call(agent, model):
     script(model, "Hm.</think>" + calls("read the file"), "Hm.</think>A second try.")
     assert_answers(agent.run("Hello."), "A second try.")
+
+
+def test_it_gets_an_answer_from_a_turn_that_ends_inside_thinking(agent, model):
+    script(model, "Only a thought.<｜end▁of▁sentence｜>And the answer.")
+    assert_answers(agent.run("Hello."), "And the answer.")
 
 
 def test_it_knows_a_prompt_that_is_too_long(agent, model):
@@ -96,5 +105,36 @@ def test_claude_code_keeps_its_prompt_as_it_loads_a_tool_and_goes_on_without_an_
     steps = invoke("ToolSearch", query="select:NotebookEdit", max_results=1), invoke("Read", file_path=str(image))
     script(model, *(f"Hm.</think>{calls(step)}" for step in steps), "Hm.</think>I cannot see it.")
     assert_answers(agent.run("Look at dot.png."), "I cannot see it.")
-    assert '"name": "NotebookEdit"' in model.prompt
+    assert '"name": "NotebookEdit"' in model.prompt and "[Unsupported Image]" in model.prompt
     model.assert_each_continues_the_last()
+
+
+@pytest.mark.parametrize("agent", [ClaudeCode], indirect=True)
+def test_claude_code_reads_a_pdf_and_goes_on(agent, model):
+    from matplotlib.figure import Figure
+
+    Figure().savefig(pdf := agent.project / "report.pdf")
+    reading = calls(invoke("Read", file_path=str(pdf)))
+    script(model, f"Hm.</think>{reading}", "Hm.</think>I cannot read it.", "Hm.</think>You are welcome.")
+    assert_answers(agent.run("Read report.pdf."), "I cannot read it.")
+    assert_answers(agent.run("Thanks.", resume=True), "You are welcome.")
+    assert "[Unsupported document type: application/pdf]" in model.prompt
+    assert_cache_is_kept(agent.server, model, [turn for turn in model.turns if is_the_task(turn.text)])
+
+
+SDKS = (
+    *("openai-agents", "vercel-openai", "vercel-openai-streamed", "vercel-openai-stateless"),
+    *("vercel-deepseek", "vercel-deepseek-streamed"),
+)
+
+
+@pytest.mark.parametrize("sdk", SDKS)
+def test_an_sdks_tool_loop_keeps_the_cache(agent_server, model, tmp_path, sdk):
+    (tmp_path / "node_modules").symlink_to(Path(PACKAGES, "node_modules").absolute())
+    program = shutil.copy(Path(__file__).with_name("sdk_agents.mjs"), tmp_path)
+    oslo, rome = (calls(invoke("weather", city=city, days=1)) for city in ("Oslo", "Old Rome"))
+    model.say(f"First Oslo.</think>Let me look.{oslo}", f"Now Rome.</think>{rome}", "Both.</think>It is sunny.")
+    command = [shutil.which("node"), program, sdk, f"{agent_server.url}/v1", MODEL, KEY]
+    assert_answers(run_isolated(command, agent_server.port, tmp_path, {"PATH": "/usr/bin:/bin"}), "It is sunny.")
+    assert "<tool_result>Sunny in Old Rome.</tool_result>" in model.prompt
+    assert_cache_is_kept(agent_server, model, model.turns)

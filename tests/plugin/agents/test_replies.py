@@ -1,19 +1,31 @@
-"""The parser, in this process: each reply gives the same result whole and however its stream is split."""
+"""The parser of replies, in this process."""
 
 import json
 import random
-from collections import defaultdict
+from contextlib import suppress
 
 import pytest
 
 from tests.plugin.agents.apis import NUMBER, TEXT, schema
 from tests.plugin.agents.scripted_model import EOS, calls, invoke
+from v41.plugin.api.chat.parser import ReplyParser
+from v41.plugin.api.chat.schemas import Validators
+from v41.plugin.api.chat.stop_strings import StopStrings
+from v41.plugin.api.errors import BrokenReplyError
+from v41.plugin.api.protocol import Arguments, CallEnd, CallStart, ChatRequest, Text, Thinking, Tool
 
 ANY = {"$ref": "#/$defs/any"}
 TOOLS = {
     "read": schema(path=TEXT),
     "write": schema(path=TEXT, text={"type": ["string", "null"]}, mode=NUMBER, extra=ANY),
     "wait": schema(),
+    "plan": {
+        "$ref": "#/$defs/plan",
+        "$defs": {
+            "plan": schema(urgent={"anyOf": [{"type": "boolean"}, {"type": "null"}]}, steps={"$ref": "#/$defs/steps"}),
+            "steps": {"type": "array", "items": schema(n={"allOf": [NUMBER]}, next={"$ref": "#/$defs/plan"})},
+        },
+    },
 }
 READ = invoke("read", path="a.py")
 READ_CALL = ("read", {"path": "a.py"})
@@ -84,6 +96,14 @@ READABLE = {
     "parameter twice": ("</think>" + invoke("read", path="a.py", x="b").replace('"x"', '"path"'), "", "", [READ_CALL]),
     "JSON for parameters": ('</think><｜DSML｜ invoke name="read">{"path": "a.py"}', "", "", [READ_CALL]),
     "all in one parameter": ("</think>" + invoke("read", arguments='{"path": "a.py"}'), "", "", [READ_CALL]),
+    "wrapped twice": ("</think>" + invoke("read", input={"arguments": '{"path": "a.py"}'}), "", "", [READ_CALL]),
+    "wrapped JSON": ('</think><｜DSML｜ invoke name="read">{"arguments": {"path": "a.py"}}', "", "", [READ_CALL]),
+    "a wrapped value": ("</think>" + invoke("read", arguments="a.py"), "", "", [READ_CALL]),
+    "a wrapped value for several": ("</think>" + invoke("write", input="a"), "", "", [("write", {"input": "a"})]),
+    "wrong types behind references": (
+        "</think>" + invoke("plan", urgent="True", steps='[{"n": "1", "next": {"urgent": "null"}}]'),
+        *("", "", [("plan", {"urgent": True, "steps": [{"n": 1, "next": {"urgent": None}}]})]),
+    ),
     "stray markup": ("</think>a｜DSML｜b c</｜DSML｜ invoke>d<｜begin▁of▁sentence｜>", "", "ab cd", []),
 }
 UNREADABLE = {
@@ -104,136 +124,115 @@ UNREADABLE = {
 
 
 @pytest.fixture(scope="module")
-def reader(vllm_tokenizer, model):
-    return Reader(vllm_tokenizer, model.tokenizer)
+def reader(model):
+    return Reader(model.tokenizer)
 
 
 class Reader:
-    def __init__(self, vllm_tokenizer, tokenizer):
-        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-
-        from v41.plugin.api.chat.parser import BrokenCallError, ReplyParser
-        from v41.plugin.api.chat.spellings import Spellings
-
-        tools = [{"type": "function", "function": {"name": name, "parameters": TOOLS[name]}} for name in TOOLS]
-        self.request = ChatCompletionRequest(messages=[], tools=tools)
-        self.toolless = ChatCompletionRequest(messages=[])
-        self.error = BrokenCallError
-        self._parser = type("Parser", (ReplyParser,), {"spellings": Spellings()})
-        self._vllm_tokenizer, self._tokenizer = vllm_tokenizer, tokenizer
+    def __init__(self, tokenizer):
+        self._tokenizer = tokenizer
 
     def tokens(self, reply):
         parts = [reply] if isinstance(reply, str) else reply
         texts = [text for part in parts for text in (list(part) if isinstance(part, Spelled) else [part])]
-        return [token for text in texts for token in self._tokenizer.encode(text).ids] + [EOS]
+        return [token for text in texts for token in self._tokenizer.encode(text).ids]
 
     def text(self, tokens):
-        return self._tokenizer.decode(tokens[:-1] if tokens[-1] == EOS else tokens, skip_special_tokens=False)
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
-    def whole(self, tokens, request=None):
-        request = request or self.request
-        self.parser = self._parser(self._vllm_tokenizer, request.tools)
-        thinking, text, made = self.parser.parse(self.text(tokens), request, True, tokens)
-        return thinking or "", text or "", [(call.name, json.loads(call.arguments)) for call in made or []]
+    def events(self, tokens, stop_token=EOS, tools=TOOLS, stop=(), **options):
+        request = ChatRequest([], [Tool(name, parameters=tools[name]) for name in tools], **options)
+        self.parser = ReplyParser(self._tokenizer, request, Validators(), True, stop_strings=StopStrings(stop))
+        return [event for token in tokens for event in self.parser.add(token)] + self.parser.finish(stop_token)
 
-    def splits(self, tokens):
-        """Lists of (text, tokens). Text may lag its tokens by any amount, as it does with a stop string."""
-        text = self.text(tokens)
-        yield [(text, tokens)]
-        yield [("", tokens[:-1]), *((letter, []) for letter in text), ("", tokens[-1:])]
-        for seed in range(8):
-            draw, stops = random.Random(seed), [0]
-            while stops[-1] < len(tokens):
-                stops.append(min(len(tokens), stops[-1] + draw.randint(1, 6 if seed else 1)))
-            ends = [0, *(len(self.text(tokens[:stop]).rstrip("\ufffd")) for stop in stops[1:-1]), len(text)]
-            yield [(text[ends[i] : ends[i + 1]], tokens[stops[i] : stops[i + 1]]) for i in range(len(stops) - 1)]
-
-    def deltas(self, steps):
-        self.parser = self._parser(self._vllm_tokenizer, self.request.tools)
-        made = [self.parser.parse_delta(*step, self.request, finished=step is steps[-1]) for step in steps]
-        return list(filter(None, made))
-
-    def streamed(self, steps):
-        deltas, names, arguments = self.deltas(steps), {}, defaultdict(str)
-        for call in (call for delta in deltas for call in delta.tool_calls):
-            names.setdefault(call.index, call.function.name)
-            arguments[call.index] += call.function.arguments or ""
-        made = [(names[index], json.loads(arguments[index])) for index in range(len(names))]
-        return "".join(d.reasoning or "" for d in deltas), "".join(d.content or "" for d in deltas), made
+    def read(self, tokens, **options):
+        """The thinking, text and finished calls, whose streamed pieces must add up to their arguments."""
+        events, made, pieces = self.events(tokens, **options), [], None
+        for event in events:
+            if isinstance(event, CallStart):
+                name, pieces = event.name, ""
+            elif isinstance(event, Arguments):
+                pieces += event.json
+            elif isinstance(event, CallEnd):
+                assert event == CallEnd(name, pieces)
+                made.append((name, json.loads(pieces)))
+        return *("".join(e.text for e in events if isinstance(e, kind)) for kind in (Thinking, Text)), made
 
 
 @pytest.mark.parametrize("name", READABLE)
-def test_a_reply_reads_the_same_however_it_is_split(reader, name):
+def test_a_reply_is_read_as_it_was_meant(reader, name):
     reply, *expected = READABLE[name]
-    tokens = reader.tokens(reply)
-    assert reader.whole(tokens) == tuple(expected)
-    for steps in reader.splits(tokens):
-        assert reader.streamed(steps) == tuple(expected), steps
+    assert reader.read(reader.tokens(reply)) == tuple(expected)
 
 
 @pytest.mark.parametrize("name", UNREADABLE)
-def test_a_call_that_cannot_be_read_is_reported(reader, name):
+def test_a_call_that_cannot_be_read_is_reported_and_never_finished(reader, name):
     reply, flaw = UNREADABLE[name]
-    tokens = reader.tokens(reply)
-    with pytest.raises(reader.error, match=flaw):
-        reader.whole(tokens)
-    for steps in reader.splits(tokens):
-        with pytest.raises(reader.error, match=flaw):
-            reader.deltas(steps)
+    with pytest.raises(BrokenReplyError, match=flaw):
+        reader.read(reader.tokens(reply))
+    assert reader.read(reader.tokens(reply), stop_token=None)[2] == []
 
 
-def test_a_call_that_the_request_does_not_allow_is_no_empty_success(reader):
-    with pytest.raises(reader.error, match="allows no tool"):
-        reader.whole(reader.tokens("</think>" + calls(READ)), reader.toolless)
-    assert reader.whole(reader.tokens("</think>So." + calls(READ)), reader.toolless)[2] == []
+def test_any_character_arrives_in_an_argument(reader):
+    text = "".join(map(chr, [*range(0x250), *range(0xFDD0, 0xFDF0), 0x2028, 0xE000, 0xFEFF, *range(0xFFFD, 0x10002)]))
+    reply = "</think>" + calls(invoke("write", text=text, extra=[text], path="\ufffd"))
+    assert reader.read(reader.tokens(reply))[2] == [("write", {"text": text, "extra": [text], "path": "\ufffd"})]
+
+
+def test_a_call_that_the_request_does_not_allow_is_no_success(reader):
+    with pytest.raises(BrokenReplyError, match="allows no tool"):
+        reader.read(reader.tokens("</think>" + calls(READ)), tools={})
+    assert reader.read(reader.tokens("</think>So." + calls(READ)), tools={})[2] == []
+    with pytest.raises(BrokenReplyError, match="does not allow its tool"):
+        reader.read(reader.tokens(f"Hm.{READ}"), allowed_tools=["wait"])
+    with pytest.raises(BrokenReplyError, match="tool_choice requires"):
+        reader.read(reader.tokens("Hm.</think>No."), tool_choice="required")
+    assert reader.read(reader.tokens(f"Hm.{READ}{READ}"), parallel_tool_calls=False)[2] == [READ_CALL]
+
+
+@pytest.mark.parametrize(
+    ("answer", "stop", "text", "made"),
+    [
+        ("One two three", ["three", "e tw"], "On", []),
+        ("One two th", ["three"], "One two th", []),
+        ("One.\n", ["\n"], "One.", []),
+        ("Hm." + calls(READ), ["\n\n", "a.py", "<"], "Hm.", [READ_CALL]),
+        ("So. " + calls(READ), [" "], "So.", []),
+    ],
+)
+def test_a_stop_string_ends_the_answers_text_and_nothing_else(reader, answer, stop, text, made):
+    assert reader.read(reader.tokens(f"One three.\n</think>{answer}"), stop=stop) == ("One three.\n", text, made)
 
 
 def test_a_reply_cut_anywhere_leaks_no_markup_and_gives_no_call_that_looks_whole(reader):
     tokens = reader.tokens("Hm.</think>So." + calls(invoke("write", path="a.py", mode=1)))
-    for length in range(1, len(tokens) - 1):
+    for length in range(1, len(tokens)):
         cut = tokens[:length]
-        deltas = reader.deltas([(reader.text([token]), [token]) for token in cut])
-        for text in ("".join(delta.content or "" for delta in deltas), reader.whole(cut)[1]):
-            assert "So.\n\n<".startswith(text)
-        arguments = "".join(call.function.arguments or "" for delta in deltas for call in delta.tool_calls)
-        is_closed = "</｜DSML｜ invoke" in reader.text(cut)
-        assert arguments.endswith("}") == bool(reader.whole(cut)[2]) == is_closed
+        _, text, made = reader.read(cut, stop_token=None)
+        assert "So.\n\n<".startswith(text)
+        arguments = "".join(event.json for event in reader.events(cut, None) if isinstance(event, Arguments))
+        assert arguments.endswith("}") == bool(made) == ("</｜DSML｜ invoke" in reader.text(cut))
 
 
 def test_a_string_goes_out_as_it_comes(reader):
-    tokens = reader.tokens("</think>" + calls(invoke("write", text="word " * 50)))
-    deltas = reader.deltas([(reader.text([token]), [token]) for token in tokens])
-    assert sum("word" in (call.function.arguments or "") for delta in deltas for call in delta.tool_calls) == 50
+    events = reader.events(reader.tokens("</think>" + calls(invoke("write", text="word " * 50))))
+    assert sum("word" in event.json for event in events if isinstance(event, Arguments)) == 50
 
 
 def test_thinking_tokens_are_counted(reader):
-    tokens = reader.tokens("one two three</think>four")
-    reader.whole(tokens)
-    assert reader.parser.count_reasoning_tokens(tokens) == 3
-    for steps in reader.splits(tokens):
-        reader.deltas(steps)
-        assert reader.parser.count_reasoning_tokens(tokens) == 3
+    reader.read(reader.tokens("one two three</think>four"))
+    assert reader.parser.thinking_tokens == 3
 
 
-def outcome(reader, read, given):
-    try:
-        return read(given)
-    except reader.error as error:
-        return str(error)
-
-
-def test_a_damaged_reply_leaks_nothing_and_never_depends_on_the_split(reader):
-    sound = reader.tokens("Hm.</think>So." + calls(READ, invoke("write", text="x > y", mode=1, extra=[1])))[:-1]
+def test_a_damaged_reply_is_reported_or_leaks_nothing(reader):
+    sound = reader.tokens("Hm.</think>So." + calls(READ, invoke("write", text="x > y", mode=1, extra=[1])))
     draw = random.Random(0)
-    for _ in range(80):
+    for _ in range(300):
         tokens = list(sound)
         for _ in range(draw.randint(1, 3)):
             start = draw.randrange(len(tokens))
             tokens[start : start + draw.randint(0, 4)] = draw.sample(sound, draw.randint(0, 2))
-        tokens.append(EOS)
-        whole = outcome(reader, reader.whole, tokens)
-        if not isinstance(whole, str):
-            assert not any(mark in whole[0] + whole[1] for mark in ("DSML", "think>")), reader.text(tokens)
-            assert whole[1] or whole[2], reader.text(tokens)
-        for steps in list(reader.splits(tokens))[1:4]:
-            assert outcome(reader, reader.streamed, steps) == whole, reader.text(tokens)
+        with suppress(BrokenReplyError):
+            thinking, text, made = reader.read(tokens)
+            assert not any(mark in thinking + text for mark in ("DSML", "think>")), reader.text(tokens)
+            assert text or made, reader.text(tokens)

@@ -2,16 +2,20 @@
 
 import json
 import random
+import shutil
 
+from tests.data_files import SPELLINGS_V1
+from tests.plugin.agents.apis import TEXT
+from tests.plugin.agents.in_process import pieces_of
+from tests.plugin.agents.scripted_model import invoke
 from v41.plugin.api.chat.spelling_file import SpellingFile
 from v41.plugin.api.chat.spellings import Spellings
 
 WRITTEN, REPLAYED = {"b": 1.0, "a": "é\n"}, {"a": "é\n", "b": 1}
-STORED_V1 = b'\ndcc2c1ce a-key {"b": 1}'
 
 
 def spell(spellings, arguments):
-    return spellings.of_arguments("tool", arguments, {})
+    return spellings.of_arguments("tool", json.dumps(arguments), None)
 
 
 def test_a_spelling_that_a_client_departs_from_outlives_a_restart(tmp_path):
@@ -23,9 +27,36 @@ def test_a_spelling_that_a_client_departs_from_outlives_a_restart(tmp_path):
     assert spell(Spellings(SpellingFile(tmp_path)), REPLAYED) == json.dumps(WRITTEN)
 
 
-def test_the_first_version_of_the_file_is_read(tmp_path):
-    (tmp_path / "spellings-v1.txt").write_bytes(STORED_V1)
-    assert list(SpellingFile(tmp_path).read()) == [("a-key", '{"b": 1}')]
+def test_the_first_version_of_the_file_still_decides_the_prompt(importable_vllm, tmp_path):
+    shutil.copy(SPELLINGS_V1, tmp_path)
+    spellings, user = Spellings(SpellingFile(tmp_path)), {"role": "user", "content": "Go."}
+    parameters = {"type": "object", "properties": {"path": TEXT, "all": {"type": "boolean", "default": False}}}
+
+    def tools(api, key="parameters", **fields):
+        """The stored order is b, a."""
+        own = [{"name": f"{api}_a", "strict": False}, {"name": f"{api}_b", "description": "Über."}]
+        return [tool | {key: parameters} | fields for tool in own]
+
+    call = {"id": "a", "function": {"name": "chat_a", "arguments": '{"all": false, "n": 1, "path": "é"}'}}
+    later = {"name": "later", "input_schema": {}, "defer_loading": True}
+    bodies = {
+        "responses": {"input": [user], "tools": tools("responses", type="function")},
+        "messages": {"messages": [user], "tools": [*tools("messages", "input_schema"), later]},
+        "chat": {
+            "messages": [user, {"role": "assistant", "tool_calls": [call]}],
+            "tools": [{"type": "function", "function": tool} for tool in tools("chat")],
+        },
+    }
+    for api, body in bodies.items():
+        prompt = "".join(pieces_of(api, body, spellings))
+        assert prompt.index(f"{api}_b") < prompt.index(f"{api}_a")
+    assert invoke("chat_a", path="é", n=1.0) in prompt
+
+
+def test_a_salt_has_spellings_of_its_own():
+    spellings = Spellings()
+    spell(spellings, WRITTEN)
+    assert spellings.of_arguments("tool", json.dumps(REPLAYED), None, "a salt") == json.dumps(REPLAYED)
 
 
 def test_damage_loses_a_line_and_never_alters_one(tmp_path):

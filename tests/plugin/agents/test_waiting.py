@@ -10,8 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.plugin.agents.apis import Answer, Chat, Messages, Responses
+from tests.plugin.agents.in_process import dialect_of
 from tests.plugin.agents.scripted_model import calls, invoke
 from tests.plugin.server.harness import MODEL, TIMEOUT_SECONDS
+from v41.plugin.api.protocol import CallEnd, CallStart, Delta, Progress
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 99}
 SIGNS = {  # by route: a request, and what marks a heartbeat
@@ -52,57 +54,41 @@ def test_headers_and_heartbeats_come_before_any_token_and_the_official_clients_t
             assert answer.result().prompt_tokens > 100
 
 
-def test_the_comments_of_vllms_own_keep_alive_hold_no_heartbeat_back(vllm_tokenizer, monkeypatch):
+def test_the_comments_of_the_keep_alive_flag_hold_no_heartbeat_back(importable_vllm, monkeypatch):
     from v41.plugin.api import handler
-    from v41.plugin.api.dialects import completions
 
-    clock, sent = SimpleNamespace(seconds=0.0), []
-    monkeypatch.setattr(handler, "HEARTBEAT_SECONDS", 0.01)
-    monkeypatch.setattr(handler, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
-
-    async def receive():
-        return {"type": "http.request", "body": b"{}"}
+    assert handler.HEARTBEAT_SECONDS < 10
+    monkeypatch.setattr(handler, "HEARTBEAT_SECONDS", 0.05)
+    flags = SimpleNamespace(sse_keep_alive_interval=0.001)
+    dialect, sent = SimpleNamespace(streams=True, flags=flags, heartbeat=lambda: b"beat"), []
 
     async def send(message):
-        sent.append(message.get("body", b""))
+        sent.append(message.get("body"))
 
-    async def route(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
-        handler.report_admission(is_thinking=False)
-        for _ in range(20):
-            clock.seconds += 0.004
-            await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
-            await asyncio.sleep(0.004)
+    async def endpoint(request):
+        await request.stream(b"")
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            while not {b"beat", b": keep-alive\n\n"} <= set(sent):
+                await asyncio.sleep(0.01)
+        await request.finish(lambda: b"end")
 
-    scope = {"type": "http", "headers": [], "state": {"request_metadata": SimpleNamespace(request_id="an-id")}}
-    asyncio.run(handler.RequestHandler(completions.ChatCompletions(MODEL, 1), scope, receive, send).run(bool, route))
-    assert any(b"an-id" in body for body in sent)
+    asyncio.run(handler.RequestHandler(dialect, None, send).run(endpoint))
+    assert sent[-1] == b"end"
 
 
-def events_of(api, *steps):
-    """What a dialect sends for vLLM's events, with a heartbeat at each None."""
-    frames = (
-        api.heartbeat("an-id") if step is None else api.pass_on(f"data: {json.dumps(step)}\n\n") for step in steps
-    )
-    events = [json.loads(line[6:]) for line in "".join(frames).splitlines() if line.startswith("data: ")]
-    return [(e["type"], e.get("index"), e.get("delta", e.get("content_block", {})).get("type")) for e in events]
-
-
-@pytest.mark.parametrize(("is_thinking", "kind"), [(True, "thinking"), (False, "text")])
-def test_a_block_opened_for_heartbeats_makes_way_for_a_call(vllm_tokenizer, is_thinking, kind):
-    from v41.plugin.api import handler
-    from v41.plugin.api.dialects import messages
-
-    api = messages.Messages(MODEL, 1)
-    api.is_thinking = is_thinking
-    call = {"type": "content_block_start", "index": 0, "content_block": {"type": "tool_use"}}
-    stop = {"type": "content_block_stop", "index": 0}
-    assert events_of(api, None, {"type": "message_start"}, call, None, stop, None) == [
+@pytest.mark.parametrize(("starts_thinking", "kind"), [(True, "thinking"), (False, "text")])
+def test_a_block_opened_for_heartbeats_makes_way_for_a_call(importable_vllm, starts_thinking, kind):
+    api = dialect_of("messages")
+    frames = api.begin(Progress("an-id", [0], "", starts_thinking, 1, {}, None))
+    for event in (CallStart("f"), CallEnd("f", "{}")):
+        frames += api.heartbeat() + api.add(Delta(0, [event]))
+    events = [json.loads(line[6:]) for line in (frames + api.heartbeat()).splitlines() if line.startswith(b"data: ")]
+    assert [(e["type"], e.get("index"), e.get("delta", e.get("content_block", {})).get("type")) for e in events] == [
         ("message_start", None, None),
         ("content_block_start", 0, kind),
         ("content_block_delta", 0, f"{kind}_delta"),
         ("ping", None, None),
-        *([("content_block_delta", 0, "signature_delta")] if is_thinking else []),
+        *([("content_block_delta", 0, "signature_delta")] if starts_thinking else []),
         ("content_block_stop", 0, None),
         ("content_block_start", 1, "tool_use"),
         ("content_block_delta", 1, "input_json_delta"),
@@ -110,4 +96,3 @@ def test_a_block_opened_for_heartbeats_makes_way_for_a_call(vllm_tokenizer, is_t
         ("content_block_stop", 1, None),
         ("ping", None, None),
     ]
-    assert handler.HEARTBEAT_SECONDS < 10

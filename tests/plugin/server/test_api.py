@@ -118,7 +118,7 @@ def test_a_json_schema_is_obeyed(server):
     properties = {"answer": {"enum": ["yes", "no"]}}
     schema = {"type": "object", "properties": properties, "required": ["answer"], "additionalProperties": False}
     response_format = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": schema}}
-    # The grammar allows any amount of white space, which a random model would go on with for ever.
+    # Or a random model would spend its tokens on white space.
     no_white_space = {str(token): 100 for letter in '{}":answeryo' for token in server.encode(letter)}
     reply = chat(server, max_tokens=30, seed=0, response_format=response_format, logit_bias=no_white_space).choices[0]
     assert json.loads(reply.message.content)["answer"] in ("yes", "no")

@@ -98,7 +98,7 @@ def test_every_field_of_a_grammar_has_a_fate():
     from vllm.exceptions import VLLMValidationError
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
-    from v41.plugin.core.sampling_fields import check_request
+    from v41.plugin.core.sampling_fields import check_grammar_options
 
     kinds = {"json", "regex", "choice", "grammar", "json_object", "structural_tag"}
     options = {field.name for field in dataclasses.fields(StructuredOutputsParams) if field.init} - kinds
@@ -106,7 +106,7 @@ def test_every_field_of_a_grammar_has_a_fate():
     for name in options:
         grammar = StructuredOutputsParams(json_object=True, **{name: "1"})
         with pytest.raises(VLLMValidationError, match=name):
-            check_request(TOKEN_PROMPT, SamplingParams(structured_outputs=grammar), VOCAB)
+            check_grammar_options(SamplingParams(structured_outputs=grammar))
 
 
 @pytest.mark.parametrize("field", SAMPLED)
@@ -195,15 +195,14 @@ def test_what_vllms_parser_refuses_becomes_a_message(parse, arguments, named):
 
 
 def test_a_list_of_prompts_cannot_multiply_the_limit_on_logprobs():
-    from vllm.exceptions import VLLMValidationError
+    from v41.plugin.api.completions import check_prompts
+    from v41.plugin.api.errors import ApiError
 
-    from v41.plugin.api.request_fields import check_prompt_list
-
-    check_prompt_list({"prompt": [1, 2], "prompt_logprobs": -1})
-    check_prompt_list({"prompt": ["a", "b"], "logprobs": 20})
+    check_prompts({"prompt": [1, 2], "prompt_logprobs": -1})
+    check_prompts({"prompt": ["a", "b"], "logprobs": 20})
     for fields in ({"prompt_logprobs": -1}, {"logprobs": 21}):
-        with pytest.raises(VLLMValidationError, match="send them singly"):
-            check_prompt_list({"prompt": [[1], [2]], **fields})
+        with pytest.raises(ApiError, match="send them singly"):
+            check_prompts({"prompt": [[1], [2]], **fields})
 
 
 def test_the_users_chat_defaults_are_kept_beside_ours(parse):

@@ -71,7 +71,7 @@ def test_unsupported_routes_are_off(server, path):
 def test_every_route_that_is_on_is_in_the_manual(server, pytestconfig):
     manual = (pytestconfig.rootpath / "docs/api.md").read_text()
     table = manual.partition("## Routes")[2].partition("##")[0]
-    assert set(server.http.get("/openapi.json").json()["paths"]) <= set(re.findall(r"[` ](/[\w/.]+)`", table))
+    assert set(server.http.get("/openapi.json").json()["paths"]) <= set(re.findall(r"[` ](/[\w/.{}]+)`", table))
 
 
 def test_it_is_in_no_log_command_line_or_childs_environment(server):

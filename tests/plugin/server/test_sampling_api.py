@@ -108,6 +108,33 @@ def test_a_thinking_budget_ends_the_thinking(server):
     assert reply.message.reasoning and reply.message.content
 
 
+def test_a_model_that_wants_to_end_at_once_still_answers(server, checkpoint):
+    eos, (end,) = checkpoint.eos_token_id, server.encode("</think>")
+    fields = {"logit_bias": {str(eos): 100, "70": 50}, "return_token_ids": True}
+    request = {"model": MODEL, "messages": CHAT, "reasoning_effort": "low", "extra_body": fields}
+    reply = server.openai.chat.completions.create(**request).choices[0]
+    assert (reply.token_ids, reply.finish_reason) == ([end, 70, eos], "stop")
+    output = {"type": "json_schema", "json_schema": {"name": "output", "schema": {"enum": [1]}}}
+    assert server.openai.chat.completions.create(**request, response_format=output).choices[0].message.content == "1"
+
+
+def test_chat_and_responses_give_the_scores_of_a_completion(server):
+    fields = {"temperature": 0, "top_logprobs": 2, "max_tokens": 3, "allowed_token_ids": [70, 71]}
+    asked = {"messages": CHAT, "logprobs": True, "prompt_logprobs": 0, "return_token_ids": True, **fields}
+    chat = server.http.post("/v1/chat/completions", json=asked).json()
+    plain = scored(
+        server, chat["prompt_token_ids"], max_tokens=3, logprobs=0, prompt_logprobs=0, allowed_token_ids=[70, 71]
+    )
+    entries = chat["choices"][0]["logprobs"]["content"]
+    assert [entry["logprob"] for entry in entries] == plain["logprobs"]["token_logprobs"]
+    assert chat["prompt_logprobs"] == plain["prompt_logprobs"]
+    assert [len(entry["top_logprobs"]) for entry in entries] == [2] * 3
+
+    asked = {"input": CHAT, "max_output_tokens": 3, "top_logprobs": 2, "logit_bias": {"70": 100}}
+    (part,) = server.http.post("/v1/responses", json=asked).json()["output"][0]["content"]
+    assert "".join(entry["token"] for entry in part["logprobs"]) == part["text"] != ""
+
+
 def test_logprobs_are_the_models_own(server, checkpoint, greedy):
     (whole,) = scored(server, max_tokens=1, logprobs=-1)["logprobs"]["top_logprobs"]
     assert len(whole) == checkpoint.geometry.vocab_size

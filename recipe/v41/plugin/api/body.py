@@ -1,104 +1,80 @@
-"""Reads a request's body, within limits that keep one request from taking the server's memory or stack."""
+"""Reads a request's body, within limits that keep one request from taking the server's memory, stack or time."""
 
-import json
-import re
-from collections.abc import Iterator
+import codecs
 from http import HTTPStatus
 from typing import Any
 
+import orjson
 from starlette.requests import Request
-from vllm.exceptions import VLLMValidationError
 
-from v41.plugin.api.failure import Failure
+from v41.plugin.api.errors import ApiError
+from v41.plugin.api.protocol import Json
 from v41.settings.machine import MIB
-
-Json = dict[str, Any]
 
 MAX_BODY_BYTES = 64 * MIB
 MAX_NESTING = 128
-MAX_CONTAINERS = 2_000_000  # objects and arrays, each of which costs some hundred times its two bytes
+MAX_VALUES = 2_000_000  # and names. The parser holds the interpreter, and so every other request, while it makes them
+
+_BEFORE_A_VALUE = b"{[,:"
+_TOO_DEEP = f"The body must not nest objects and arrays more than {MAX_NESTING} deep."
+_QUOTED_CHARACTERS = 30  # on each side of a fault
 
 
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
-"""Claude Code's. It holds a hash that changes with each request, and says nothing to the model."""
-
-
-def without_billing_line(text: str) -> str:
-    return _BILLING_LINE.sub("", text)
-
-
-async def read_body(request: Request) -> Json:
-    data = bytearray()
+async def read_body(request: Request) -> bytes:
+    # A web page can post any other type to a local port without the browser's asking first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError("The Content-Type must be application/json.")
+    pieces, size = [], 0
     declared = int(request.headers.get("content-length", 0))
     if declared <= MAX_BODY_BYTES:
         async for piece in request.stream():
-            data += piece
-            if len(data) > MAX_BODY_BYTES:
+            pieces.append(piece)
+            size += len(piece)
+            if size > MAX_BODY_BYTES:
                 break
-    if max(declared, len(data)) > MAX_BODY_BYTES:
-        raise Failure(f"The body is larger than {MAX_BODY_BYTES // MIB} MiB.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-    return parse_body(data)
+    if max(declared, size) > MAX_BODY_BYTES:
+        message = f"The body is larger than {MAX_BODY_BYTES // MIB} MiB."
+        raise ApiError(message, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+    return b"".join(pieces)
 
 
-def parse_body(data: bytes | bytearray) -> Json:
-    if data.count(b"{") + data.count(b"[") > MAX_CONTAINERS and _count_containers(data) > MAX_CONTAINERS:
-        raise Failure(f"The body has more than {MAX_CONTAINERS} objects and arrays.")
+def parse_body(data: bytes) -> Json:
+    if len(data) > MAX_VALUES and sum(map(data.count, _BEFORE_A_VALUE)) > MAX_VALUES and _has_too_many_values(data):
+        raise ApiError(f"The body has more than {MAX_VALUES} names and values.")
     try:
-        body = json.loads(data.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise Failure(f"The body is not UTF-8: see byte {error.start}.") from None
-    except ValueError as error:
-        raise Failure(f"The body is not JSON: {error}.") from None
-    except RecursionError:
-        raise Failure(_too_deep("The body")) from None
+        body = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        if "depth" in error.msg:
+            raise ApiError(_TOO_DEEP) from None
+        near = error.doc[max(error.pos - _QUOTED_CHARACTERS, 0) : error.pos + _QUOTED_CHARACTERS]
+        cause = f"not JSON: {error.msg}, near {near!a}" if near or not data else "not UTF-8"
+        raise ApiError(f"The body is {cause}.") from None
     if not isinstance(body, dict):
-        raise Failure("The body must be a JSON object.")
-    check_nesting(body, "The body")
+        raise ApiError("The body must be a JSON object.")
+    _check_nesting(body)
     return body
 
 
-def encode_body(body: Json) -> bytes:
-    """Also refuses what Python's parser accepts beyond JSON and Unicode."""
-    fields = []
-    for name, value in body.items():
-        try:
-            fields.append(json.dumps({name: value}, ensure_ascii=False, allow_nan=False)[1:-1].encode())
-        except UnicodeEncodeError:
-            raise Failure(f"{name!a} holds half of a surrogate pair, which is not Unicode text.") from None
-        except ValueError:
-            raise Failure(f"{name!a} holds NaN or an infinite number.") from None
-    return b"{" + b",".join(fields) + b"}"
-
-
-def check_nesting(value: Json, subject: str) -> None:
-    level: list[Any] = [value]
+def _check_nesting(body: Json) -> None:
+    level: list[Any] = [body]
     for _ in range(MAX_NESTING):
         members = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))
         level = [item for item in members if type(item) in (dict, list)]
         if not level:
             return
-    raise VLLMValidationError(_too_deep(subject))
+    raise ApiError(_TOO_DEEP)
 
 
-def check_unicode(value: Json, subject: str) -> None:
-    """For JSON that was held in a string, and so has escaped `encode_body`."""
-    try:
-        json.dumps(value, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise VLLMValidationError(f"{subject} must not hold half of a surrogate pair.") from None
-
-
-def objects(value: object) -> Iterator[Json]:
-    """The objects in what should be a list of them. vLLM's own validation refuses anything else."""
-    return (item for item in (value if isinstance(value, list) else ()) if isinstance(item, dict))
-
-
-def _count_containers(data: bytes | bytearray) -> int:
-    """Brackets outside strings."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = unescaped.translate(None, bytes(set(range(256)) - set(b'"{['))).replace(b'""', b"")
-    return sum(map(len, marks.split(b'"', 2 * MAX_CONTAINERS)[::2]))
-
-
-def _too_deep(subject: str) -> str:
-    return f"{subject} must not nest objects and arrays more than {MAX_NESTING} deep."
+def _has_too_many_values(data: bytes) -> bool:
+    """Counts punctuation outside strings, a slice at a time so that other threads get their turns."""
+    others = bytes(set(range(256)) - set(b'"' + _BEFORE_A_VALUE))
+    count, in_string, escape = 0, 0, b""
+    for start in range(0, len(data), MIB):
+        piece = (escape + data[start : start + MIB]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * piece.endswith(b"\\")
+        parts = piece.translate(None, others).split(b'"')
+        count += sum(map(len, parts[in_string::2]))
+        in_string = (in_string + len(parts) - 1) % 2
+        if count > MAX_VALUES:
+            return True
+    return False

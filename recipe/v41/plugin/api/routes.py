@@ -1,49 +1,44 @@
-"""The endpoint plugin: which of vLLM's routes stay, and what is checked before they run."""
+"""The endpoint plugin: our routes, and which of vLLM's stay."""
 
 from argparse import Namespace
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
-from pathlib import Path
-from typing import Any, cast
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from http import HTTPStatus
+from typing import Any
 
-from fastapi import FastAPI, Response
-from fastapi.routing import APIRoute
+from fastapi import FastAPI, Request, Response
 from starlette.datastructures import State
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 from vllm.engine.protocol import EngineClient
-from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from v41.plugin.api.arrivals import Arrivals, RequestQueue
-from v41.plugin.api.dialects.completions import ChatCompletions, Completions
-from v41.plugin.api.dialects.dialect import Dialect
-from v41.plugin.api.dialects.messages import CountTokens, Messages
+from v41.plugin.api.completions import Completions, complete
+from v41.plugin.api.dialects.chat_completions import ChatCompletions
+from v41.plugin.api.dialects.dialect import Dialect, to_json
+from v41.plugin.api.dialects.messages import Messages
+from v41.plugin.api.dialects.response_store import ResponseStore
 from v41.plugin.api.dialects.responses import Responses
-from v41.plugin.api.handler import InFlightRequests, with_dialect
-from v41.plugin.api.request_fields import check_conversation, field_check
+from v41.plugin.api.engine import Engine
+from v41.plugin.api.errors import ApiError
+from v41.plugin.api.generation import answer
+from v41.plugin.api.handler import InFlightRequests, RequestHandler
+from v41.plugin.api.protocol import Json
 from v41.plugin.api.stopping import attach_stop
+from v41.plugin.api.tokenizing import Detokenize, Tokenize, count_tokens, detokenize, tokenize
 from v41.plugin.common.run_folder import RunFolder
-from v41.plugin.common.status import STATUS_PATH, Status, StatusFile
+from v41.plugin.common.status import STATUS_PATH, Status
 from v41.plugin.common.vllm_flags import PLUGIN_NAME
-from v41.plugin.common.worker_config import WorkerConfig
-from v41.plugin.compat.patches import patch_figures, patch_route, patch_server
+from v41.plugin.compat.patches import patch_figures
 
-_ROUTES_WITH_A_BODY = {
-    "/v1/completions": (Completions, field_check(CompletionRequest)),
-    "/v1/chat/completions": (ChatCompletions, field_check(ChatCompletionRequest)),
-    "/v1/responses": (Responses, field_check(ResponsesRequest)),
-    "/v1/messages": (Messages, field_check(AnthropicMessagesRequest)),
-    "/v1/messages/count_tokens": (CountTokens, check_conversation),
-    "/tokenize": (Dialect, check_conversation),
-    "/detokenize": (Dialect, check_conversation),
-}
-_SERVED_PATHS = {
-    *_ROUTES_WITH_A_BODY,
-    *("/v1/models", "/health", "/health_generate", "/metrics", "/version", "/docs", "/openapi.json"),
-}
-"""The others need features that our worker lacks, or generate by a way around the checks."""
+_VLLM_PATHS = ("/health", "/health_generate", "/metrics", "/version", "/docs", "/openapi.json")
+"""Its others need features that our worker lacks, or generate by a way round our checks."""
+
+_Endpoint = Callable[[Engine, RequestHandler], Coroutine[Any, Any, None]]
+_DialectOf = Callable[[Namespace, Mapping[str, str]], Dialect]
 
 
 class Routes:
@@ -52,29 +47,100 @@ class Routes:
 
     def attach_router(self, app: FastAPI) -> None:
         self._app = app
-        self._in_flight = InFlightRequests()
-        for route in app.routes:
-            if isinstance(route, APIRoute) and route.path in _ROUTES_WITH_A_BODY:
-                patch_route(route)
-                route.app = with_dialect(*_ROUTES_WITH_A_BODY[route.path], route.app, self._in_flight)
+        app.add_exception_handler(HTTPStatus.NOT_FOUND, _not_found)
 
     async def init_state(self, engine_client: EngineClient | None, state: State, args: Namespace) -> None:
-        patch_server(state)
-        # Here, because vLLM adds some more routes after `attach_router`.
-        routes = self._app.router.routes
-        routes[:] = [route for route in routes if getattr(route, "path", None) in _SERVED_PATHS]
-        attach_status(self._app, engine_client)
-        config = WorkerConfig.model_validate(state.vllm_config.additional_config)
-        attach_stop(self._app, self._in_flight, RunFolder(config.run_folder))
+        """The routes are set here, because vLLM adds some more after `attach_router`."""
+        app, engine, in_flight, store = self._app, Engine(state), InFlightRequests(), ResponseStore()
+        table: list[tuple[str, str, _DialectOf, _Endpoint]] = [
+            ("POST", "/v1/chat/completions", ChatCompletions, answer),
+            ("POST", "/v1/completions", Completions, complete),
+            ("POST", "/v1/messages", Messages, answer),
+            ("POST", "/v1/messages/count_tokens", Messages, count_tokens),
+            ("POST", "/v1/responses", partial(Responses, store), answer),
+            ("GET", "/v1/responses/{response_id}", Dialect, partial(_get_response, store)),
+            ("DELETE", "/v1/responses/{response_id}", Dialect, partial(_delete_response, store)),
+            ("GET", "/v1/models", _dialect_of_the_client, _list_models),
+            ("GET", "/v1/models/{name:path}", _dialect_of_the_client, _list_models),
+            ("POST", "/tokenize", Tokenize, tokenize),
+            ("POST", "/detokenize", Detokenize, detokenize),
+        ]
+        ours = [
+            Route(path, _App(engine, in_flight, dialect, run), methods=[method]) for method, path, dialect, run in table
+        ]
+        # Ours come first, and so answer. vLLM's of the same paths only give /docs their schemas.
+        kept = {*_VLLM_PATHS, *(route.path for route in ours)}
+        app.router.routes[:] = [*ours, *(route for route in app.routes if getattr(route, "path", None) in kept)]
+        _attach_status(app, engine.queue, engine.run_folder)
+        attach_stop(app, in_flight, engine.run_folder)
 
 
-def attach_status(app: FastAPI, engine_client: EngineClient | None) -> None:
+@dataclass
+class _App:
+    engine: Engine
+    in_flight: InFlightRequests
+    dialect_of: _DialectOf
+    endpoint: _Endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        handler = RequestHandler(self.dialect_of(self.engine.flags, request.headers), request, send)
+        await self.in_flight.run(handler, partial(self.endpoint, self.engine))
+
+
+def _dialect_of_the_client(flags: Namespace, headers: Mapping[str, str]) -> Dialect:
+    return (Messages if "anthropic-version" in headers else Dialect)(flags, headers)
+
+
+async def _get_response(store: ResponseStore, engine: Engine, handler: RequestHandler) -> None:
+    if handler.request.query_params.get("stream") == "true":
+        raise ApiError("stream is not supported here: a stored response is finished, and comes whole.", "stream")
+    await handler.send_whole(store.response(handler.request.path_params["response_id"]))
+
+
+async def _delete_response(store: ResponseStore, engine: Engine, handler: RequestHandler) -> None:
+    store.delete(response_id := handler.request.path_params["response_id"])
+    await handler.send_whole(to_json({"id": response_id, "object": "response", "deleted": True}))
+
+
+async def _list_models(engine: Engine, handler: RequestHandler) -> None:
+    """All of the model's names, or the one in the path."""
+    cards: list[Json] = (await engine.completions.models.show_available_models()).model_dump()["data"]
+    listing: Json = {"object": "list"}
+    if isinstance(handler.dialect, Messages):
+        created = datetime.fromtimestamp(cards[0]["created"], UTC).isoformat()
+        facts = {
+            "type": "model",
+            "lifecycle": "active",
+            "created_at": created,
+            "max_input_tokens": engine.context,
+            "max_tokens": engine.context,
+        }
+        cards = [{"id": card["id"], "display_name": card["id"], **facts} for card in cards]
+        listing = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    name = handler.request.path_params.get("name")
+    wanted = name and handler.dialect.find_model(name)
+    await handler.send_whole(to_json(next((card for card in cards if card["id"] == wanted), listing | {"data": cards})))
+
+
+async def _not_found(request: Request, _: Exception) -> Response:
+    """Most often a client's base URL has one /v1 too few or too many."""
+    root, asked = str(request.base_url).rstrip("/"), request.url.path.rstrip("/")
+    paths = [route.path for route in request.app.routes]
+    message = f"There is no route {request.method} {request.url.path}."
+    if meant := max((path for path in paths if asked.endswith(path.removeprefix("/v1"))), key=len, default=None):
+        message += f" Did you mean {root}{meant}?"
+    message += f" The base URL is {root}/v1 for OpenAI's clients, and {root} for Anthropic's."
+    error = _dialect_of_the_client(request.app.state.args, request.headers).error(
+        ApiError(message, status=HTTPStatus.NOT_FOUND)
+    )
+    return Response(to_json(error), HTTPStatus.NOT_FOUND, media_type="application/json")
+
+
+def _attach_status(app: FastAPI, queue: RequestQueue, folder: RunFolder) -> None:
     """Also tells the launcher, which answers while the model loads, when to leave the port to this app."""
-    config = engine_client and engine_client.vllm_config.additional_config
-    assert isinstance(config, dict)
-    folder = RunFolder(Path(config["run_folder"]))
-    queue = RequestQueue(cast(AsyncLLM, engine_client), StatusFile(folder.status))
-    patch_figures(cast(AsyncLLM, engine_client), queue)
+    if queue.prometheus is not None:
+        patch_figures(queue.prometheus, queue.count)
     app.router.middleware_stack = Arrivals(app.router.middleware_stack, queue)
     inner_lifespan = app.router.lifespan_context
 

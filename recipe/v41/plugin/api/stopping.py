@@ -9,13 +9,15 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from v41.plugin.api.failure import Failure
+from v41.plugin.api.errors import ApiError
 from v41.plugin.api.handler import InFlightRequests
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.vllm_flags import DRAIN_SECONDS
 
-_STOPPING = "The server is stopping.", HTTPStatus.SERVICE_UNAVAILABLE
-_FAILED = "The server has failed and is stopping; its log has the cause.", HTTPStatus.INTERNAL_SERVER_ERROR
+_STOPPING = ApiError("The server is stopping.", status=HTTPStatus.SERVICE_UNAVAILABLE)
+_FAILED = ApiError(
+    "The server has failed and is stopping; its log has the cause.", status=HTTPStatus.INTERNAL_SERVER_ERROR
+)
 
 
 def attach_stop(app: FastAPI, in_flight: InFlightRequests, folder: RunFolder) -> None:
@@ -24,9 +26,9 @@ def attach_stop(app: FastAPI, in_flight: InFlightRequests, folder: RunFolder) ->
     async def stop_when(signalled: asyncio.Event) -> None:
         await signalled.wait()
         if folder.reported_failure() is None:
-            await in_flight.end(Failure(*_STOPPING), DRAIN_SECONDS)
+            await in_flight.end(_STOPPING, DRAIN_SECONDS)
         else:
-            await in_flight.end(Failure(*_FAILED), 0)
+            await in_flight.end(_FAILED, 0)
         signal.raise_signal(signal.SIGINT)  # vLLM's own stop, which now finds the engine free to save its state
 
     @asynccontextmanager

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 from v41.errors import InputError
 from v41.plugin.common.run_folder import RunFolder
-from v41.settings.serve import ServeSettings
+from v41.settings.serve import ServeSettings, model_names
 
 PLUGIN_NAME = "v41"
 """The name of each of our entry points."""
@@ -16,7 +16,7 @@ ARCHITECTURE = "V41ForCausalLM"
 """Our name for the architecture. DeepSeek's would bring in vLLM's own model code."""
 
 MODEL_TYPE = "deepseek_v41"
-"""Selects vLLM's config class, prompt encoder, reasoning parser and tool parser."""
+"""Selects vLLM's config class, renderer of completions and reasoning parser."""
 
 SPECULATIVE_METHOD = "v41_dspark"
 
@@ -51,7 +51,6 @@ MAX_QUEUED_REPLIES = 1024
 MAX_QUEUED_TOKENS = 16 << 20  # of prompts; each takes some tens of bytes in two processes
 
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*")  # ends before "=value" and ".key"
-_MISSING_EFFORTS = {"minimal": "low", "medium": "high"}  # OpenAI's levels that DeepSeek's encoder refuses
 
 
 def check_user_flags(arguments: Sequence[str]) -> None:
@@ -71,7 +70,6 @@ def vllm_arguments(settings: ServeSettings, folder: RunFolder, worker_json: str)
     """The command line for vLLM's server. The user's flags come last, and so win."""
     valued = {
         "--model": folder.model,
-        "--served-model-name": settings.served_model_name,
         "--host": settings.host,
         "--port": settings.port,
         "--tensor-parallel-size": settings.tp,
@@ -84,13 +82,11 @@ def vllm_arguments(settings: ServeSettings, folder: RunFolder, worker_json: str)
         "--shutdown-timeout": CLOSE_SECONDS,
         "--tokenizer-mode": MODEL_TYPE,
         "--reasoning-parser": MODEL_TYPE,
-        "--tool-call-parser": MODEL_TYPE,
-        "--reasoning-effort-map": json.dumps(_MISSING_EFFORTS),
         "--additional-config": worker_json,
     }
     return [
         *(f"{flag}={value}" for flag, value in valued.items()),
-        *("--enable-auto-tool-choice", "--enable-prompt-tokens-details"),
+        *("--served-model-name", *model_names(settings.served_model_name), "--enable-prompt-tokens-details"),
         *("--enforce-eager", "--no-async-scheduling", "--no-enable-prefix-caching"),
         *([f"--speculative-config={json.dumps(SPECULATION)}"] if settings.draft else []),
         *settings.vllm_args,

@@ -13,6 +13,7 @@ _MISLEADING = {
     "vllm.config.scheduler": ("Using custom scheduler class",),
     "vllm.entrypoints.launchers.launcher": ("is used by process",),  # at shutdown, about a forked worker
     "vllm.utils.import_utils": ("torchcodec",),  # a traceback about an optional video decoder
+    "vllm.v1.engine.async_llm": ("Passing EngineCoreRequest",),  # so that it is made and checked in a thread
     "vllm.v1.engine.core": ("Disabling chunked prefill",),  # our scheduler switches it on again
 }
 """By logger, the phrases that mark a warning to drop."""
@@ -27,9 +28,7 @@ _CHATTY = (
 
 
 _ROUTE_LOGGERS = (
-    *("vllm.entrypoints.anthropic.api_router", "vllm.entrypoints.anthropic.serving"),
-    *("vllm.entrypoints.openai.chat_completion.serving", "vllm.entrypoints.openai.completion.serving"),
-    *("vllm.entrypoints.openai.responses.serving", "vllm.entrypoints.serve.utils.request_logger"),
+    *("vllm.entrypoints.openai.completion.serving", "vllm.entrypoints.serve.utils.request_logger"),
     *("vllm.entrypoints.generate.base.serving", "vllm.v1.engine.async_llm"),
 )
 """They quote requests, and print a traceback for errors that the client has been told of."""

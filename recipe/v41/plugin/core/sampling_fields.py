@@ -10,7 +10,7 @@ from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
 from v41.engine.sampling.logprobs import LogprobOptions
-from v41.engine.sampling.options import SamplingOptions, ThinkingBudget
+from v41.engine.sampling.options import RequiredAnswer, SamplingOptions, ThinkingBudget
 
 _REFUSED = {
     "watermarking": "v41 does not watermark",
@@ -28,6 +28,7 @@ MAX_LOGPROB_ENTRIES = 1 << 22
 """For one request. The API server makes Python objects of them, at some hundreds of bytes each."""
 
 OPENAI_MAX_TOP_LOGPROBS = 20
+_REQUIRED_ANSWER = "v41_required_answer"
 _WHOLE_VOCABULARY = -1
 _LARGEST_COUNT = 2**63 - 1  # vLLM leaves some counts unbounded, but cannot send a larger one to the workers
 _REPETITION_PENALTY_LIMIT = 1e20  # beyond it, and below its inverse, a logit can leave FP32's range
@@ -40,13 +41,6 @@ def check_request(inputs: EngineInput, params: SamplingParams | PoolingParams, v
     for name, reason in _REFUSED.items():
         if _is_set(getattr(params, name)):
             raise VLLMValidationError(f"{name} is not supported: {reason}.", parameter=name)
-    for name in _SERVER_WIDE_GRAMMAR_OPTIONS:
-        if params.structured_outputs is not None and getattr(params.structured_outputs, name):
-            raise VLLMValidationError(
-                f"structured_outputs.{name} is not supported: vLLM's grammars take their options from the server's "
-                "--structured-outputs-config, not from a request.",
-                parameter="structured_outputs",
-            )
     if not 1 / _REPETITION_PENALTY_LIMIT <= params.repetition_penalty <= _REPETITION_PENALTY_LIMIT:
         raise VLLMValidationError(
             f"repetition_penalty must be from {1 / _REPETITION_PENALTY_LIMIT} to {_REPETITION_PENALTY_LIMIT}.",
@@ -59,7 +53,23 @@ def check_request(inputs: EngineInput, params: SamplingParams | PoolingParams, v
     _check_logprob_volume(params, len(inputs["prompt_token_ids"]), vocab_size)
 
 
+def check_grammar_options(params: SamplingParams) -> None:
+    for name in _SERVER_WIDE_GRAMMAR_OPTIONS:
+        if params.structured_outputs is not None and getattr(params.structured_outputs, name):
+            raise VLLMValidationError(
+                f"structured_outputs.{name} is not supported: vLLM's grammars take their options from the server's "
+                "--structured-outputs-config, not from a request.",
+                parameter="structured_outputs",
+            )
+
+
+def require_an_answer(params: SamplingParams, end_of_thinking: int, end_of_turn: int) -> None:
+    """Sets `SamplingOptions.required_answer`. Call it after `check_request`, which lets no client set `extra_args`."""
+    params.extra_args = {_REQUIRED_ANSWER: [end_of_thinking, end_of_turn]}
+
+
 def sampling_options(params: SamplingParams, reasoning: ReasoningConfig | None) -> SamplingOptions:
+    markers = (params.extra_args or {}).get(_REQUIRED_ANSWER)
     return SamplingOptions(
         temperature=params.temperature,
         top_k=max(params.top_k, 0),
@@ -75,6 +85,7 @@ def sampling_options(params: SamplingParams, reasoning: ReasoningConfig | None) 
         min_tokens=params.min_tokens,
         stop_tokens=tuple(params.all_stop_token_ids),
         thinking_budget=_thinking_budget(params.thinking_token_budget, reasoning),
+        required_answer=RequiredAnswer(*markers) if markers else None,
     )
 
 

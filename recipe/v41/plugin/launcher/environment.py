@@ -11,6 +11,7 @@ _ONE_DAY_SECONDS = str(24 * 60 * 60)
 _DEFAULTS = {
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # a spawned process imports everything again
     "VLLM_ENGINE_READY_TIMEOUT_S": _ONE_DAY_SECONDS,  # loading takes as long as the disk does
+    "VLLM_MAX_STOP_STRINGS": "32",  # agent frameworks send more than vLLM's default of 4
     # Nothing leaves this machine: no usage reports, no hub, no probing for our own address.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

@@ -49,7 +49,7 @@ from v41.plugin.launcher.preflight import (
     reserve_port,
 )
 from v41.settings.network import check_exposure, is_loopback
-from v41.settings.serve import ServeSettings
+from v41.settings.serve import ServeSettings, model_names
 
 logger = logging.getLogger(__name__)
 
@@ -194,14 +194,14 @@ def _signals_raise_stop() -> Iterator[None]:
 def greeting(settings: ServeSettings, plan: Plan) -> str:
     """The message that the server is up, with a request to paste into a shell. That takes the key from VLLM_API_KEY."""
     body = {
-        "model": settings.served_model_name,
+        "model": model_names(settings.served_model_name)[0],
         "messages": [{"role": "user", "content": "Hello"}],
         "max_tokens": _TRIAL_TOKENS,
     }
     url = _url(settings, _LOOPBACK_FOR_WILDCARD.get(settings.host, settings.host))
     key = "" if settings.api_key is None else ' -H "Authorization: Bearer $VLLM_API_KEY"'
     return (
-        f"v41 is serving {settings.served_model_name} at {_url(settings, settings.host)}\n"
+        f"v41 is serving {model_names(settings.served_model_name)[0]} at {_url(settings, settings.host)}\n"
         f"Plan: {plan.summary()}.\n"
         f"{_DUMMY_NOTE if settings.dummy else ''}"
         f"Try: curl {shlex.quote(f'{url}/chat/completions')}{key} -H 'Content-Type: application/json' "

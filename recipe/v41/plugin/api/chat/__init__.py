@@ -1,1 +1,1 @@
-"""What vLLM's encoder and parsers lack for agents: stable prompts on the way in, and mended markup on the way out."""
+"""The model's format: from a conversation to its prompt's tokens, and from a reply's tokens to its text and calls."""

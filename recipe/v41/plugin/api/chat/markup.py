@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import ClassVar
 
+from deepseek_recipe import SpecialToken
+from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
-from vllm.parser.deepseek_v4 import DSML_THINK_END, DSML_THINK_START
-from vllm.tokenizers import TokenizerLike
-from vllm.tokenizers.deepseek_v41_encoding import bos_token, dsml_token, eos_token
+
+THINK_START, THINK_END = SpecialToken.ThinkingStart.default_str(), SpecialToken.ThinkingEnd.default_str()
+BOS, EOS, DSML = SpecialToken.Bos.default_str(), SpecialToken.Eos.default_str(), SpecialToken.Dsml.default_str()
 
 
 class Kind(Enum):
@@ -35,13 +37,13 @@ class Piece:
 
 
 _LONGEST_TAG = 256
-_THINK_TAGS = (DSML_THINK_START, DSML_THINK_END)
-_MARKERS = (*_THINK_TAGS, dsml_token)
+_THINK_TAGS = (THINK_START, THINK_END)
+_MARKERS = (*_THINK_TAGS, DSML)
 _TAG_STARTS = (
-    *(bracket + marker for bracket in ("<", "</") for marker in (dsml_token, f"｜{dsml_token}｜", "|DSML|")),
-    dsml_token,
+    *(bracket + marker for bracket in ("<", "</") for marker in (DSML, f"｜{DSML}｜", "|DSML|")),
+    DSML,
 )
-_WHOLE_TOKENS = (*_THINK_TAGS, bos_token, eos_token)
+_WHOLE_TOKENS = (*_THINK_TAGS, BOS, EOS)
 _BEGINNINGS = {start[:length] for start in (*_TAG_STARTS, *_WHOLE_TOKENS) for length in range(1, len(start))}
 _LONGEST_BEGINNING = max(map(len, _BEGINNINGS))
 
@@ -58,7 +60,7 @@ _TAG_KINDS = {"invoke": Kind.INVOKE, "param": Kind.PARAMETER, "call": Kind.WRAPP
 class Lexer:
     """Holds back only what may yet turn out to be markup."""
 
-    def __init__(self, tokenizer: TokenizerLike) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._markers = _Markers(tokenizer)
         self._held = ""
 
@@ -73,7 +75,7 @@ class Lexer:
             if match.start() > done:
                 yield Piece(Kind.TEXT, text[done : match.start()])
             piece = self._classify(match)
-            are_tokens = [self._markers.next_is_a_token(dsml_token) for _ in range(piece.text.count(dsml_token))]
+            are_tokens = [self._markers.next_is_a_token(DSML) for _ in range(piece.text.count(DSML))]
             yield replace(piece, has_marker_token=any(are_tokens))
             done = match.start() + len(piece.text)
         starts = () if finished else range(max(done, len(text) - _LONGEST_BEGINNING), end)
@@ -108,14 +110,14 @@ class _Markers:
     _LETTERS = re.compile(f"({_any_of(list(_BY_LETTERS))})")
     _LONGEST = max(map(len, _BY_LETTERS))
 
-    def __init__(self, tokenizer: TokenizerLike) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         # For each occurrence still to come in the text, which may lag the tokens.
         self._are_tokens: dict[str, deque[bool]] = {marker: deque() for marker in _MARKERS}
         self._tail = ""
 
     def note(self, tokens: Sequence[int]) -> None:
-        for token in self._tokenizer.convert_ids_to_tokens(list(tokens)):
+        for token in map(self._tokenizer.id_to_token, tokens):
             if token in _MARKERS:
                 self._are_tokens[token].append(True)
                 self._tail = ""

@@ -6,13 +6,13 @@ order of keys would not do, because the cache holds the order that the model wro
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from threading import Lock
 
 from cachetools import LRUCache
 
 from v41.plugin.api.chat.spelling_file import SpellingFile
+from v41.plugin.api.protocol import Json
 from v41.settings.machine import MIB
 
 _CAPACITY_BYTES = 64 * MIB  # some thirty conversations of 512K tokens, were they nothing but calls
@@ -29,30 +29,42 @@ class Spellings:
     def __init__(self, file: SpellingFile | None = None, capacity_bytes: int = _CAPACITY_BYTES) -> None:
         """`file` keeps those that a client has departed from, so that snapshots on disk still match after a restart."""
         self._file = file
+        self._lock = Lock()
         self._first: LRUCache[str, _Entry] = LRUCache(capacity_bytes, lambda entry: len(entry.spelling) + _ENTRY_BYTES)
         for key, spelling in file.read() if file else ():
             self._keep(key, _Entry(spelling, is_saved=True))
 
-    def of_arguments(self, tool: str, arguments: dict[str, Any], properties: Mapping[str, Any]) -> str:
-        def meaning(given: dict[str, Any]) -> object:
-            return tool, {name: value for name, value in given.items() if not _is_default(value, properties.get(name))}
+    def of_arguments(self, tool: str, arguments: str, parameters: Json | None, salt: str | None = None) -> str:
+        """Arguments that are no JSON object, such as those of a call that was cut off, stay as they are."""
+        properties = (parameters or {}).get("properties")
+        schemas = properties if isinstance(properties, dict) else {}
+        try:
+            given = _with_whole_numbers(arguments)
+            if not isinstance(given, dict):
+                return arguments
+            meaning = tool, {name: value for name, value in given.items() if not _is_default(value, schemas.get(name))}
+            return self._first_seen(json.dumps(json.loads(arguments), allow_nan=False), meaning, salt)
+        except (ValueError, RecursionError):
+            return arguments
 
-        return self._first_seen(arguments, meaning)
+    def of_tools(self, tools: list[Json], salt: str | None = None) -> list[Json]:
+        spelling = json.dumps(tools)
+        meaning = sorted(json.dumps(tool, sort_keys=True) for tool in _with_whole_numbers(spelling))
+        first = self._first_seen(spelling, meaning, salt)
+        return tools if first == spelling else json.loads(first)
 
-    def of_tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        first: list[dict[str, Any]] = json.loads(self._first_seen(tools, lambda given: sorted(map(_canonical, given))))
-        return first
-
-    def _first_seen(self, value: Any, meaning: Callable[[Any], object]) -> str:
-        key, spelling = hashlib.sha256(_canonical(meaning(value)).encode()).hexdigest(), json.dumps(value)
-        entry = self._first.get(key)
-        if entry is None:
-            self._keep(key, _Entry(spelling))
-            return spelling
-        if entry.spelling != spelling and not entry.is_saved and self._file is not None:
-            self._file.append(key, entry.spelling)
-            entry.is_saved = True
-        return entry.spelling
+    def _first_seen(self, spelling: str, meaning: object, salt: str | None) -> str:
+        # Each salt has its own spellings, or a prompt's length would show what another client has sent.
+        key = hashlib.sha256(json.dumps([salt, meaning] if salt else meaning, sort_keys=True).encode()).hexdigest()
+        with self._lock:
+            entry = self._first.get(key)
+            if entry is None:
+                self._keep(key, _Entry(spelling))
+                return spelling
+            if entry.spelling != spelling and not entry.is_saved and self._file is not None:
+                self._file.append(key, entry.spelling)
+                entry.is_saved = True
+            return entry.spelling
 
     def _keep(self, key: str, entry: _Entry) -> None:
         if self._first.getsizeof(entry) <= self._first.maxsize:
@@ -60,13 +72,15 @@ class Spellings:
 
 
 def _is_default(value: object, schema: object) -> bool:
-    return isinstance(schema, dict) and "default" in schema and _canonical(schema["default"]) == _canonical(value)
-
-
-def _canonical(value: object) -> str:
-    return json.dumps(json.loads(json.dumps(value), parse_float=_number), sort_keys=True)
+    if not isinstance(schema, dict) or "default" not in schema:
+        return False
+    default = _with_whole_numbers(json.dumps(schema["default"]))
+    return json.dumps(default, sort_keys=True) == json.dumps(value, sort_keys=True)  # in Python, True equals 1
 
 
 def _number(text: str) -> float:
     value = float(text)
     return int(value) if value.is_integer() else value
+
+
+_with_whole_numbers = json.JSONDecoder(parse_float=_number).decode

@@ -1,23 +1,32 @@
-"""Keeps a request's stop strings out of its tool calls, which they would cut in half."""
+"""Ends an answer's text at a stop string."""
 
-from transformers import TokenizersBackend
-from vllm.tokenizers.deepseek_v41_encoding import dsml_token
-from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.engine.detokenizer import FastIncrementalDetokenizer
+from collections.abc import Sequence
 
 
-class CallSparingDetokenizer(FastIncrementalDetokenizer):
-    """Calls end a turn, so it looks for no stop string once they have begun."""
+class StopStrings:
+    """Holds back only the text that may yet become one."""
 
-    def __init__(self, tokenizer: TokenizersBackend, request: EngineCoreRequest) -> None:
-        super().__init__(tokenizer, request)
-        self._marker = tokenizer.convert_tokens_to_ids(dsml_token)
+    def __init__(self, strings: Sequence[str] = (), keeps_the_match: bool = False) -> None:
+        self.match: str | None = None
+        self._strings = strings
+        self._longest = max(map(len, strings), default=0)
+        self._keeps_the_match = keeps_the_match
+        self._held = ""
 
-    def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
-        if self._marker not in new_token_ids:
-            return super().update(new_token_ids, stop_terminated)
-        start = new_token_ids.index(self._marker)
-        if stop_string := super().update(new_token_ids[:start], stop_terminated=False):
-            return stop_string
-        self.stop = []
-        return super().update(new_token_ids[start:], stop_terminated)
+    def add(self, text: str) -> str:
+        """The text that may go out. After a match there is none."""
+        if self.match is not None:
+            return ""
+        text = self._held + text
+        ends = [(start + len(string), start, string) for string in self._strings if (start := text.find(string)) >= 0]
+        if ends:
+            (stop, start, self.match), self._held = min(ends), ""
+            return text[: stop if self._keeps_the_match else start]
+        starts = range(max(len(text) - self._longest + 1, 0), len(text))
+        held = next((start for start in starts if any(s.startswith(text[start:]) for s in self._strings)), len(text))
+        self._held = text[held:]
+        return text[:held]
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text

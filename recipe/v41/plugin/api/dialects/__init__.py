@@ -1,1 +1,1 @@
-"""What each API's clients send and expect beyond what vLLM's routes do: spellings, errors and signs of life."""
+"""The APIs: from each one's body to a `ChatRequest`, and from a reply's deltas to each one's events."""

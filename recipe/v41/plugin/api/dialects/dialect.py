@@ -1,73 +1,106 @@
-"""The ways of one API. An instance serves one request. The base class has those of OpenAI's plain routes."""
+"""The ways of one API. An instance serves one request."""
 
-import json
+import uuid
+from abc import ABC, abstractmethod
+from argparse import Namespace
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import ClassVar
 
-from pydantic import BaseModel
+import orjson
 
-from v41.plugin.api.body import Json
-from v41.plugin.api.failure import Failure
+from v41.plugin.api.errors import ApiError
+from v41.plugin.api.fields import take_fields
+from v41.plugin.api.protocol import ChatRequest, Delta, Json, Progress
 
-CONTEXT_CODE = "context_length_exceeded"  # OpenAI's, on which its clients compact
+END_OF_STREAM = b"data: [DONE]\n\n"
+
+_ERROR_TYPES = {  # vLLM's
+    HTTPStatus.BAD_REQUEST: "BadRequestError",
+    HTTPStatus.NOT_FOUND: "NotFoundError",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "InternalServerError",
+}
 
 
 class Dialect:
-    generates: ClassVar[bool] = False
-    schema: ClassVar[type[BaseModel] | None] = None  # vLLM's, of a body with a conversation
+    """As it stands, that of OpenAI's plain routes."""
 
-    def __init__(self, model: str, context: int) -> None:
-        self.model = model
-        self.context = context
-        self.wants_stream = False
-        self.is_thinking = False  # whether the reply begins so; known once the request is admitted
+    fields: ClassVar[frozenset[str]] = frozenset()  # those that the route reads
 
-    def adapt(self, body: Json) -> None:
-        """Put the request in words that vLLM knows. Whatever is malformed is left for vLLM to refuse."""
+    def __init__(self, flags: Namespace, headers: Mapping[str, str]) -> None:
+        """`flags` are those of vLLM's server."""
+        self.flags = flags
+        self.headers = headers
+        self.model: str = flags.served_model_name[0]
+        self.streams = False
 
-    def reply(self, data: bytes) -> bytes:
-        """A reply that is not streamed."""
-        return data
+    def take_fields(self, given: Json) -> Json:
+        body = take_fields(given, self.fields)
+        self.find_model(body.pop("model", self.model))
+        self.streams = body.get("stream", False)
+        return body
 
-    def error(self, failure: Failure) -> Json:
-        kind = failure.kind or HTTPStatus(failure.status).phrase
-        error: Json = {"message": failure.message, "type": kind, "param": failure.parameter, "code": failure.status}
-        if failure.overflow:
-            error |= {"type": "invalid_request_error", "code": CONTEXT_CODE}
-        return {"error": error}
+    def find_model(self, name: object) -> str:
+        """The served name that is `name`, in any letter case."""
+        names: list[str] = self.flags.served_model_name
+        for served in names:
+            if not name or str(name).casefold() == served.casefold():
+                return served
+        message = f"The model `{name}` does not exist. This server has {', '.join(names)}."
+        raise ApiError(message, "model", HTTPStatus.NOT_FOUND)
 
-    def refuses_in_a_stream(self, failure: Failure) -> bool:
+    def error(self, error: ApiError) -> Json:
+        kind = "invalid_request_error" if error.code else _ERROR_TYPES.get(error.status, error.status.phrase)
+        code = error.code or error.status.value
+        return {"error": {"message": error.message, "type": kind, "param": error.parameter, "code": code}}
+
+    def refuses_in_a_stream(self, error: ApiError) -> bool:
         """Whether the client must hear of it in a stream, though none has begun."""
         return False
 
-    def failure_in(self, frame: str) -> Failure | None:
-        """What went wrong, if this frame of vLLM's stream is an error."""
-        if not frame.startswith('data: {"error"'):
-            return None
-        error = data_of(frame)["error"]
-        return Failure.from_vllm(error, error["code"])
+    def stream_error(self, error: ApiError) -> bytes:
+        """The frames that end a stream."""
+        return frame_of(self.error(error)) + END_OF_STREAM
 
-    def pass_on(self, frame: str) -> str:
-        """What the client gets for a frame of vLLM's stream."""
-        return frame
-
-    def heartbeat(self, request_id: str) -> str:
+    def heartbeat(self) -> bytes:
         """Events that change nothing in the reply. Comments would not do: clients' timers never see them."""
         raise NotImplementedError
 
-    def stream_failure(self, failure: Failure) -> str:
-        """The frames that end a stream."""
-        return f"{frame_of(self.error(failure))}data: [DONE]\n\n"
+
+class ChatDialect(Dialect, ABC):
+    """An API that takes a conversation. It is given each delta, streamed or not, and returns the frames for it."""
+
+    id_prefix: ClassVar[str]
+    stores_replies: ClassVar[bool] = False
+    progress: Progress
+
+    @abstractmethod
+    def read(self, body: Json) -> ChatRequest: ...
+
+    def begin(self, progress: Progress) -> bytes:
+        self.progress = progress
+        return b""
+
+    @abstractmethod
+    def add(self, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def end(self) -> bytes:
+        """The last frames of a stream, or else the whole reply."""
 
 
-def data_of(frame: str) -> Json:
-    data: Json = json.loads(frame.partition("data: ")[2])
-    return data
+def to_json(value: object) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
 
 
-def frame_of(data: Json) -> str:
-    return f"data: {json.dumps(data, ensure_ascii=False, separators=(',', ':'))}\n\n"
+def frame_of(data: Json) -> bytes:
+    return b"data: %s\n\n" % to_json(data)
 
 
-def event_of(data: Json) -> str:
-    return f"event: {data['type']}\n{frame_of(data)}"
+def event_of(data: Json) -> bytes:
+    return b"event: %s\n%s" % (data["type"].encode(), frame_of(data))
+
+
+def new_call_id(position: int) -> str:
+    """The library sorts the calls of a turn in Responses by their ids, so an id begins with its call's position."""
+    return f"call_{position:03}_{uuid.uuid4().hex[:24]}"
