@@ -59,7 +59,8 @@ def _panel(checks: str) -> Callable[..., Any]:
     return lambda metavar, meaning, **more: typer.Option(metavar=metavar, help=meaning, rich_help_panel=checks, **more)
 
 
-_sizes, _needle, _decode, _turns, _tools, _soak = map(_panel, ("Sizes", "needle", "decode", "turns", "tools", "soak"))
+_sizes, _needle, _turns, _tools, _soak = map(_panel, ("Sizes", "needle", "turns", "tools", "soak"))
+_load = _panel("concurrency and soak")
 _quality = _panel(QUALITY)
 
 
@@ -81,17 +82,19 @@ def validate(
     tokens: Annotated[int | None, _sizes("N", "The most tokens in a reply. Default: each check's own.", min=1)] = None,
     max_model_len: Annotated[str | None, _sizes("TOKENS", "The context to fill. Default: the server's.")] = None,
     depths: Annotated[str, _needle("LIST", "Where the fact stands.")] = _DEFAULT_DEPTHS,
-    prompts: Annotated[int, _decode("N", "Prompts each of code, JSON and prose.", min=1, max=16)] = _DEFAULT.prompts,
+    prompts: Annotated[
+        int, _sizes("N", "Prompts: for decode, each of code, JSON and prose; for concurrency, in all.", min=1, max=16)
+    ] = _DEFAULT.prompts,
     follow_ups: Annotated[int, _turns("N", "Turns after the cold one.", min=1)] = _DEFAULT.follow_ups,
     conversations: Annotated[int, _turns("N", "Conversations that alternate.", min=1)] = _DEFAULT.conversations,
     thinking: Annotated[bool, _turns(None, "Let the model think.")] = _DEFAULT.thinking,
     cache: Annotated[bool, _turns(None, "Fail a follow-up that misses the prefix cache.")] = _DEFAULT.cache,
     calls: Annotated[int, _tools("N", "Only the first N cases.", min=1, max=_DEFAULT.calls)] = _DEFAULT.calls,
     requests: Annotated[int, _soak("N", "Requests in all.", min=1, max=10**6)] = _DEFAULT.requests,
-    clients: Annotated[int, _soak("N", "Requests open at once.", min=1, max=512)] = _DEFAULT.clients,
+    clients: Annotated[int, _load("N", "The most requests open at once.", min=1, max=512)] = _DEFAULT.clients,
     cancel: Annotated[str, _soak("FRACTION", "The share whose client hangs up.")] = str(_DEFAULT.cancel),
     tolerance: Annotated[
-        float, _soak("NATS", "How far a log-probability may be from the idle server's.", min=0, max=100)
+        float, _load("NATS", "How far a log-probability may be from the idle server's.", min=0, max=100)
     ] = _DEFAULT.tolerance,
     pid: Annotated[int | None, _soak("N", "Watch this process and its children for leaks.", min=1, max=2**22)] = None,
     text: Annotated[

@@ -65,6 +65,8 @@ def print_summary(console: Console, run: Run) -> None:
     for note in (*run.server.notes, published.SOURCE):
         console.print(note, style="dim", soft_wrap=True)
     console.print()
+    width = max(len(check.name) for check in run.checks) + 2
     for check in run.checks:
         status = (f"{check.status:<12}", _STYLES[check.status])
-        console.print(Text.assemble(f"{check.name:<8}", status, check.headline() if check.rows else "nothing measured"))
+        headline = check.headline() if check.rows else "nothing measured"
+        console.print(Text.assemble(check.name.ljust(width), status, headline))

@@ -6,7 +6,7 @@ import threading
 import time
 import zlib
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from os.path import commonprefix
@@ -79,6 +79,8 @@ class Mock:
     calls: dict = field(default_factory=CALLS.copy)
     clock: Clock | None = None
     on_chat: object = None
+    turnstile: AbstractContextManager = field(default_factory=nullcontext)
+    """A lock here makes the server take one chat at a time."""
     start_seconds: float = 0.25
     token_seconds: float = 0.001
     round_seconds: tuple = (0.05, 0.02)
@@ -214,7 +216,7 @@ class Mock:
             return ["the end" if "ignores stop" in self.faults else "th"]
         flip_at = {"near-tie": 3, "wrong state": 5}
         flip = min((at for fault, at in flip_at.items() if fault in self.faults and repeated), default=1000)
-        return [f"{'b' if at >= flip else 'a'}{at} " for at in range(300)]
+        return [f"{'b' if at >= flip else 'a'}{at} " for at in range(3 if "ends early" in self.faults else 300)]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -222,7 +224,9 @@ class _Handler(BaseHTTPRequestHandler):
         mock = self.server.mock
         mock.headers.append(self.headers)
         try:
-            raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            raw = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+            if len(raw) < length:  # the client hung up
+                return
             if mock.key and self.headers["Authorization"] != f"Bearer {mock.key}":
                 raise Refusal(401, f"bad key: {self.headers['Authorization']}")
             if "loading" in mock.faults:
@@ -243,7 +247,8 @@ class _Handler(BaseHTTPRequestHandler):
             elif self.path == "/metrics":
                 self._send(200, mock.metrics())
             else:
-                self._chat(mock, json.loads(raw))
+                with mock.turnstile:
+                    self._chat(mock, json.loads(raw))
         except Refusal as refusal:
             status, words = refusal.args
             if "refuses in the stream" in mock.faults and b'"stream": true' in raw:

@@ -15,10 +15,10 @@ def assert_fails(result, words):
 
 
 def test_all_passes_on_a_right_server(validate):
-    result = validate("all", *SMALL)
+    result = validate("all", *SMALL, "--tokens", 20)
     assert (result.returncode, result.report["ok"]) == (0, True), result.stderr
     counts = {name: len(check["rows"]) for name, check in result.report["checks"].items()}
-    assert counts == {"needle": 6, "ttft": 2, "decode": 6, "turns": 8, "tools": 10, "soak": 24}
+    assert counts == {"needle": 6, "ttft": 2, "decode": 6, "turns": 8, "tools": 10, "concurrency": 16, "soak": 24}
     assert result.report["server"]["notes"] == []
 
 
@@ -158,7 +158,7 @@ def test_conversations_alternate_and_may_think(validate, mock):
     assert [message["role"] for message in mock.chats[-1]["messages"]] == ["user", "assistant", "user"]
 
 
-@pytest.mark.parametrize("check", ["needle", "ttft", "decode", "turns", "tools", "soak"])
+@pytest.mark.parametrize("check", ["needle", "ttft", "decode", "turns", "tools", "concurrency", "soak"])
 def test_a_5xx_fails_every_check(validate, mock, check):
     def break_down(_):
         if len(mock.chats) > 2:

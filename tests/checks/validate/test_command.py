@@ -47,6 +47,8 @@ def test_default_lengths_fit_themselves_to_the_context(validate, mock, lacks):
         (["soak", "--pid", 2**22], "no such process"),
         (["decode", "--tokens", 1], "2 or more"),
         (["decode", "--tokens", 5000], "lower --tokens"),
+        (["concurrency", "--tokens", 5000], "lower --tokens"),
+        (["concurrency", "--lengths", "4K"], "--lengths can go up to 4,095"),
         (["neddle"], "the nearest is needle"),
         (["all", "--model", "other"], f"the server has {MODEL}"),
         (["all", "--html", "."], "--html"),
@@ -166,10 +168,10 @@ class Page(HTMLParser):
 
 def test_the_report_stands_alone_and_labels_the_published_figures(v41, mock, tmp_path):
     mock.faults = {"forgets the start"}
-    flags = ("--lengths", "1K,2K", "--prompts", 1, "--requests", 10, "--html", tmp_path / "report.html")
+    flags = ("--lengths", "1K,2K", "--prompts", 1, "--requests", 10, "--tokens", 20, "--html", tmp_path / "report.html")
     result = v41("validate", "all", "--url", mock.url, *flags)
     page = Page(tmp_path / "report.html")
-    assert [tag for tag, _ in page.tags].count("svg") == 3
+    assert [tag for tag, _ in page.tags].count("svg") == 4
     cells = [attributes["class"] for tag, attributes in page.tags if tag == "td" and "title" in attributes]
     assert cells == ["failed"] * 2 + ["passed"] * 4
     assert all(link.startswith("#") for link in re.findall(r"""(?:href=|src=|url\()["']?([^"')]*)""", page.source))

@@ -267,7 +267,7 @@ def test_a_harder_passage_is_no_jump(validate, mock, text):
 
 def test_all_takes_in_quality_only_when_asked(validate, host, text):
     def names(*arguments):
-        result = validate("all", *arguments, *SMALL, "--requests", 2, "--calls", 1, *host.flags)
+        result = validate("all", *arguments, *SMALL, "--requests", 2, "--calls", 1, "--tokens", 20, *host.flags)
         assert result.returncode == 0, result.stderr
         return list(result.report["checks"])
 

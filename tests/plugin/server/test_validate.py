@@ -7,6 +7,7 @@ import sys
 
 from tests.plugin.server.shared_server import KEY, MAX_MODEL_LEN
 
+CHECKS = ["needle", "ttft", "decode", "turns", "tools", "soak"]  # not concurrency, whose passes are slow on a CPU
 SIZES = ["--lengths", 128, "--tokens", 4, "--depths", 0.5, "--prompts", 1, "--follow-ups", 1, "--calls", 1]
 
 
@@ -17,7 +18,7 @@ def run(server, *arguments):
 
 def test_only_the_checks_of_the_models_skill_fail(server, tmp_path):
     page = tmp_path / "report.html"
-    result = run(server, "validate", "all", *SIZES, "--requests", 8, "--seed", 1, "--json", "--html", page)
+    result = run(server, "validate", *CHECKS, *SIZES, "--requests", 8, "--seed", 1, "--json", "--html", page)
     assert result.stderr.endswith("v41: error: the server failed needle, tools\n"), result.stderr
     assert result.returncode == 1
     assert KEY not in result.stdout + result.stderr + page.read_text()

@@ -4,10 +4,37 @@ Their text may differ with nothing wrong: resuming a cached prefix reorders sums
 after it is then another text. So log-probabilities are compared, up to and including the first token that differs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf, isfinite
 
+from v41.checks.validate.client import RequestError
+from v41.checks.validate.reply import Json, Reply
+from v41.checks.validate.server import Server
 from v41.checks.validate.wire import ScoredToken
+
+NOT_JUDGED = "Greedy replies were not judged: without logprobs, a fault cannot be told from a near-tie."
+
+
+async def scoring_fields(server: Server, alternatives: int) -> Json:
+    """The request fields that make replies comparable, as far as the server takes them."""
+    fields = await server.optional({"logprobs": True, "top_logprobs": alternatives})
+    # Many tokens share a text; and without ids in it, vLLM drops an event that has no text, with its logprobs.
+    return fields | await server.optional({"return_tokens_as_token_ids": True, "return_token_ids": True})
+
+
+def require_finite(reply: Reply) -> None:
+    if not all(isfinite(each.logprob) for each in reply.scored):
+        raise RequestError("a token of the reply has a log-probability that is NaN or infinite")
+
+
+def disagreement(idle: Reply, reply: Reply, tolerance: float, quote: Callable[[str], str]) -> str | None:
+    """How `reply` disagrees with the idle server's, which must have log-probabilities; None if it agrees."""
+    moved = drift(idle.scored, reply.scored)
+    same_tokens = [each.token for each in idle.scored] == [each.token for each in reply.scored]
+    if moved <= tolerance and (reply.text == idle.text or not same_tokens):
+        return None
+    by = f" by {moved:.3g} in log-probability" if isfinite(moved) and moved > tolerance else ""
+    return f"the reply differs from the idle server's{by}: {quote(reply.text)!r} against {quote(idle.text)!r}"
 
 
 def drift(first: Sequence[ScoredToken], second: Sequence[ScoredToken]) -> float:

@@ -39,3 +39,9 @@ def prompts(rng: Random, each: int) -> list[tuple[str, str]]:
             strict=True,
         )
     ]
+
+
+def distinct_prompts(rng: Random, count: int) -> list[str]:
+    """Any number of prompts. Once the subjects run out they come again, with a number that tells them apart."""
+    drawn = [prompt for _, prompt in prompts(rng, len(_SUBJECTS))]
+    return [drawn[at] if at < len(drawn) else f"Task {at}. {drawn[at % len(drawn)]}" for at in range(count)]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-CHECKS = ("needle", "ttft", "decode", "turns", "tools", "soak")
+CHECKS = ("needle", "ttft", "decode", "turns", "tools", "concurrency", "soak")
 """The checks that `all` runs. They need no file and no network."""
 QUALITY = "quality"
 TEXTS_URL = (

@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from v41 import __version__
 from v41.checks.validate import published
 from v41.checks.validate.check import Check
+from v41.checks.validate.concurrency import Concurrency
 from v41.checks.validate.decode import ALL_KINDS, Decode
 from v41.checks.validate.needle import percent
 from v41.checks.validate.quality import Quality
@@ -39,7 +40,7 @@ _STYLE: dict[Any, Any] = {
 
 def chart(check: Check[Any]) -> str | None:
     """The check's chart as SVG, or None if it has no chart or no rows."""
-    if not (check.depths if isinstance(check, Quality) else check.rows and isinstance(check, Ttft | Decode | Turns)):
+    if not _has_chart(check):
         return None
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(4.8, 3.4), layout="constrained")
@@ -51,6 +52,8 @@ def chart(check: Check[Any]) -> str | None:
                 _draw_decode(axes, check)
             case Turns():
                 _draw_turns(axes, check)
+            case Concurrency():
+                _draw_concurrency(axes, check)
             case Quality():
                 _draw_depths(axes, check)
         axes.grid(axis="y")
@@ -61,6 +64,14 @@ def chart(check: Check[Any]) -> str | None:
         )
     svg = file.getvalue()
     return re.sub("|".join(_VARIABLES), lambda colour: f"var(--{_VARIABLES[colour[0]]})", svg[svg.index("<svg") :])
+
+
+def _has_chart(check: Check[Any]) -> bool:
+    if isinstance(check, Quality):
+        return bool(check.depths)
+    if isinstance(check, Concurrency):
+        return any(load.tokens_a_second for load in check.loads)
+    return bool(check.rows) and isinstance(check, Ttft | Decode | Turns)
 
 
 def _draw_ttft(axes: Axes, check: Ttft) -> None:
@@ -92,6 +103,16 @@ def _draw_decode(axes: Axes, check: Decode) -> None:
     axes.set_xticks(range(len(kinds) + 1), [*kinds, _THEIR_LABEL.replace(" ", "\n", 1)])
     axes.set_ylabel("ms a round")
     axes.margins(y=0.1)
+
+
+def _draw_concurrency(axes: Axes, check: Concurrency) -> None:
+    totals = [load.tokens_a_second for load in check.loads]
+    each = [load.tokens_a_second_a_client for load in check.loads]
+    for name, rates, colour, shift in (("in total", totals, _FIRST, -0.2), ("each client", each, _SECOND, 0.2)):
+        bars = {place + shift: rate for place, rate in enumerate(rates) if rate is not None}
+        axes.bar(list(bars), list(bars.values()), 0.38, color=colour, label=name)
+    axes.set_xticks(range(len(check.loads)), [str(load.clients) for load in check.loads])
+    axes.set(xlabel="clients", ylabel="tokens a second")
 
 
 def _draw_depths(axes: Axes, check: Quality) -> None:

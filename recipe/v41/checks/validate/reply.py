@@ -1,5 +1,6 @@
 """A chat reply, put together from the events of its stream, with the time at which each came."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -74,6 +75,10 @@ class Reply(BaseModel, validate_assignment=True):
     @property
     def decode_seconds(self) -> float:
         return self.arrivals[-1] - self.arrivals[0]
+
+    @property
+    def longest_pause_seconds(self) -> float | None:
+        return max((later - earlier for earlier, later in pairwise(self.arrivals)), default=None)
 
     @property
     def decoded_tokens(self) -> int | None:

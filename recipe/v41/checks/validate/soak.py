@@ -5,11 +5,10 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from math import isfinite
 from random import Random
 from statistics import median
 
-from v41.checks.validate.agreement import drift
+from v41.checks.validate.agreement import NOT_JUDGED, disagreement, drift, require_finite
 from v41.checks.validate.check import Check, Table, figure
 from v41.checks.validate.client import RequestError
 from v41.checks.validate.reply import Json, Reply
@@ -123,21 +122,17 @@ class Soak(Check[SoakRow]):
             raise RequestError(f"the reply is not JSON: {self.server.client.quote(reply.text)}")
         if any(stop in reply.text for stop in request.fields.get("stop", ())):
             raise RequestError(f"the reply runs past its stop string: {self.server.client.quote(reply.text)}")
-        if not all(isfinite(each.logprob) for each in reply.scored):
-            raise RequestError("a token of the reply has a log-probability that is NaN or infinite")
+        require_finite(reply)
         if not request.compared:
             return SoakRow(request.kind, "answered", reply.arrivals[-1])
 
         idle, moved = self._idle[request], None
         if idle.scored:
+            if problem := disagreement(idle, reply, self.options.tolerance, self.server.client.quote):
+                raise RequestError(problem)
             moved = drift(idle.scored, reply.scored)
-            same_tokens = [each.token for each in idle.scored] == [each.token for each in reply.scored]
-            if moved > self.options.tolerance or (same_tokens and reply.text != idle.text):
-                by = f" by {moved:.3g} in log-probability" if isfinite(moved) and moved > self.options.tolerance else ""
-                busy, calm = (self.server.client.quote(each.text) for each in (reply, idle))
-                raise RequestError(f"the reply differs from the idle server's{by}: {busy!r} against {calm!r}")
         else:
-            self.note("Greedy replies were not judged: without logprobs, a fault cannot be told from a near-tie.")
+            self.note(NOT_JUDGED)
         return SoakRow(request.kind, "answered", reply.arrivals[-1], moved, reply.text == idle.text)
 
     def _judge_holdings(self) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from random import Random
 
+from v41.checks.validate.agreement import scoring_fields
 from v41.checks.validate.decode_prompts import prompts
 from v41.checks.validate.reply import Json, Messages, user
 from v41.checks.validate.server import Server, thinking_field
@@ -35,9 +36,7 @@ class Job:
 
 async def greedy_requests(server: Server, sizer: Sizer, rng: Random, lengths: list[int]) -> list[Request]:
     """Short prompts, and long ones that share prefixes in the ways a cache must tell apart."""
-    fields = await server.optional({"logprobs": True, "top_logprobs": _ALTERNATIVES})
-    # Many tokens share a text; and without ids in it, vLLM drops an event that has no text, with its logprobs.
-    fields = fields | await server.optional({"return_tokens_as_token_ids": True, "return_token_ids": True})
+    fields = await scoring_fields(server, _ALTERNATIVES)
     chats = [("short", [user(prompt)]) for _, prompt in prompts(rng, 1)]
     for length in lengths:
         (opening,) = await sizer.document(rng.randbytes(4).hex(), length, "Who is named first?")
