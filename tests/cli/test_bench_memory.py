@@ -55,7 +55,7 @@ def test_wrong_input_is_named(bench_cache, tmp_path):
         ("--trace", tmp_path / "absent"): "cannot read",
         ("--trace", write_trace(tmp_path / "other", (3, 8, 2), rounds=1)): "3 layers that pick 2 of 8",
         ("--trace", write_trace(tmp_path / "empty", TINY_SHAPE, rounds=0)): "no decode round",
-        ("--trace", write_trace(tmp_path / "wide", TINY_SHAPE, rounds=1, rows=7)): "7 rows",
+        ("--trace", write_trace(tmp_path / "wide", TINY_SHAPE, rounds=1, rows=49)): "49 rows",
         **{("--rounds", 1, "--resident", share): "residency of" for share in ("0", "1.5", "nan")},
     }
     for arguments, cause in causes.items():

@@ -28,7 +28,7 @@ def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
     monkeypatch.chdir(model.parent)
     monkeypatch.setenv("VLLM_V41_DECODER_SKIP", "0")
     expected = {"phase": 2, "device": "cpu", "tp": 2, "host": "::1", "port": 81, "served_model_name": "m"}
-    expected |= {"max_model_len": 99, "chunk": 7, "offload": 0.5}
+    expected |= {"max_model_len": 99, "chunk": 7, "max_num_seqs": 3, "offload": 0.5}
     flags = [f"{flag_name(name)}={value}" for name, value in expected.items()]
     flags += ["--state-dir=state", "--record-trace=trace", "--cache-ram=64MiB", "--cache-disk=1 GB"]
     flags += ["--allowed-hosts=a.lan,B.lan", "--allowed-hosts=c.lan"]

@@ -24,7 +24,7 @@ MAX_LENGTH = 2048
 PLENTY = 1 << 50
 
 
-def plan_for(checkpoint, group, kernels, chunk, length, offload, switches, drafter=None):
+def plan_for(checkpoint, group, kernels, chunk, length, offload, switches, drafter=None, slots=1):
     machine = Machine(PLENTY if kernels else None, PLENTY)
     return make_plan(
         checkpoint,
@@ -35,11 +35,12 @@ def plan_for(checkpoint, group, kernels, chunk, length, offload, switches, draft
         offload=offload,
         switches=switches,
         drafter=drafter,
+        sequences=slots,
     )
 
 
-def engine_on(ops, checkpoint, group, chunk, length, offload, switches, drafter=None, pool=None):
-    plan = plan_for(checkpoint, group, isinstance(ops, CudaOps), chunk, length, offload, switches, drafter)
+def engine_on(ops, checkpoint, group, chunk, length, offload, switches, drafter=None, pool=None, slots=1):
+    plan = plan_for(checkpoint, group, isinstance(ops, CudaOps), chunk, length, offload, switches, drafter, slots)
     return engine_for(plan, ops, checkpoint, group, switches, drafter, pool)
 
 
@@ -61,16 +62,17 @@ def reference_engine(
     length=MAX_LENGTH,
     offload=0,
     drafter=None,
+    slots=1,
     **switches,
 ):
     ops = ReferenceOps(checkpoint.geometry, group.device, accum_dtype)
-    return engine_on(ops, checkpoint, group, chunk, length, offload, Switches(**switches), drafter)
+    return engine_on(ops, checkpoint, group, chunk, length, offload, Switches(**switches), drafter, slots=slots)
 
 
-def shim_engine(checkpoint, chunk, group=ALONE, offload=0, drafter=None, **switches):
+def shim_engine(checkpoint, chunk, group=ALONE, offload=0, drafter=None, slots=1, **switches):
     """The cuda backend on the CPU, with exactly the memory that a GPU would get. Unwritten rows are NaN."""
     ops = CudaOps(checkpoint.geometry, ShimLauncher(), StackWorkspace(), Switches(**switches))
-    engine = engine_on(ops, checkpoint, group, chunk, MAX_LENGTH, offload, Switches(**switches), drafter)
+    engine = engine_on(ops, checkpoint, group, chunk, MAX_LENGTH, offload, Switches(**switches), drafter, slots=slots)
     engine.experts.decode_memory.fill_(0xFF)
     return poison_kv(engine)
 

@@ -12,24 +12,25 @@ from gguf import GGMLQuantizationType as Type
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tests.engine.engines import CPU, reference_engine
-from tests.engine.sampling.replies import reply_steps
+from tests.engine.sampling.replies import reply_steps, runner_with
 from tests.engine.test_on_gpu import gpu_engine
 from tests.shim.launcher import ShimLauncher
 from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.formats import row_bytes
 from v41.checkpoint.synth import TINY
-from v41.engine.inputs import StepInputs
-from v41.engine.runner import Request, Runner
+from v41.engine.inputs import RoundPart, StepInputs
+from v41.engine.runner import Request
 from v41.engine.sampling.options import SamplingOptions
 from v41.errors import FaultError
 from v41.memory.engram.row_file import RowFile
-from v41.memory.kv.store import SLOT, Span
+from v41.memory.kv.windows import Span
 from v41.memory.transfers import copy_now
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.workspace import HeapWorkspace
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+SLOT = 2
 ENGINES = {"reference": reference_engine, "gpu": gpu_engine}
 
 
@@ -41,15 +42,13 @@ def test_what_a_round_fetches_is_what_a_prefill_would_write(synth, table_type):
     for count in (6, 1, 5):
         shape = len(geometry.engram_layers), count, len(columns) * row_bytes(table_type, 256)
         blocks, positions = np.random.default_rng(count).integers(256, size=shape, dtype=np.uint8), range(9, 9 + count)
-        posted.post(tokens, positions)
+        posted.post([RoundPart(SLOT, tokens[: positions.stop], positions.start)])
         for index, of_layer in enumerate(blocks):
             posted.round_engram.take(index, of_layer)
-        copy_now(posted.fetches(count))
-        written.write(tokens, Span(SLOT, positions), blocks)
-        ours, theirs = (
-            posted.round_step(ReferenceOps(geometry, CPU), count, 20),
-            written.step(count, 20, None, (), count),
-        )
+        ops = ReferenceOps(geometry, CPU)
+        ours, fetches = posted.round_step(ops, count, 20)
+        copy_now(fetches)
+        theirs = written.chunk_step(ops, Span(SLOT, positions), tokens, blocks, (), count)
         for layer, rows in ours.engram_rows.items():
             ours.fetch_engram(layer, rows)
         assert ours.tokens.tolist() == tokens[9 : 9 + count]
@@ -81,7 +80,7 @@ def test_a_copy_takes_what_is_there_once_it_is_ready(backend):
 @pytest.mark.parametrize("backend", ["reference", GPU])
 def test_a_round_waits_for_late_engram_rows_and_fails_with_their_reader(synth, backend, monkeypatch):
     with closing(ENGINES[backend](synth, chunk=8)) as engine:
-        engine.expect_round([7], 0)  # and another comes
+        engine.expect_round([RoundPart(0, [7], 0)])  # and another comes
         expected = engine.decode([5], 0).cpu().clone()
         engine.decode([6], 0)
         waited = engine.counters()["round_engram_wait_seconds"]
@@ -123,17 +122,17 @@ def test_torch_does_nothing_between_rounds(tiny, tiny_drafters, monkeypatch):
     engine = reference_engine(tiny, 8, drafter=drafter, packed_kv=True, kv_hot_positions=256)
     run = engine.rounds.run
 
-    def run_unseen(count):
+    def run_unseen(*shape):
         with _disable_current_modes():
-            return run(count)
+            return run(*shape)
 
     monkeypatch.setattr(engine.rounds, "run", run_unseen)
     options = SamplingOptions(min_tokens=99, stop_tokens=(1,), allowed_tokens=tuple(range(1, 9)))
-    runner = Runner(Request([5, 6, 7], options), engine, engine.model.group, tiny.geometry.vocab_size)
+    runner = runner_with(engine, Request([5, 6, 7], options))
     reply_steps(runner, 1)
     with Operations() as operations:
-        reply_steps(runner, 7, start=len(runner.tokens) - 1)
+        reply_steps(runner, 7, start=len(runner.tokens(0)) - 1)
         counters = engine.counters()
     assert operations.names == []
-    assert set(runner.tokens[3:]) <= set(range(2, 9))
+    assert set(runner.tokens(0)[3:]) <= set(range(2, 9))
     assert counters["kv_hits"] == engine.model.kv.global_rows.lookups[0] > 0

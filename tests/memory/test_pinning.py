@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from tests.engine.engines import engine_on
 from v41.checkpoint.files import open_checkpoint
 from v41.comm.spawn import run_ranks
-from v41.engine import sequence
+from v41.engine import kv_slots
 from v41.errors import FaultError
 from v41.memory import pinning
 from v41.memory.host_buffer import HostBuffer, shared_pool
@@ -59,7 +59,7 @@ def when_it_pins_and_reads(folder, pool, group):
         times.append(time.monotonic())
         return HostBuffer(*arguments)
 
-    sequence.HostBuffer = slow_buffer
+    kv_slots.HostBuffer = slow_buffer
     WeightLoader.reading = lambda loader: times.append(time.monotonic()) or reading(loader)
     checkpoint = open_checkpoint(folder)
     ops = ReferenceOps(checkpoint.geometry, group.device)

@@ -25,13 +25,13 @@ def plant():
 
     load, cue = GlobalRows.load, Path(os.environ[_CUE])
 
-    def damaging_load(rows, ops, known):
+    def damaging_load(rows, ops, slot, known, resident):
         if cue.exists():
-            memory, pages = rows.pool.memory, rows.pool.pages[0, : known // PAGE_TOKENS].tolist()
+            memory, pages = rows.pool.memory, rows.pool.pages[slot, : known // PAGE_TOKENS].tolist()
             for source in rows.sources.values():
                 strip = Strip(*source.strips[PARTS.index(cue.read_text())].tolist())
                 stop = strip.page_offset + PAGE_TOKENS // strip.ratio * strip.row_bytes
                 memory[pages, strip.page_offset : stop] = 0
-        load(rows, ops, known)
+        load(rows, ops, slot, known, resident=0)
 
     GlobalRows.load = damaging_load

@@ -110,7 +110,7 @@ def test_a_bad_value_is_refused_even_when_overridden(config):
 
 def test_settings_survive_json_and_leave_the_key_behind(config):
     flags = {"model": "/m", "device": "cpu", "tp": "2", "api_key": "hunter2", "vllm_args": ["--root-path", "/a b"]}
-    flags |= {"offload": "0.4", "state_dir": "/state"}
+    flags |= {"offload": "0.4", "state_dir": "/state", "max_num_seqs": "2"}
     settings = to_settings(gather(flags, config("switches: {decoder_skip: 0}")))
     assert (settings.model, settings.tp, settings.switches.decoder_skip) == (Path("/m"), 2, False)
     assert settings.api_key.get_secret_value() == "hunter2"

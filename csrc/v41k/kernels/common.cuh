@@ -8,7 +8,7 @@
 constexpr int WARP = 32;
 constexpr int FRAGMENT = 16;     // wmma multiplies 16 x 16 x 16
 constexpr int VECTOR = 8;        // halves in a 16-byte access
-constexpr int DECODE_ROWS = 6;   // as in v41.ops.operands
+constexpr int SEQUENCE_ROWS = 6;   // as in v41.ops.operands
 constexpr int STREAMS = 4;
 constexpr uint32_t ALL_LANES = 0xffffffffu;
 

@@ -1,6 +1,6 @@
 // Dense products for a few tokens. The three kernels differ in what suits the card, and give the same bits.
 //
-// The grid is (tiles of weight rows, tiles of tokens or segments, parts). Part z multiplies its own slice of x by its
+// The grid is (tiles of weight rows, tiles of tokens x segments, parts). Part z multiplies its own slice of x by its
 // own `part_rows` rows. Tiles past those of `weight` are of a `second` matrix, which takes the same x. A matrix with
 // too few rows to fill a card is cut into segments of its depth, and a tile's last block adds up their `partial_sums`.
 // One build for each weight format.
@@ -45,9 +45,10 @@ DEVICE void linear_gemv(Product p) {
   }
   const int rows = p.part_rows * gridDim.z, first_row = blockIdx.z * p.part_rows + row_in_part;
   const int own_rows = p.part_rows - row_in_part, steps = ceil_div(p.columns, THIN_DEPTH);
-  const bool cut = p.segments > 1;  // only with a single tile of tokens
-  const int first_token = cut ? 0 : blockIdx.y * TOKENS, tokens = min(TOKENS, p.tokens - first_token);
-  const int first_step = cut ? blockIdx.y * SEGMENT_STEPS : 0;
+  const bool cut = p.segments > 1;  // only with tiles of one fragment
+  const int token_tile = cut ? blockIdx.y / p.segments : blockIdx.y, own_segment = blockIdx.y - token_tile * p.segments;
+  const int first_token = token_tile * TOKENS, tokens = min(TOKENS, p.tokens - first_token);
+  const int first_step = cut ? own_segment * SEGMENT_STEPS : 0;
   const int stop_step = cut ? min(first_step + SEGMENT_STEPS, steps) : steps;
   const auto x_start = [&](int token) { return ((first_token + token) * gridDim.z + blockIdx.z) * p.input.inputs; };
   const WeightRow own = weight_row(p.weight, rows, p.columns, first_row + min(thin_row(), own_rows - 1));
@@ -67,9 +68,9 @@ DEVICE void linear_gemv(Product p) {
     for (int token = warp_id(); token < tokens; token += THIN_WARPS) store(token, tile.sum(token, lane_id()));
     return;
   }
-  const int number = blockIdx.z * gridDim.x + blockIdx.x;
+  const int number = (token_tile * gridDim.z + blockIdx.z) * gridDim.x + blockIdx.x;
   float* own_sums = p.partial_sums + number * p.segments * THIN_THREADS + threadIdx.x;
-  own_sums[blockIdx.y * THIN_THREADS] = tile.sum(warp_id(), lane_id());
+  own_sums[own_segment * THIN_THREADS] = tile.sum(warp_id(), lane_id());
   if (!arrives_last(p.arrivals + number, p.segments)) return;
   float total = 0.0f;
 #pragma unroll 8

@@ -52,12 +52,16 @@ KERNEL(tap_stream, THREADS, 1)(const float* __restrict__ copies, int width, floa
   out[token * out_stride + column] = sum / STREAMS;
 }
 
-// A thread scores one token, and each block leaves its best. For the Markov term a warp reads its 32 rows of the BF16
-// `head` together, 16 bytes a lane, so a row of the released drafter is one load; lane i keeps the sum of row i.
-KERNEL(score_drafts, THREADS, 1)(float* logits, int count, int first_token, const uint8_t* __restrict__ head,
-                                 const float* __restrict__ embedding, int rank, const int* __restrict__ position,
-                                 const int64_t* __restrict__ seed, const float* __restrict__ temperature,
-                                 float* best_scores, int* best_tokens) {
+// The grid is (tiles of tokens, sequences). A thread scores one token, and each block leaves its best. For the Markov
+// term a warp reads its 32 rows of the BF16 `head` together, 16 bytes a lane, so a row of the released drafter is one
+// load; lane i keeps the sum of row i.
+KERNEL(score_drafts, THREADS, 1)(float* logits, int64_t logits_stride, int count, int first_token,
+                                 const uint8_t* __restrict__ head, const float* __restrict__ embedding,
+                                 int embedding_stride, int rank, const int* __restrict__ positions, int position_stride,
+                                 const int* __restrict__ slots, const int64_t* __restrict__ seeds,
+                                 const float* __restrict__ temperatures, float* best_scores, int* best_tokens) {
+  const int sequence = blockIdx.y, slot = slots[sequence], position = positions[sequence * position_stride];
+  logits += sequence * logits_stride, embedding += sequence * embedding_stride;
   const int row = blockIdx.x * THREADS + threadIdx.x, warp_row = row - lane_id(), vectors = rank / VECTOR;
   float term = 0.0f;
   for (int start = 0; start < vectors; start += WARP) {
@@ -84,16 +88,20 @@ KERNEL(score_drafts, THREADS, 1)(float* logits, int count, int first_token, cons
   Candidate own = no_candidate();
   if (row < count) {
     own = {logits[row] += term, first_token + row};
-    if (*temperature > 0.0f) own.score = own.score / *temperature + gumbel(*seed, *position, own.token);
+    const float temperature = temperatures[slot];
+    if (temperature > 0.0f) own.score = own.score / temperature + gumbel(seeds[slot], position, own.token);
   }
   const Candidate best = block_best(own);
-  if (threadIdx.x == 0) best_scores[blockIdx.x] = best.score, best_tokens[blockIdx.x] = best.token;
+  const int block = sequence * gridDim.x + blockIdx.x;
+  if (threadIdx.x == 0) best_scores[block] = best.score, best_tokens[block] = best.token;
 }
 
-// Runs as one block, and proposes the best of score_drafts' results, with its row of the BF16 `table`.
+// A block for each sequence proposes the best of score_drafts' results, with its row of the BF16 `table`.
 KERNEL(propose_draft, THREADS, 1)(const float* __restrict__ best_scores, const int* __restrict__ best_tokens,
                                   int blocks, const uint8_t* __restrict__ table, int rank, int first_token,
                                   float* proposal) {
+  best_scores += blockIdx.x * blocks, best_tokens += blockIdx.x * blocks;
+  proposal += blockIdx.x * (PROPOSAL_HEADER + rank);
   Candidate best = no_candidate();
   for (int block = threadIdx.x; block < blocks; block += THREADS) {
     const Candidate other{best_scores[block], best_tokens[block]};
@@ -107,10 +115,12 @@ KERNEL(propose_draft, THREADS, 1)(const float* __restrict__ best_scores, const i
   }
 }
 
-// Runs as one block. The ranks hold rising token ids, so ties can be broken by a rank's number.
+// A block for each sequence. The ranks hold rising token ids, so ties can be broken by a rank's number.
 KERNEL(choose_draft, THREADS, 1)(const float* __restrict__ proposals, int ranks, int rank, int* token,
-                                 float* embedding) {
+                                 int token_stride, float* embedding, int embedding_stride) {
   const int width = PROPOSAL_HEADER + rank;
+  proposals += blockIdx.x * ranks * width;
+  token += blockIdx.x * token_stride, embedding += blockIdx.x * embedding_stride;
   Candidate best = no_candidate();
   for (int proposer = 0; proposer < ranks; ++proposer) {
     const Candidate other{proposals[proposer * width], proposer};

@@ -1,8 +1,9 @@
 // The experts of a decode step: the routed ones by dp4a on 8-bit activations, and beside them the shared one.
 //
-// The first blocks have the shared expert's tiles, if it is given. The others are (picks, tiles of weight rows). The
-// cost is the instructions that unpack the weights, so one pick's blocks also work for the expert's next few, whose own
-// blocks leave at once. A block that took all would finish last, so it takes `picks_at_once`, which changes no bit.
+// The first blocks have the shared expert's tiles, if it is given, for 8 tokens each. The others are (picks, tiles of
+// weight rows). The cost is the instructions that unpack the weights, so one pick's blocks also work for the expert's
+// next few, whose own blocks leave at once. A block that took all would finish last, so it takes `picks_at_once`, which
+// changes no bit.
 // One build for each weight format.
 // And one for the drafter's MXFP4.
 #include "last_block.cuh"
@@ -15,7 +16,7 @@ constexpr int LANE_ROWS = 4;    // weight rows that share each load of activatio
 constexpr int UP_LANES = 16;    // lanes that walk a row together, a group each
 constexpr int DOWN_LANES = 8;   // fewer, as the rows of `down` are shorter
 constexpr int BLOCK_PICKS = 3;
-constexpr int DOWN_SHARED_BLOCKS = 4;  // for each tile of rows
+constexpr int DOWN_SHARED_BLOCKS = 4;  // for each tile of rows and of tokens
 constexpr int SHARED_AHEAD = 2;
 constexpr int MIN_BLOCKS = sizeof(FORMAT::Raw) <= 20 ? 2 : 1;
 constexpr bool LOADS_AHEAD = sizeof(FORMAT::Raw) <= 48;  // wider groups would not fit the registers twice
@@ -168,19 +169,21 @@ KERNEL(expert_up_gemv, THREADS, MIN_BLOCKS)(
   __shared__ Staging staging;
   constexpr int PAIRS = LANE_ROWS / 2, SHARED_PAIRS = THIN_ROWS / 2, TILE_PAIRS = THREADS / UP_LANES * PAIRS;
   const int width = rows / 2, picks = tokens * k, tiles = ceil_div(width, TILE_PAIRS);
-  const int block = static_cast<int>(blockIdx.x) - (shared_gate ? ceil_div(width, SHARED_PAIRS) : 0);
+  const int shared_tiles = ceil_div(width, SHARED_PAIRS);
+  const int block = static_cast<int>(blockIdx.x) - (shared_gate ? shared_tiles * ceil_div(tokens, FRAGMENT_TOKENS) : 0);
   const TileInput input{x, 0, columns};
   if (block < 0) {
     auto& tile = staging.shared_expert;
-    const int first = blockIdx.x * SHARED_PAIRS;
+    const int first = blockIdx.x % shared_tiles * SHARED_PAIRS;
+    const int first_token = blockIdx.x / shared_tiles * FRAGMENT_TOKENS;
     const uint8_t* matrix = thin_row() < SHARED_PAIRS ? shared_gate : shared_up;
     tile.multiply<SharedFormat, SHARED_AHEAD>(
-        input, tokens, [&](int token) { return token * columns; },
+        input, min(tokens - first_token, FRAGMENT_TOKENS), [&](int token) { return (first_token + token) * columns; },
         weight_row(matrix, width, columns, min(first + thin_row() % SHARED_PAIRS, width - 1)), 0,
         ceil_div(columns, THIN_DEPTH), nullptr);
-    const int token = warp_id(), row = lane_id();
+    const int token = first_token + warp_id(), row = lane_id();
     if (token < tokens && row < SHARED_PAIRS && first + row < width) {
-      const float gate = tile.sum(token, row), up = tile.sum(token, SHARED_PAIRS + row);
+      const float gate = tile.sum(warp_id(), row), up = tile.sum(warp_id(), SHARED_PAIRS + row);
       out[(picks + token) * width + first + row] = swiglu(gate, up, limit);
     }
     return;
@@ -207,18 +210,21 @@ KERNEL(expert_down_gemv, THREADS, MIN_BLOCKS)(
   __shared__ Staging staging;
   constexpr int TILE_ROWS = THREADS / DOWN_LANES * LANE_ROWS;
   static_assert(TILE_ROWS == DOWN_SHARED_BLOCKS * THIN_ROWS);
-  const int picks = tokens * k, tiles = ceil_div(rows, TILE_ROWS), shared_blocks = shared_down ? DOWN_SHARED_BLOCKS : 0;
+  const int picks = tokens * k, tiles = ceil_div(rows, TILE_ROWS);
+  const int shared_blocks = shared_down ? DOWN_SHARED_BLOCKS * ceil_div(tokens, FRAGMENT_TOKENS) : 0;
   const int tile = blockIdx.x % tiles, pick = static_cast<int>(blockIdx.x / tiles) - shared_blocks;
   const TileInput input{x, first_input, inputs};
   if (pick < 0) {
-    const int first = tile * TILE_ROWS + (pick + DOWN_SHARED_BLOCKS) * THIN_ROWS;
+    const int first = tile * TILE_ROWS + (pick + shared_blocks) % DOWN_SHARED_BLOCKS * THIN_ROWS;
+    const int first_token = (pick + shared_blocks) / DOWN_SHARED_BLOCKS * FRAGMENT_TOKENS;
     staging.shared_expert.multiply<SharedFormat, SHARED_AHEAD>(
-        input, tokens, [&](int token) { return (picks + token) * inputs; },
+        input, min(tokens - first_token, FRAGMENT_TOKENS),
+        [&](int token) { return (picks + first_token + token) * inputs; },
         weight_row(shared_down, rows, columns, min(first + thin_row(), rows - 1)), 0, ceil_div(columns, THIN_DEPTH),
         nullptr);
-    const int token = warp_id(), row = first + lane_id();
+    const int token = first_token + warp_id(), row = first + lane_id();
     if (token < tokens && row < rows) {
-      outputs[(picks + token) * rows + row] = staging.shared_expert.sum(token, lane_id());
+      outputs[(picks + token) * rows + row] = staging.shared_expert.sum(warp_id(), lane_id());
     }
   } else {
     const int first = tile * TILE_ROWS + threadIdx.x / DOWN_LANES * LANE_ROWS;
@@ -234,26 +240,29 @@ KERNEL(expert_down_gemv, THREADS, MIN_BLOCKS)(
   }
   if (!arrives_last(arrivals + tile, picks + shared_blocks)) return;
 
-  // Nothing is stored until all is loaded, so that the loads overlap.
-  constexpr int TOKENS_AT_ONCE = THREADS / TILE_ROWS, TURNS = (DECODE_ROWS + TOKENS_AT_ONCE - 1) / TOKENS_AT_ONCE;
+  // Of a sequence's worth of tokens, nothing is stored until all is loaded, so that the loads overlap.
+  constexpr int TOKENS_AT_ONCE = THREADS / TILE_ROWS, TURNS = (SEQUENCE_ROWS + TOKENS_AT_ONCE - 1) / TOKENS_AT_ONCE;
   const int row = tile * TILE_ROWS + threadIdx.x % TILE_ROWS;
   if (row >= rows) return;
-  const auto token_at = [&](int turn) { return turn * TOKENS_AT_ONCE + static_cast<int>(threadIdx.x / TILE_ROWS); };
-  float totals[TURNS] = {}, shared[TURNS];
-#pragma unroll
-  for (int turn = 0; turn < TURNS; ++turn) {
-    shared[turn] = load_fresh(outputs + (picks + min(token_at(turn), tokens - 1)) * rows + row);
-  }
-#pragma unroll 6
-  for (int place = 0; place < k; ++place) {
+#pragma unroll 1
+  for (int first_token = threadIdx.x / TILE_ROWS; first_token < tokens; first_token += TURNS * TOKENS_AT_ONCE) {
+    const auto token_at = [&](int turn) { return first_token + turn * TOKENS_AT_ONCE; };
+    float totals[TURNS] = {}, shared[TURNS];
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
-      const int each = min(token_at(turn), tokens - 1) * k + place;
-      totals[turn] = fmaf(pick_weights[each], load_fresh(outputs + each * rows + row), totals[turn]);
+      shared[turn] = load_fresh(outputs + (picks + min(token_at(turn), tokens - 1)) * rows + row);
     }
-  }
+#pragma unroll 6
+    for (int place = 0; place < k; ++place) {
 #pragma unroll
-  for (int turn = 0; turn < TURNS; ++turn) {
-    if (token_at(turn) < tokens) out[token_at(turn) * rows + row] = totals[turn] + shared[turn];
+      for (int turn = 0; turn < TURNS; ++turn) {
+        const int each = min(token_at(turn), tokens - 1) * k + place;
+        totals[turn] = fmaf(pick_weights[each], load_fresh(outputs + each * rows + row), totals[turn]);
+      }
+    }
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) {
+      if (token_at(turn) < tokens) out[token_at(turn) * rows + row] = totals[turn] + shared[turn];
+    }
   }
 }

@@ -10,7 +10,7 @@ constexpr int THREADS = 768;
 constexpr int FETCH_BLOCKS = 16;
 constexpr int IN_FLIGHT = 4;  // loads for each thread: a read over PCIe takes microseconds
 constexpr int64_t USUAL_REPLY_NANOSECONDS = 50000;
-static_assert(THREADS == DECODE_ROWS * TOKEN_THREADS && MAX_PICKS <= THREADS);
+static_assert(THREADS == SEQUENCE_ROWS * TOKEN_THREADS && MAX_PICKS <= THREADS);
 
 // `mailbox` and `host_arena` are addresses of mapped host memory. `table` [layers, experts] holds each expert's slot.
 struct Store {
@@ -98,10 +98,11 @@ DEVICE void make_move(const Store& store, const Move& move) {
 }
 
 // Sends `request` and makes the reply's moves. The whole block calls this, after a barrier that completes `request`.
+template <int MOST_PICKS>
 DEVICE void fetch(const Store& store, const Request& request, int count) {
   __shared__ union {
-    int64_t words[MAX_PICKS * MOVE_WORDS];
-    Move moves[MAX_PICKS];
+    int64_t words[MOST_PICKS * MOVE_WORDS];
+    Move moves[MOST_PICKS];
   } reply;
   volatile Exchange* exchange = reinterpret_cast<volatile Exchange*>(store.mailbox + sizeof(Mailbox)) + store.layer;
   const int misses = count_misses(request, count);
@@ -137,12 +138,12 @@ DEVICE void fetch(const Store& store, const Request& request, int count) {
   exchange->copied = nanoseconds();
 }
 
-// `route` for up to DECODE_ROWS tokens, after which their experts are resident.
+// `route` for up to SEQUENCE_ROWS tokens, after which their experts are resident.
 KERNEL(route_and_fetch, THREADS, 1)(const float* __restrict__ logits, const float* __restrict__ bias, int tokens,
                                     int expert_count, int k, float routed_scale, int* experts, float* weights,
                                     int layer, int64_t mailbox, int64_t timeout_nanoseconds, uint8_t* arena,
                                     int64_t host_arena, int64_t* table, int* block_counts) {
-  __shared__ Ranking rankings[DECODE_ROWS];
+  __shared__ Ranking rankings[SEQUENCE_ROWS];
   __shared__ Request request;
   const Store store{layer, expert_count, mailbox, timeout_nanoseconds, arena, host_arena, table, block_counts};
   const int scored = threadIdx.x / TOKEN_THREADS, token = warp_id();
@@ -153,14 +154,14 @@ KERNEL(route_and_fetch, THREADS, 1)(const float* __restrict__ logits, const floa
     const int index = token * k + pick.place;
     if (lane_id() < k) request.picks[index] = pick.expert;
     if (lane_id() < k && blockIdx.x == 0) experts[index] = pick.expert, weights[index] = pick.weight;
-  } else if (token >= DECODE_ROWS) {
-    note_absent(store, request, DECODE_ROWS * WARP);
+  } else if (token >= SEQUENCE_ROWS) {
+    note_absent(store, request, SEQUENCE_ROWS * WARP);
   }
   __syncthreads();
-  fetch(store, request, tokens * k);
+  fetch<SEQUENCE_ROWS * WARP>(store, request, tokens * k);
 }
 
-// Makes `count` picks resident, for a backend that has routed by itself.
+// Makes `count` picks resident, after they were routed by another launch or by the reference.
 KERNEL(fetch_experts, THREADS, 1)(const int* __restrict__ picks, int count, int expert_count, int layer,
                                   int64_t mailbox, int64_t timeout_nanoseconds, uint8_t* arena, int64_t host_arena,
                                   int64_t* table, int* block_counts) {
@@ -169,5 +170,5 @@ KERNEL(fetch_experts, THREADS, 1)(const int* __restrict__ picks, int count, int 
   if (threadIdx.x < count) request.picks[threadIdx.x] = picks[threadIdx.x];
   note_absent(store, request, 0);
   __syncthreads();
-  fetch(store, request, count);
+  fetch<MAX_PICKS>(store, request, count);
 }

@@ -13,7 +13,7 @@
 // queued behind the very kernel that waits for it.
 #pragma once
 
-constexpr int MAX_PICKS = 192;  // of one layer in one round
+constexpr int MAX_PICKS = 384;  // of one layer in one round
 constexpr long long NOWHERE = -1;
 constexpr int UNWRITTEN = -2;
 

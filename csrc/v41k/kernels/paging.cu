@@ -42,12 +42,17 @@ DEVICE void copy_as(uint8_t* to, const uint8_t* from, int bytes) {
   }
 }
 
-// The grid is (pages from that of `start` on, strips). A ring is whole pages long, so no block's rows wrap.
+// The grid is (pages from that of `start` on, strips, origins). An origin shifts the positions, and names their slot.
+// A ring is whole pages long, so no block's rows wrap.
 KERNEL(move_rows, MOVE_THREADS, 4)(uint8_t* memory, int64_t memory_bytes, const int64_t* __restrict__ strips,
                                    int strip_stride, uint8_t* pool, int pool_pages, int64_t page_bytes,
                                    const int* __restrict__ pages, int sequence_pages, int* out_of_bounds, int start,
-                                   int stop, const int* __restrict__ origin, bool outward) {
-  if (origin) start += *origin, stop += *origin;
+                                   int stop, const int* __restrict__ origins, const int* __restrict__ slots,
+                                   bool outward) {
+  if (origins) {
+    start += origins[blockIdx.z], stop += origins[blockIdx.z];
+    memory += slots[blockIdx.z] * memory_bytes, pages += slots[blockIdx.z] * sequence_pages;
+  }
   const Strip strip = *reinterpret_cast<const Strip*>(strips + blockIdx.y * strip_stride);
   const int index = start / PAGE_TOKENS + blockIdx.x, ratio = strip.ratio, row_bytes = strip.row_bytes;
   const int first = max(start, index * PAGE_TOKENS) / ratio;

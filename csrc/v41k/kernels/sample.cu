@@ -1,5 +1,6 @@
 // A token for each row of logits, without a sort. A row is spread over blocks, except where its cut is found.
-// Atomics only add integers or take their maximum, so every rank and every run arrives at the same token.
+// A row takes the parameters of its sequence's slot. Atomics only add integers or take their maximum, so every rank and
+// every run arrives at the same token.
 #include "noise.cuh"
 
 constexpr int THREADS = 256;
@@ -8,7 +9,7 @@ constexpr int CUT_THREADS = 512;
 constexpr int BINS = 2048;
 constexpr int BINS_PER_THREAD = BINS / CUT_THREADS;
 constexpr int TOKEN_BITS = 20;
-constexpr int DRAFTS = DECODE_ROWS - 1;
+constexpr int DRAFTS = SEQUENCE_ROWS - 1;
 constexpr int BROKEN_LOGITS = -1;  // these two as in v41.ops.sampling
 constexpr int NO_TOKEN_ALLOWED = -2;
 constexpr int NO_PIVOT = 0x7fffffff;
@@ -61,18 +62,20 @@ struct Field {
 
 // Applies the bias, the penalties, the temperature and the mask. `scores` is padded to whole chunks.
 KERNEL(score_tokens, THREADS, 4)(const float* __restrict__ logits, int64_t logits_stride, int vocab_size,
-                                 const uint32_t* __restrict__ masks, const int* __restrict__ drafts,
-                                 const float* __restrict__ bias, const int* __restrict__ uses,
-                                 const float* __restrict__ penalties, const float* __restrict__ temperature,
-                                 float* __restrict__ scores, float* __restrict__ peaks, int64_t* tallies) {
+                                 const int* __restrict__ slots, const uint32_t* __restrict__ masks,
+                                 const int* __restrict__ drafts, const float* __restrict__ bias,
+                                 const int* __restrict__ uses, const float* __restrict__ penalties,
+                                 const float* __restrict__ temperature, float* __restrict__ scores,
+                                 float* __restrict__ peaks, int64_t* tallies) {
   __shared__ float warp_peaks[THREADS / WARP];
-  const int row = blockIdx.y, chunks = gridDim.x;
+  const int row = blockIdx.y, chunks = gridDim.x, slot = slots[row];
   for (int word = blockIdx.x * THREADS + threadIdx.x; word < TALLY_WORDS; word += chunks * THREADS) {
     tallies[row * TALLY_WORDS + word] = 0;
   }
   logits += row * logits_stride;
   masks += row * ceil_div(vocab_size, WARP);
-  const float repetition = penalties[0], frequency = penalties[1], presence = penalties[2], divisor = *temperature;
+  bias += slot * vocab_size, uses += slot * vocab_size, penalties += 3 * slot;
+  const float repetition = penalties[0], frequency = penalties[1], presence = penalties[2], divisor = temperature[slot];
   int earlier[DRAFTS];
 #pragma unroll
   for (int i = 0; i < DRAFTS; ++i) earlier[i] = drafts[row * DRAFTS + i];
@@ -109,11 +112,12 @@ KERNEL(score_tokens, THREADS, 4)(const float* __restrict__ logits, int64_t logit
 // memory.
 KERNEL(weigh_tokens, THREADS, 4)(const float* __restrict__ scores, const float* __restrict__ peaks,
                                  const float* __restrict__ temperature, const float* __restrict__ log_min_p,
-                                 const int* __restrict__ top_k, const float* __restrict__ top_p, int64_t* tallies) {
-  const int row = blockIdx.y, chunks = gridDim.x;
-  const bool by_count = *top_k > 0, by_mass = *top_p < 1.0f;
+                                 const int* __restrict__ top_k, const float* __restrict__ top_p,
+                                 const int* __restrict__ slots, int64_t* tallies) {
+  const int row = blockIdx.y, chunks = gridDim.x, slot = slots[row];
+  const bool by_count = top_k[slot] > 0, by_mass = top_p[slot] < 1.0f;
   if (!by_count && !by_mass) return;
-  const Field field(peaks + row * chunks, chunks, *temperature, *log_min_p);
+  const Field field(peaks + row * chunks, chunks, temperature[slot], log_min_p[slot]);
   Tally& tally = tally_of(tallies, row);
   scores += (row * chunks + blockIdx.x) * CHUNK;
 #pragma unroll
@@ -244,11 +248,11 @@ DEVICE uint64_t last_needed(const Boundary& boundary, const float* scores, const
 KERNEL(cut_tokens, CUT_THREADS, 1)(const float* __restrict__ scores, const float* __restrict__ peaks, int chunks,
                                    const float* __restrict__ temperature, const float* __restrict__ log_min_p,
                                    const int* __restrict__ top_k, const float* __restrict__ top_p, int* members,
-                                   int64_t* tallies) {
-  const int row = blockIdx.x, count = chunks * CHUNK;
-  const bool by_count = *top_k > 0, by_mass = *top_p < 1.0f;
+                                   const int* __restrict__ slots, int64_t* tallies) {
+  const int row = blockIdx.x, count = chunks * CHUNK, slot = slots[row];
+  const bool by_count = top_k[slot] > 0, by_mass = top_p[slot] < 1.0f;
   if (!by_count && !by_mass) return;
-  const Field field(peaks + row * chunks, chunks, *temperature, *log_min_p);
+  const Field field(peaks + row * chunks, chunks, temperature[slot], log_min_p[slot]);
   Tally& tally = tally_of(tallies, row);
   scores += row * count;
   members += row * count;
@@ -257,13 +261,13 @@ KERNEL(cut_tokens, CUT_THREADS, 1)(const float* __restrict__ scores, const float
   uint64_t cut = 0;
   Boundary boundary{BINS, 0, 0};
   if (by_count) {
-    boundary = find_boundary(tally.counts, *top_k, field, scores, count, members);
+    boundary = find_boundary(tally.counts, top_k[slot], field, scores, count, members);
     cut = last_needed(boundary, scores, members, [](float) { return 1; }) & ~LAST_TOKEN;  // with all its ties
   }
   if (by_mass) {
     const uint64_t kept = block_sums(own_bins(tally.masses, boundary.bin)).total +
                           weight_from(cut, boundary, scores, members, mass_of);
-    const uint64_t share = static_cast<uint64_t>(static_cast<double>(kept) * *top_p);
+    const uint64_t share = static_cast<uint64_t>(static_cast<double>(kept) * top_p[slot]);
     boundary = find_boundary(tally.masses, max(share, 1ull), field, scores, count, members);
     cut = last_needed(boundary, scores, members, mass_of);
   }
@@ -274,16 +278,16 @@ KERNEL(cut_tokens, CUT_THREADS, 1)(const float* __restrict__ scores, const float
 KERNEL(race_tokens, THREADS, 4)(const float* __restrict__ scores, const float* __restrict__ peaks,
                                 const float* __restrict__ temperature, const float* __restrict__ log_min_p,
                                 const int64_t* __restrict__ seed, const int* __restrict__ positions,
-                                int64_t* tallies) {
-  const int row = blockIdx.y, chunks = gridDim.x;
-  const Field field(peaks + row * chunks, chunks, *temperature, *log_min_p);
+                                const int* __restrict__ slots, int64_t* tallies) {
+  const int row = blockIdx.y, chunks = gridDim.x, slot = slots[row];
+  const Field field(peaks + row * chunks, chunks, temperature[slot], log_min_p[slot]);
   Tally& tally = tally_of(tallies, row);
   const uint64_t cut = tally.cut;
   uint64_t winner = 0;
   for (int token = blockIdx.x * CHUNK + threadIdx.x; token < (blockIdx.x + 1) * CHUNK; token += THREADS) {
     const float score = scores[row * chunks * CHUNK + token];
     if (!field.holds(score) || rank_of(score, token) < cut) continue;
-    const float noise = *temperature > 0.0f ? gumbel(*seed, positions[row] + 1, token) : 0.0f;
+    const float noise = temperature[slot] > 0.0f ? gumbel(seed[slot], positions[row] + 1, token) : 0.0f;
     winner = max(winner, rank_of(score + noise, token));
   }
 #pragma unroll
@@ -301,11 +305,18 @@ KERNEL(name_winners, WARP, 1)(const float* __restrict__ peaks, int chunks, int64
   if (lane_id() == 0) out[row] = broken ? BROKEN_LOGITS : winner == 0 ? NO_TOKEN_ALLOWED : token_of(winner);
 }
 
+// A block of one thread for each sequence, whose rows are adjacent.
 KERNEL(accept_drafts, 1, 1)(const int* __restrict__ choices, const int* __restrict__ tokens,
-                            const int* __restrict__ positions, int rows, int* accepted, int* anchor, int* position) {
-  int row = 0;
-  while (row + 1 < rows && choices[row] == tokens[row + 1] && choices[row + 1] >= 0) ++row;
-  *accepted = row;
-  *anchor = max(choices[row], 0);
-  *position = positions[row] + 1;
+                            const int* __restrict__ positions, const int* __restrict__ slots, int rows, int* accepted,
+                            int* anchors, int* anchor_positions, int* anchor_slots) {
+  const int sequence = blockIdx.x;
+  const auto continues = [&](int row) { return row + 1 < rows && slots[row + 1] == slots[row]; };
+  int first = 0;
+  for (int earlier = 0; earlier < sequence; ++first) earlier += !continues(first);
+  int row = first;
+  while (continues(row) && choices[row] == tokens[row + 1] && choices[row + 1] >= 0) ++row;
+  accepted[sequence] = row - first;
+  anchors[sequence] = max(choices[row], 0);
+  anchor_positions[sequence] = positions[row] + 1;
+  anchor_slots[sequence] = slots[row];
 }

@@ -23,6 +23,7 @@ from v41.cli.options import (
     DraftOption,
     JsonOption,
     MaxModelLenOption,
+    MaxNumSeqsOption,
     OffloadOption,
     PhaseOption,
     TpOption,
@@ -59,6 +60,7 @@ def doctor(
     port: Annotated[str | None, text_option("N", "The port to try.", DEFAULT.port)] = None,
     max_model_len: MaxModelLenOption = None,
     chunk: ChunkOption = None,
+    max_num_seqs: MaxNumSeqsOption = None,
     offload: OffloadOption = None,
     cache_ram: CacheRamOption = None,
     json_output: JsonOption = False,
@@ -66,6 +68,7 @@ def doctor(
     """Check this machine for serving, and name the remedy for each fault. Exits 1 if a check fails."""
     flags = {"phase": phase, "model": model, "device": device, "tp": tp, "host": host, "port": port}
     flags |= {"max_model_len": max_model_len, "chunk": chunk, "offload": offload, "cache_ram": cache_ram}
+    flags |= {"max_num_seqs": max_num_seqs}
     choices = gather(flags | {"draft": draft}, config)
     scratch = None if disk is None else user_path(disk, "--disk")
 

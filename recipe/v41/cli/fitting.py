@@ -50,4 +50,5 @@ def plan_memory(choices: Choices, checkpoint: Checkpoint, machine: Machine) -> P
         switches=to_switches(choices),
         cache_bytes=None if cache_ram == "auto" else cache_ram,
         drafter=drafter_of(choices, checkpoint),
+        sequences=choices["max_num_seqs"].value,
     )

@@ -7,7 +7,7 @@ import typer
 from pydantic import SecretStr
 
 from v41.settings.environment import variable
-from v41.settings.serve import MAX_CHUNK, ServeOptions
+from v41.settings.serve import MAX_CHUNK, MAX_SEQUENCES, ServeOptions
 from v41.settings.values import parse_field
 
 DEFAULT = ServeOptions()
@@ -51,6 +51,9 @@ MaxModelLenOption = Annotated[
 ]
 ChunkOption = Annotated[
     str | None, text_option("TOKENS", f"Prompt tokens in one pass, up to {MAX_CHUNK}.", DEFAULT.chunk)
+]
+MaxNumSeqsOption = Annotated[
+    str | None, text_option("N", f"Requests that run at once, up to {MAX_SEQUENCES}.", "4, or fewer if they do not fit")
 ]
 DraftOption = Annotated[
     str | None,

@@ -15,6 +15,7 @@ from v41.cli.options import (
     DraftOption,
     JsonOption,
     MaxModelLenOption,
+    MaxNumSeqsOption,
     OffloadOption,
     PhaseOption,
     TpOption,
@@ -43,6 +44,7 @@ def plan(
     tp: TpOption = None,
     max_model_len: MaxModelLenOption = None,
     chunk: ChunkOption = None,
+    max_num_seqs: MaxNumSeqsOption = None,
     offload: OffloadOption = None,
     cache_ram: CacheRamOption = None,
     json_output: JsonOption = False,
@@ -51,7 +53,8 @@ def plan(
     cards = None if gpus is None else parse_cards(gpus)
     host_bytes = None if host_ram is None else parse_host_ram(host_ram)
     flags = {"phase": phase, "model": model, "tp": tp, "max_model_len": max_model_len, "chunk": chunk}
-    choices = gather(flags | {"offload": offload, "draft": draft, "cache_ram": cache_ram}, config)
+    flags |= {"max_num_seqs": max_num_seqs, "offload": offload, "draft": draft, "cache_ram": cache_ram}
+    choices = gather(flags, config)
     choices = fit_to_machine(choices) if cards is None else fit_to_cards(choices, len(cards))
 
     from v41.checkpoint.release import open_or_release
@@ -63,6 +66,7 @@ def plan(
     memory = plan_memory(choices, checkpoint, machine)
 
     settings = {"model": str(checkpoint.path)} | {name: choices[name].value for name in _SHAPING_SETTINGS}
+    settings["max_num_seqs"] = memory.sequences
     if json_output:
         print(json.dumps(_report(memory, machine) | {"settings": settings}, indent=2))
     else:

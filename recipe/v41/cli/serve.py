@@ -18,6 +18,7 @@ from v41.cli.options import (
     DraftOption,
     JsonOption,
     MaxModelLenOption,
+    MaxNumSeqsOption,
     OffloadOption,
     PhaseOption,
     StateDirOption,
@@ -72,6 +73,7 @@ def serve(
     ] = None,
     max_model_len: MaxModelLenOption = None,
     chunk: ChunkOption = None,
+    max_num_seqs: MaxNumSeqsOption = None,
     offload: OffloadOption = None,
     state_dir: StateDirOption = None,
     cache_ram: CacheRamOption = None,
@@ -117,6 +119,7 @@ def serve(
         "served_model_name": served_model_name or None,
         "max_model_len": max_model_len,
         "chunk": chunk,
+        "max_num_seqs": max_num_seqs,
         "offload": offload,
         "state_dir": state_dir,
         "cache_ram": cache_ram,
@@ -196,7 +199,10 @@ def _fit_and_plan(choices: Choices, checkpoint: "Checkpoint", dummy: bool) -> tu
     from v41.cli.fitting import fit_to_checkpoint, plan_memory
 
     choices = fit_to_cpus(fit_to_checkpoint(choices, checkpoint, dummy))
-    return choices, plan_memory(choices, checkpoint, find_machine(choices["device"].value, choices["tp"].value))
+    plan = plan_memory(choices, checkpoint, find_machine(choices["device"].value, choices["tp"].value))
+    if choices["max_num_seqs"].value is None:
+        choices |= {"max_num_seqs": Choice(plan.sequences, "machine", "what the memory plan allows")}
+    return choices, plan
 
 
 def _show(choices: Choices, json_output: bool) -> None:

@@ -13,10 +13,10 @@ from v41.comm.agreement import AgreedFailure, on_all_ranks
 from v41.errors import FaultError
 from v41.memory.host_buffer import shared_pool
 
-MOST_VALUES = 14
+MOST_VALUES = 126  # enough for the tokens and the drafts of eight sequences
 
 _TURN, _COUNT, _VALUES = range(3)  # the layout of one rank's message, in int64 words
-_NOTICE_WORDS = _VALUES + MOST_VALUES  # two cache lines
+_NOTICE_WORDS = _VALUES + MOST_VALUES  # whole cache lines
 _SIDES = 2  # double buffering: a rank can be at most one turn ahead of another
 _SPIN_SECONDS = 0.02  # ranks on GPUs arrive together. Where cores are scarce we do not spin, as the late one needs ours
 _NAP_SECONDS = 1e-4
@@ -46,7 +46,9 @@ class Board:
         side[self._rank, _COUNT : _VALUES + len(values)] = (len(values), *values)
         side[self._rank, _TURN] = self._turn
         self._wait_for_all(side[:, _TURN])
-        return [notice[_VALUES : _VALUES + notice[_COUNT]] for notice in side.tolist()]
+        counts = side[:, _COUNT].tolist()
+        longest = side[:, _VALUES : _VALUES + max(counts)].tolist()
+        return [shown[:count] for shown, count in zip(longest, counts, strict=True)]
 
     def _wait_for_all(self, turns: np.ndarray) -> None:
         began = time.monotonic()

@@ -21,15 +21,17 @@ from v41.settings.switches import Switches
 logger = logging.getLogger(__name__)
 
 
-def choose_ops(geometry: Geometry, group: Group, switches: Switches, launcher: DriverLauncher | None = None) -> Ops:
-    launcher = start_backend(geometry, group, switches, launcher)
+def choose_ops(
+    geometry: Geometry, group: Group, switches: Switches, launcher: DriverLauncher | None = None, sequences: int = 1
+) -> Ops:
+    launcher = start_backend(geometry, group, switches, launcher, sequences)
     if launcher is None:
         return ReferenceOps(geometry, group.device)
     return CudaOps(geometry, launcher, StackWorkspace(), switches, tuned_tiling(launcher))
 
 
 def start_backend(
-    geometry: Geometry, group: Group, switches: Switches, launcher: DriverLauncher | None = None
+    geometry: Geometry, group: Group, switches: Switches, launcher: DriverLauncher | None = None, sequences: int = 1
 ) -> DriverLauncher | None:
     """On a GPU, loads the kernels and connects the group, so that both hold their memory before the plan is fitted."""
     if group.device.type != "cuda":
@@ -43,7 +45,7 @@ def start_backend(
         tiles = "default tiles, which `v41 bench tune` may better" if tiling is None else f"tuned tiles: {tiling}"
         logger.info("Backend: cuda (v41k for %s on %s; %s)", launcher.build.target, launcher.card, tiles)
     if switches.peer_comm:
-        group.use_peer_memory(launcher, decode_message_bytes(geometry, group.world_size))
+        group.use_peer_memory(launcher, decode_message_bytes(geometry, group.world_size, sequences))
     group.connect()
     return launcher
 

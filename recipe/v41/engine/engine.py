@@ -1,7 +1,7 @@
-"""Runs one rank's passes: prefill chunks, and decode steps as CUDA graphs."""
+"""Runs one rank's passes: prefill chunks, which can pause, and rounds of several sequences as CUDA graphs."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -16,29 +16,32 @@ from v41.checkpoint.reader import RankReader
 from v41.checkpoint.slices import share
 from v41.comm.group import Group
 from v41.engine.backend import choose_ops, lane_launcher
-from v41.engine.inputs import StepInputs
+from v41.engine.inputs import RoundPart, StepInputs
+from v41.engine.kv_slots import KvSlots
 from v41.engine.passes import Rounds, run_chunk
 from v41.engine.plan.footprint import LOGIT_ROWS
 from v41.engine.plan.planner import Plan, engram_readers
 from v41.engine.plan.room import allocating, fit_to_cards, report_margin
 from v41.engine.prefix.commands import CacheCommands
 from v41.engine.round_clock import GapPart, RoundClock
-from v41.engine.sequence import SequenceState
 from v41.memory.engram.reader import EngramReader
 from v41.memory.experts.store import ExpertStore
 from v41.memory.host_buffer import HostBuffer
 from v41.memory.kv.pages import Resume
-from v41.memory.kv.store import SLOT, KvStore, Span
+from v41.memory.kv.store import KvStore
+from v41.memory.kv.windows import Span
 from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.loading import Progress, WeightLoader, WeightSource, embedding_bytes, expert_layouts, read_weights
-from v41.model.step import skipping_pass, whole_pass
+from v41.model.step import Tail, run_to_end, skipping_pass, whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.interface import Ops
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 from v41.ops.toolchain.driver import DriverLauncher
 from v41.settings.switches import Switches
 
 logger = logging.getLogger(__name__)
+
+_DISK_POLL_SECONDS = 0.005
 
 
 class Engine:
@@ -69,20 +72,22 @@ class Engine:
         self.plan = plan
         self._footprint = plan.ranks[group.rank].footprint
         self._switches = switches
+        self.shared = False  # whether other requests are running, so that a chunk is likely to pause
+        self._reading: set[int] = set()  # the slots whose prompts have begun, and have chunks to come
         self._token_layers = 0
         self._clock = RoundClock()
         self._warm_up_counts: dict[str, float] = {}
 
         columns = share(geometry.engram_columns, group.rank, group.world_size)
-        most_tokens, readers = max(plan.chunk, DECODE_ROWS), engram_readers(switches, group.world_size)
+        readers = engram_readers(switches, group.world_size)
         self._engram = EngramReader(
-            checkpoint.engram_hash, checkpoint.engram_table, columns, readers=readers, max_tokens=most_tokens
+            checkpoint.engram_hash, checkpoint.engram_table, columns, readers=readers, max_tokens=plan.chunk
         )
         with allocating(plan, group):
             layouts, launcher = expert_layouts(source.slices, geometry), lane_launcher(ops, self.device)
             self.experts = ExpertStore(plan.ranks[group.rank].store, layouts, self.device, switches, launcher, profile)
-            kv = KvStore(geometry, plan.max_model_len, switches, self.device, ops.accum_dtype)
-            self._inputs = StepInputs(checkpoint, columns, most_tokens, self.device)
+            kv = KvStore(geometry, plan.max_model_len, switches, self.device, ops.accum_dtype, plan.sequences)
+            self._inputs = StepInputs(checkpoint, columns, plan.sequences * SEQUENCE_ROWS, self.device)
             self._embedding = HostBuffer(embedding_bytes(source.slices), self.device)
             loaders = [WeightLoader(source, self.experts, geometry, self.device)]
             self.model = Transformer(loaders[0].model(self._embedding.tensor), kv, self.experts, ops, group, switches)
@@ -91,15 +96,8 @@ class Engine:
                 self.drafter, drafter_loader = place_drafter(drafter, self.model, switches, self.device)
                 loaders.append(drafter_loader)
                 stores.append(self.drafter.kv)
-            self._sequence = SequenceState(stores, plan.pool, pool, ops, group, self.experts.transfers)
-            self.rounds = Rounds(
-                self.model,
-                self._inputs,
-                self.experts.decode_memory,
-                plan.max_model_len,
-                self.drafter,
-                switches.adaptive_verify,
-            )
+            self._slots = KvSlots(stores, plan.pool, pool, ops, group, self.experts.transfers)
+            self.rounds = Rounds(self.model, self._inputs, self.experts.decode_memory, plan.max_model_len, self.drafter)
         read_weights(loaders, progress, show_bar=group.rank == 0)
 
     @classmethod
@@ -120,7 +118,7 @@ class Engine:
 
         Its `plan` is the given one, fitted to what the cards have free. A `launcher` spares loading the kernels again.
         """
-        ops = choose_ops(checkpoint.geometry, group, switches, launcher)
+        ops = choose_ops(checkpoint.geometry, group, switches, launcher, plan.sequences)
         plan = fit_to_cards(plan, checkpoint, group)
         part = group.rank, group.world_size, switches.down_rows
         with ExitStack() as files:
@@ -132,17 +130,17 @@ class Engine:
             )
 
     def warm_up(self) -> None:
-        """Runs a prefill and each size of decode step, and captures the steps' graphs. It overwrites the KV cache."""
+        """Runs a prefill and each shape of round, and captures the rounds' graphs. It overwrites the KV cache."""
         if self.device.type != "cuda":
             return
         profile = self.experts.scores()
         tokens = list(range(min(self.plan.chunk, self._geometry.vocab_size, 2 * self._geometry.window)))
         self.logits(self.prefill(tokens, 0, len(tokens), logits_from=0)[: self.logit_rows])
         capture = self._switches.cuda_graphs and self.model.group.capturable
-        for count in range(1, min(DECODE_ROWS, self.plan.max_model_len) + 1):
-            self.decode([0] * count, 0)
+        for rows, sequences in self.rounds.shapes():
+            self.decode_batch([RoundPart(slot, [0] * (rows // sequences), 0) for slot in range(sequences)])
             if capture:
-                self.rounds.capture(count)
+                self.rounds.capture(rows, sequences)
         self.experts.restart(profile)
         self._warm_up_counts = self.counters()
         report_margin(self.model.group)
@@ -153,33 +151,50 @@ class Engine:
                 cause = "gloo cannot be captured" if self._switches.cuda_graphs else "VLLM_V41_CUDA_GRAPHS is off"
                 logger.warning("Decoding without CUDA graphs, which is slow: %s", cause)
 
-    def prefill(self, tokens: Sequence[int], start: int, stop: int, logits_from: int) -> Tensor:
-        """Runs positions `start` to `stop` of the sequence `tokens`; returns the head's input from `logits_from` on.
+    def prefill(self, tokens: Sequence[int], start: int, stop: int, logits_from: int, slot: int = 0) -> Tensor:
+        """Runs a whole chunk, as `start_prefill` describes it."""
+        return run_to_end(self.start_prefill(tokens, start, stop, logits_from, slot))
+
+    def start_prefill(
+        self, tokens: Sequence[int], start: int, stop: int, logits_from: int, slot: int = 0
+    ) -> Generator[bool, None, Tensor]:
+        """Runs positions `start` to `stop` of the sequence `tokens`, and gives the head's input from `logits_from` on.
 
         `logits_from` decides what the decoder may skip, so it must be the same for all chunks of a prompt.
+        It yields between layers, and True while it waits for the disk. Rounds may run there, and so may one chunk of
+        up to `plan.overtaking_tokens`, from start to end. Closing it cancels the chunk.
         """
         self._clock.interrupt()
-        span, count = Span(SLOT, self._begin_pass(start, stop, decoding=False)), stop - start
-        self._inputs.write(tokens, span, self._engram.read(tokens, start, stop))
-        if stop < len(tokens):
-            self._engram.prefetch(tokens, stop, min(stop + self.plan.chunk, len(tokens)))
-        if 0 < self._switches.empty_cache_tokens <= count and self.device.type == "cuda":
+        span = self._begin_pass(Span(slot, range(start, stop)), decoding=False)
+        self._reading.add(slot)
+        while not self._has_engram_rows(tokens, start, stop):
+            yield True
+        blocks = self._engram.read(tokens, start, stop)
+        if 0 < self._switches.empty_cache_tokens <= stop - start and self.device.type == "cuda":
             torch.cuda.empty_cache()
-        resumed = self._sequence.resumed
-        if self._switches.decoder_skip:
-            tails = skipping_pass(self._geometry, span.positions, logits_from, resumed.rows)
-        else:
-            tails = whole_pass(self._geometry, count)
+        ops, resumed, tails = self.model.ops, self._slots.resumed[slot], self._tails(span, logits_from)
         layer_tokens = [tail.full for tail in tails]
-        self._token_layers += sum(layer_tokens)
         outputs, replayed = range(max(start, logits_from), stop), range(start, min(stop, resumed.rows))
-        step = self._inputs.step(count, stop, span, tails, len(outputs), len(replayed))
         ends_prompt_of = stop - resumed.start if stop == len(tokens) else None
-        nbytes = self._footprint.workspace_for(count) + self.model.kv.global_rows.borrowed_bytes(stop)
-        with self.experts.prefill(nbytes, layer_tokens, ends_prompt_of) as memory:
-            self.model.ops.workspace.begin_pass(memory)
-            hidden = run_chunk(self.model, self.drafter, step)
-        self._sequence.synchronize()
+        nbytes = self._footprint.workspace_for(stop - start) + self.model.kv.global_rows.borrowed_bytes(stop, slot)
+        with self.experts.prefill(nbytes, layer_tokens, ends_prompt_of, self.shared) as memory:
+            ops.workspace.begin_pass(memory)
+            step = self._inputs.chunk_step(ops, span, tokens, blocks, tails, len(outputs), len(replayed))
+            layers = run_chunk(self.model, self.drafter, step)
+            try:
+                while True:
+                    if layer := next(layers):
+                        with ops.workspace.set_aside():
+                            yield False
+                        self.experts.stage(layer, self.shared)
+                    self._token_layers += layer_tokens[layer]
+                    if stop < len(tokens):  # at each layer, as a chunk that overtakes this one cancels it
+                        self._engram.prefetch(tokens, stop, min(stop + self.plan.chunk, len(tokens)))
+            except StopIteration as end:
+                hidden: Tensor = end.value
+        if stop == len(tokens):
+            self._reading.discard(slot)
+        self._slots.synchronize()
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -187,31 +202,35 @@ class Engine:
         with self.model.ops.workspace.scope():
             return self.model.logits(hidden)
 
-    def decode(self, tokens: Sequence[int], start: int) -> Tensor:
-        """Runs the sequence `tokens` from `start` to its end; returns those positions' logits.
+    def decode(self, tokens: Sequence[int], start: int, slot: int = 0) -> Tensor:
+        """Runs a round of one sequence."""
+        return self.decode_batch([RoundPart(slot, tokens, start)])
 
-        `start` may lie within the previous step, whose later tokens are thereby forgotten.
+    def decode_batch(self, batch: Sequence[RoundPart]) -> Tensor:
+        """Runs a round, and returns the logits of its rows.
+
+        A part may start within its sequence's previous round, whose later tokens are thereby forgotten.
         """
-        with self.round(tokens, start):
-            return self.rounds.run(len(tokens) - start)
+        with self.round(batch) as rows:
+            return self.rounds.run(rows, len(batch))
 
     @contextmanager
-    def round(self, tokens: Sequence[int], start: int) -> Iterator[None]:
-        """A context for one run of `rounds` on `tokens` from `start` on. On exit the device has finished it."""
-        positions = self._begin_pass(start, len(tokens), decoding=True)
+    def round(self, batch: Sequence[RoundPart]) -> Iterator[int]:
+        """A context for one run of `rounds`, which yields the count of rows. On exit the device has finished it."""
+        rows = sum(len(self._begin_pass(Span(part.slot, part.positions), decoding=True).positions) for part in batch)
         self._clock.mark(GapPart.SCHEDULING)
-        self.expect_round(tokens, start)
-        self._inputs.post(tokens, positions)
-        self._token_layers += len(positions) * self._geometry.layers
-        with self.experts.round(len(positions), self._geometry.experts_per_token):
-            self._clock.start(positions)
-            yield
+        self.expect_round(batch)
+        self._inputs.post(batch)
+        self._token_layers += rows * self._geometry.layers
+        with self.experts.round(rows, self._geometry.experts_per_token, keep_loan=bool(self._reading)):
+            self._clock.start(batch[0].positions)
+            yield rows
             self.experts.await_round()
             self._clock.stop()
         self._inputs.round_engram.check()
         self._engram.end_delivery()
         self.model.group.check()
-        self._sequence.check()
+        self._slots.check()
 
     def exchange(self, values: Sequence[int]) -> list[list[int]]:
         """Calls `Group.exchange` after a round, and counts its time as waiting for the other ranks."""
@@ -220,31 +239,47 @@ class Engine:
         self._clock.mark(GapPart.RANKS)
         return shown
 
-    def expect_round(self, tokens: Sequence[int], start: int) -> None:
+    def expect_round(self, batch: Sequence[RoundPart]) -> None:
         """Starts reading the Engram rows of the likely next round. Any other pass may come instead."""
-        self._engram.start_delivery(tokens, start, len(tokens), self._inputs.round_engram)
+        self._engram.start_delivery([(part.tokens, part.start) for part in batch], self._inputs.round_engram)
 
-    def apply(self, commands: CacheCommands) -> None:
+    def apply(self, commands: CacheCommands, slot: int = 0) -> None:
         """Does what the prefix cache asks for ahead of a step."""
         for save in commands.saves:
-            self.save_snapshot(save.length, save.pages)
+            self.save_snapshot(save.length, save.pages, slot)
         if commands.pages is not None:
-            self.map_pages(commands.pages)
+            self.map_pages(commands.pages, slot)
         if commands.resume is not None:
-            self.resume(commands.resume)
+            self.resume(commands.resume, slot)
 
-    def map_pages(self, pages: Sequence[int]) -> None:
-        """Sets the block table: the pool's page for each PAGE_TOKENS positions. It starts as 0, 1, 2 and so on."""
-        self._sequence.map_pages(pages)
+    def map_pages(self, pages: Sequence[int], slot: int = 0) -> None:
+        """Sets a slot's block table: the pool's page for each PAGE_TOKENS positions. At first they are in order."""
+        self._slots.map_pages(slot, pages)
 
-    def resume(self, resume: Resume) -> None:
+    def resume(self, resume: Resume, slot: int = 0) -> None:
         """Begins a request whose pages have been mapped. Its passes start from `resume.start`."""
         self._clock.interrupt()
-        self._sequence.resume(resume)
+        self._slots.resume(slot, resume)
 
-    def save_snapshot(self, length: int, pages: Sequence[int]) -> None:
-        """Saves the state at `length` tokens to `pages`. After a round, `length` may be up to DECODE_ROWS behind."""
-        self._sequence.save_snapshot(length, pages)
+    def save_snapshot(self, length: int, pages: Sequence[int], slot: int = 0) -> None:
+        """Saves the state at `length` tokens to `pages`. After a round, `length` may be up to SEQUENCE_ROWS behind."""
+        self._slots.save_snapshot(slot, length, pages)
+
+    def has_finite_windows(self, slot: int) -> bool:
+        return all(ring.isfinite().all() for ring in self.model.kv.windows.rings[:, slot])
+
+    def release(self, slot: int) -> None:
+        """Ends the slot's request, whose chunk has ended or was closed. Afterwards nothing writes to its pages."""
+        self._reading.discard(slot)
+        self._slots.release()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def synchronize(self) -> None:
+        """Waits for the layers that a paused chunk has launched."""
+        self._clock.interrupt()
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     @property
     def expert_misses(self) -> int:
@@ -263,14 +298,24 @@ class Engine:
         self.experts.close()  # it waits for the device
         self.rounds.close()
         self._inputs.close()
-        self._sequence.close()
+        self._slots.close()
         self._embedding.close()
         self._engram.close()
 
-    def _begin_pass(self, start: int, stop: int, decoding: bool) -> range:
-        limit, context = DECODE_ROWS if decoding else self.plan.chunk, self.plan.max_model_len
+    def _begin_pass(self, span: Span, decoding: bool) -> Span:
+        start, stop = span.positions.start, span.positions.stop
+        limit, context = SEQUENCE_ROWS if decoding else self.plan.chunk, self.plan.max_model_len
         if not 0 < stop - start <= limit or stop > context:
             raise ValueError(f"positions {start} to {stop} are not 1 to {limit} tokens within a context of {context}")
-        positions = range(start, stop)
-        self._sequence.begin_pass(positions, decoding)
-        return positions
+        self._slots.begin_pass(span, decoding)
+        return span
+
+    def _has_engram_rows(self, tokens: Sequence[int], start: int, stop: int) -> bool:
+        """Whether every rank has read a chunk's rows, after a short wait."""
+        self._engram.prefetch(tokens, start, stop)
+        return all(ready for (ready,) in self.model.group.exchange([self._engram.has_prefetched(_DISK_POLL_SECONDS)]))
+
+    def _tails(self, span: Span, logits_from: int) -> tuple[Tail, ...]:
+        if not self._switches.decoder_skip:
+            return whole_pass(self._geometry, len(span.positions))
+        return skipping_pass(self._geometry, span.positions, logits_from, self._slots.resumed[span.slot].rows)

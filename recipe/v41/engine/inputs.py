@@ -1,7 +1,8 @@
-"""A pass's inputs, at fixed addresses on the device."""
+"""A pass's tokens, positions and Engram rows on the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,91 +11,92 @@ from torch import Tensor
 from v41.checkpoint.files import Checkpoint
 from v41.memory.engram.round import RoundEngram
 from v41.memory.host_buffer import PinnedWords
-from v41.memory.kv.store import SLOT, Span
+from v41.memory.kv.windows import Span
 from v41.memory.transfers import Copy
 from v41.model.step import Step, Tail, whole_pass
 from v41.ops.interface import Ops
 from v41.ops.matrix import Layout, Matrix
-from v41.ops.operands import DECODE_ROWS, Rows
+from v41.ops.operands import Rows
 
 _NUMBERS = 3  # for each token: its id, its position and its sequence slot
 
 
-class StepInputs:
-    """The buffers of a pass's inputs. A prefill copies to them; a round's graph fetches them from host memory."""
+class RoundPart(NamedTuple):
+    """One sequence's rows in a round: its `tokens` from position `start` on."""
 
-    def __init__(self, checkpoint: Checkpoint, engram_columns: range, max_tokens: int, device: torch.device) -> None:
+    slot: int
+    tokens: Sequence[int]
+    start: int
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, len(self.tokens))
+
+
+class StepInputs:
+    """A chunk's inputs lie in its own workspace. A round's graph fetches its inputs from host memory."""
+
+    def __init__(self, checkpoint: Checkpoint, engram_columns: range, round_rows: int, device: torch.device) -> None:
         geometry = checkpoint.geometry
         self._engram_layers = geometry.engram_layers
         self._engram_type = checkpoint.engram_table.type
         self._engram_width = len(engram_columns) * geometry.engram_head_dim
-        self._numbers = torch.zeros(_NUMBERS * max_tokens, dtype=torch.int32, device=device)
-        self._engram_bytes = torch.zeros(self._engram_size(max_tokens), dtype=torch.uint8, device=device)
-        self._posted_numbers = PinnedWords(_NUMBERS * DECODE_ROWS, device)
-        self.round_engram = RoundEngram(self._engram_layers, self._engram_layout(1), device)
+        self._posted_numbers = PinnedWords(_NUMBERS * round_rows, device)
+        self.round_engram = RoundEngram(self._engram_layers, self._engram_layout(1), round_rows, device)
 
-    @property
-    def nbytes(self) -> int:
-        return self._numbers.nbytes + self._engram_bytes.nbytes
-
-    def write(self, tokens: Sequence[int], span: Span, engram_blocks: np.ndarray) -> None:
-        positions = span.positions
-        numbers = np.empty((_NUMBERS, len(positions)), dtype=np.int32)
-        numbers[0] = tokens[positions.start : positions.stop]
-        numbers[1] = np.arange(positions.start, positions.stop)
-        numbers[2] = span.slot
-        self._tokens_positions_slots(len(positions)).copy_(torch.from_numpy(numbers))
-
-        on_device = self._engram_data(len(positions))
-        packed = torch.empty_like(on_device, device="cpu")
-        self._engram_layout(len(positions)).pack(torch.from_numpy(engram_blocks), packed)
-        on_device.copy_(packed)
-
-    def post(self, tokens: Sequence[int], positions: range) -> None:
-        numbers = *tokens[positions.start : positions.stop], *positions, *[SLOT] * len(positions)
-        self._posted_numbers.array[: len(numbers)] = numbers
-
-    def fetches(self, count: int) -> list[Copy]:
-        """The copy that brings in what was posted for `count` tokens."""
-        return [(self._numbers[: _NUMBERS * count], self._posted_numbers.tensor[: _NUMBERS * count])]
-
-    def round_step(self, ops: Ops, count: int, max_seq_len: int) -> Step:
-        tails, fetch = whole_pass(ops.geometry, count), partial(self.round_engram.fetch, ops)
-        return self.step(count, max_seq_len, None, tails, count, fetch_engram=fetch)
-
-    def step(
+    def chunk_step(
         self,
-        count: int,
-        max_seq_len: int,
-        span: Span | None,
+        ops: Ops,
+        span: Span,
+        tokens: Sequence[int],
+        engram_blocks: np.ndarray | None,
         tails: tuple[Tail, ...],
         outputs: int,
         replayed: int = 0,
-        fetch_engram: Callable[[int, Matrix], None] | None = None,
     ) -> Step:
-        """A step that reads whatever was last written or fetched for `count` tokens."""
-        tokens, positions, slots = self._tokens_positions_slots(count)
-        layout = self._engram_layout(count)
-        engram_rows = {
-            layer: Matrix(layout, data, range(layout.columns))
-            for layer, data in zip(self._engram_layers, self._engram_data(count), strict=True)
-        }
-        return Step(
-            tokens, Rows(positions, slots, max_seq_len), span, engram_rows, tails, outputs, replayed, fetch_engram
-        )
+        """The step for `span` of the sequence `tokens`. Without `engram_blocks` it only takes the inputs' room."""
+        positions, count = span.positions, len(span.positions)
+        numbers, engram = self._take(ops, count)
+        if engram_blocks is not None:
+            on_host = np.empty((_NUMBERS, count), dtype=np.int32)
+            on_host[0] = tokens[positions.start : positions.stop]
+            on_host[1] = np.arange(positions.start, positions.stop)
+            on_host[2] = span.slot
+            numbers.copy_(torch.from_numpy(on_host))
+            packed = torch.empty_like(engram, device="cpu")
+            self._engram_layout(count).pack(torch.from_numpy(engram_blocks), packed)
+            engram.copy_(packed)
+        rows = Rows(numbers[1], numbers[2], positions.stop)
+        return Step(numbers[0], rows, span, self._engram_rows(engram, count), tails, outputs, replayed)
+
+    def post(self, batch: Sequence[RoundPart]) -> None:
+        ids = [token for part in batch for token in part.tokens[part.start :]]
+        positions = [position for part in batch for position in part.positions]
+        slots = [part.slot for part in batch for _ in part.positions]
+        self._posted_numbers.array[: _NUMBERS * len(ids)] = ids + positions + slots
+
+    def round_step(self, ops: Ops, count: int, max_seq_len: int) -> tuple[Step, list[Copy]]:
+        """The step for `count` rows, and the copy that brings in what was posted for them."""
+        numbers, engram = self._take(ops, count)
+        rows, tails = Rows(numbers[1], numbers[2], max_seq_len), whole_pass(ops.geometry, count)
+        fetch = partial(self.round_engram.fetch, ops)
+        step = Step(numbers[0], rows, None, self._engram_rows(engram, count), tails, count, fetch_engram=fetch)
+        return step, [(numbers.flatten(), self._posted_numbers.tensor[: numbers.numel()])]
 
     def close(self) -> None:
         self._posted_numbers.close()
         self.round_engram.close()
 
-    def _tokens_positions_slots(self, count: int) -> Tensor:
-        return self._numbers[: _NUMBERS * count].view(_NUMBERS, count)
+    def _take(self, ops: Ops, count: int) -> tuple[Tensor, Tensor]:
+        engram_shape = len(self._engram_layers), self._engram_layout(count).nbytes
+        return ops.workspace.take((_NUMBERS, count), torch.int32), ops.workspace.take(engram_shape, torch.uint8)
 
     def _engram_layout(self, count: int) -> Layout:
         return Layout(self._engram_type, count, self._engram_width)
 
-    def _engram_size(self, count: int) -> int:
-        return len(self._engram_layers) * self._engram_layout(count).nbytes
-
-    def _engram_data(self, count: int) -> Tensor:
-        return self._engram_bytes[: self._engram_size(count)].view(len(self._engram_layers), -1)
+    def _engram_rows(self, data: Tensor, count: int) -> dict[int, Matrix]:
+        layout = self._engram_layout(count)
+        return {
+            layer: Matrix(layout, own, range(layout.columns))
+            for layer, own in zip(self._engram_layers, data, strict=True)
+        }

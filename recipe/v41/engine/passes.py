@@ -1,6 +1,8 @@
 """The device's side of both kinds of pass: a prefill chunk, and a decode round, which is one CUDA graph."""
 
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -8,13 +10,13 @@ from torch import Tensor
 
 from v41.engine.inputs import StepInputs
 from v41.engine.sampling.inputs import SamplingInputs
-from v41.engine.speculation.speculator import Speculator
 from v41.memory.host_buffer import PinnedWords
 from v41.memory.transfers import Copy
 from v41.model.drafter import Drafter, Drafts
 from v41.model.step import Step
 from v41.model.transformer import Transformer
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
+from v41.ops.rounds import as_round
 from v41.ops.sampling import MOST_DRAFTS
 
 _LOOKUP_WORDS = 4  # two int64
@@ -22,38 +24,42 @@ _LOOKUP_WORDS = 4  # two int64
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a round gave one sequence."""
+
     tokens: list[int]  # the accepted drafts and one more token, or only an error code of the `sample` op
     drafts: list[int]  # the drafter's proposals for the tokens after those
     confidences: list[float]
 
 
 class Record:
-    """A round's results in pinned host memory. Read `outcome` and `lookups` only after the device has finished."""
+    """A round's results in pinned host memory. Read `outcomes` and `lookups` only after the device has finished."""
 
-    def __init__(self, drafts: int, device: torch.device) -> None:
-        sizes = [_LOOKUP_WORDS, 1, DECODE_ROWS, drafts, drafts]
+    def __init__(self, slots: int, block: int, device: torch.device) -> None:
+        sizes = [_LOOKUP_WORDS, slots, slots * SEQUENCE_ROWS, slots * block, slots * block]
         self._words = PinnedWords(sum(sizes), device)
         self._targets = self._words.tensor.split(sizes)
-        lookups, self._accepted, self._choices, self._drafts, confidences, _ = np.split(
-            self._words.array, np.cumsum(sizes)
-        )
-        self._lookups, self._confidences = lookups.view(np.int64), confidences.view(np.float32)
+        lookups, self._accepted, self._choices, drafts, confidences, _ = np.split(self._words.array, np.cumsum(sizes))
+        self._lookups = lookups.view(np.int64)
+        self._drafts = drafts.reshape(slots, block)[:, :MOST_DRAFTS]
+        self._confidences = confidences.view(np.float32).reshape(slots, block)[:, :MOST_DRAFTS]
 
-    def copies(self, lookups: Tensor, accepted: Tensor, choices: Tensor, block: Drafts | None) -> list[Copy]:
-        to_lookups, to_accepted, to_choices, to_drafts, to_confidences = self._targets
-        copies = [
-            (to_lookups.view(torch.int64), lookups),
-            (to_accepted, accepted),
-            (to_choices[: len(choices)], choices),
+    def copies(self, lookups: Tensor, accepted: Tensor, choices: Tensor, drafts: Drafts | None) -> list[Copy]:
+        sources = [lookups, accepted, choices, *(() if drafts is None else (drafts.tokens, drafts.confidence))]
+        return [
+            (target.view(torch.float32 if source.is_floating_point() else source.dtype)[: len(source)], source)
+            for target, source in zip(self._targets, sources, strict=False)
         ]
-        if block is not None:
-            count = len(to_drafts)
-            copies += (to_drafts, block.tokens[:count]), (to_confidences.view(torch.float32), block.confidence[:count])
-        return copies
 
-    def outcome(self) -> Outcome:
-        tokens = self._choices[: self._accepted[0] + 1]
-        return Outcome(tokens.tolist(), self._drafts.tolist(), self._confidences.tolist())
+    def outcomes(self, rows: Sequence[int]) -> list[Outcome]:
+        """For sequences with so many `rows` each."""
+        accepted, choices = self._accepted.tolist(), self._choices.tolist()
+        each = zip(
+            accumulate(rows[:-1], initial=0), accepted, self._drafts.tolist(), self._confidences.tolist(), strict=False
+        )
+        return [
+            Outcome(choices[first : first + count + 1], drafts, confidences)
+            for first, count, drafts, confidences in each
+        ]
 
     def lookups(self) -> list[int]:
         """The values of `GlobalRows.lookups`."""
@@ -71,60 +77,60 @@ class Rounds:
     """
 
     def __init__(
-        self,
-        model: Transformer,
-        inputs: StepInputs,
-        memory: Tensor,
-        max_model_len: int,
-        drafter: Drafter | None = None,
-        adaptive_verify: bool = True,
+        self, model: Transformer, inputs: StepInputs, memory: Tensor, max_model_len: int, drafter: Drafter | None = None
     ) -> None:
-        self.sampling = SamplingInputs(model.ops.geometry.vocab_size, memory.device)
-        leads = drafter is not None and model.group.rank == 0
-        self.speculator = Speculator(max_model_len, adaptive_verify) if leads else None
+        self._slots = model.kv.slots
+        self.sampling = SamplingInputs(model.ops.geometry.vocab_size, self._slots, memory.device)
+        self.record = Record(self._slots, 0 if drafter is None else drafter.block, memory.device)
         self._model = model
         self._drafter = drafter
         self._inputs = inputs
         self._memory = memory
         self._max_model_len = max_model_len
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self.record = Record(0 if drafter is None else min(drafter.block, MOST_DRAFTS), memory.device)
+        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     @property
     def nbytes(self) -> int:
         """The device memory that the rounds hold, not counting their workspace."""
         return self.sampling.nbytes
 
-    def run(self, count: int) -> Tensor:
-        """Runs a round of `count` rows, from its graph if there is one, and returns their logits."""
-        if count not in self._graphs:
+    def shapes(self) -> Iterator[tuple[int, int]]:
+        """The rows and sequences of every round that a server runs. To keep them few, the second divides the first."""
+        for sequences in range(1, self._slots + 1):
+            most = SEQUENCE_ROWS if sequences == 1 or self._drafter is not None else 1
+            for each in range(1, min(most, self._max_model_len) + 1):
+                yield sequences * each, sequences
+
+    def run(self, rows: int, sequences: int = 1) -> Tensor:
+        """Runs a round, from its graph if there is one, and returns the logits of its rows."""
+        if (rows, sequences) not in self._graphs:
             with torch.inference_mode(self._memory.is_cpu):  # spares each call the bookkeeping for gradients
-                return self.device_pass(count)
-        graph, logits = self._graphs[count]
+                return self.device_pass(rows, sequences)
+        graph, logits = self._graphs[rows, sequences]
         graph.replay()
         return logits
 
-    def capture(self, count: int) -> None:
+    def capture(self, rows: int, sequences: int = 1) -> None:
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread polls events meanwhile, which the default mode would take as an error.
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            self._graphs[count] = graph, self.device_pass(count)
+            self._graphs[rows, sequences] = graph, self.device_pass(rows, sequences)
 
-    def device_pass(self, count: int) -> Tensor:
+    def device_pass(self, rows: int, sequences: int = 1) -> Tensor:
         model, drafter, ops, parameters = self._model, self._drafter, self._model.ops, self.sampling.parameters
-        step = self._inputs.round_step(ops, count, self._max_model_len)
         ops.workspace.begin_pass(self._memory)
-        self._copy(self._inputs.fetches(count) + self.sampling.fetches(count))
-        with model.group.decoding():
-            taps = None if drafter is None else drafter.taps(count)
+        step, fetches = self._inputs.round_step(ops, rows, self._max_model_len)
+        self._copy(fetches + self.sampling.fetches(rows))
+        with as_round(), model.group.decoding():
+            taps = None if drafter is None else drafter.taps(rows)
             logits = model.logits(model.forward(step, taps))
-            chosen = ops.sample(logits, step.rows.positions, parameters, self.sampling.constraints[:count])
-            acceptance = ops.accept_drafts(chosen, step.tokens, step.rows.positions)
-            block = None
+            chosen = ops.sample(logits, step.rows, parameters, self.sampling.constraints[:rows])
+            acceptance = ops.accept_drafts(chosen, step.tokens, step.rows, sequences)
+            drafts = None
             if drafter is not None and taps is not None:
                 drafter.write_kv(taps, step.rows)
-                block = drafter.draft(acceptance.anchor, acceptance.position, step.rows.slots[:1], parameters.draws)
-        self._copy(self.record.copies(model.kv.global_rows.lookups, acceptance.accepted, chosen, block))
+                drafts = drafter.draft(acceptance.anchors, parameters.draws)
+        self._copy(self.record.copies(model.kv.global_rows.lookups, acceptance.accepted, chosen, drafts))
         return logits
 
     def close(self) -> None:
@@ -136,11 +142,12 @@ class Rounds:
         self._model.ops.copy_parts([target for target, _ in copies], [source for _, source in copies])
 
 
-def run_chunk(model: Transformer, drafter: Drafter | None, step: Step) -> Tensor:
-    """Runs a prefill chunk, and returns the head's input. The drafter stores KV for the chunk's last window."""
-    if drafter is None:
-        return model.forward(step)
-    taps = drafter.taps(min(model.ops.geometry.window, step.tails[max(drafter.tap_layers)].window))
-    hidden = model.forward(step, taps)
-    drafter.write_kv(taps, step.rows)
+def run_chunk(model: Transformer, drafter: Drafter | None, step: Step) -> Generator[int, None, Tensor]:
+    """As `Transformer.run_layers`, but gives the head's input. The drafter stores KV for the chunk's last window."""
+    taps = None
+    if drafter is not None:
+        taps = drafter.taps(min(model.ops.geometry.window, step.tails[max(drafter.tap_layers)].window))
+    hidden = model.head_input((yield from model.run_layers(step, taps)), step.outputs)
+    if drafter is not None and taps is not None:
+        drafter.write_kv(taps, step.rows)
     return hidden

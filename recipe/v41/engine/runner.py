@@ -1,26 +1,34 @@
-"""Takes one request at a time through the engine: prompt chunks, then rounds.
+"""Takes requests through the engine: each one's prompt in chunks, then all their replies in shared rounds.
 
 Every rank has a runner and makes the same calls. Each samples on its own device, and a round's tokens leave only once
 all ranks have found the same. Rank 0 alone scores, and chooses the next drafts.
 """
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import accumulate, islice
+from time import perf_counter
 
 from torch import Tensor
 
 from v41.comm.group import Group
+from v41.engine.batching.step import Chunk
 from v41.engine.engine import Engine
+from v41.engine.inputs import RoundPart
 from v41.engine.passes import Outcome
 from v41.engine.sampling.logprobs import LogprobOptions, Logprobs, compute_logprobs
 from v41.engine.sampling.options import BrokenLogitsError, SamplingError, SamplingOptions
 from v41.engine.sampling.sampler import Sampler
+from v41.engine.speculation.speculator import Speculator
 from v41.errors import FaultError
 
+SLICE_SECONDS = 0.05
+"""After this long, a chunk pauses at its next layer, so that the scheduler can let others in or cancel it."""
+
 _SEED_BITS = 63  # an int64 carries it to the other ranks
+_BROKEN_PROMPT = "The model produced NaN or infinite logits within the prompt."
 
 
 @dataclass(frozen=True)
@@ -33,120 +41,174 @@ class Request:
 
 @dataclass(frozen=True)
 class StepResult:
-    """One step's output, empty while the prompt is unfinished. Ranks other than 0 fill in only `tokens`."""
+    """What one step gave one request. Ranks other than 0 fill in only `tokens` and `paused`."""
 
-    tokens: list[int] = field(default_factory=list)  # the accepted drafts, and one more
+    tokens: list[int] = field(default_factory=list)  # the accepted drafts, and one more; none from a chunk
     logprobs: Logprobs | None = None  # a row for each of `tokens`
     prompt_logprobs: Logprobs | None = None  # comes with the first token; a row for each prompt token but the first
     failure: SamplingError | None = None
-    drafts: list[int] = field(default_factory=list)  # for the next step
+    drafts: list[int] = field(default_factory=list)  # for the next round
+    paused: bool = False  # the chunk has layers left
+
+
+@dataclass
+class _Sequence:
+    request: Request
+    sampler: Sampler
+    tokens: list[int]  # once the reply has begun, the engine has run all but the last
+    prompt_scores: list[Logprobs] = field(default_factory=list)
+    chunk: Generator[bool, None, Tensor] | None = None  # one that has paused
 
 
 class Runner:
-    """One request in progress. A step is `forward`, then `sample`; grammar masks are prepared between the two."""
+    """Holds a request in each busy slot. A prompt's last token runs as a round, so a cache hit gives the same bits."""
 
-    def __init__(self, request: Request, engine: Engine, group: Group, vocab_size: int) -> None:
-        self._request = request
+    def __init__(self, engine: Engine, group: Group, adaptive_verify: bool) -> None:
         self._engine = engine
         self._group = group
-        self._vocab_size = vocab_size
-        self.tokens = list(request.prompt)  # the engine has run all but the last, once a reply has begun
-        # The last token runs as a round, so a prompt that comes again from the cache gives the same bits.
-        self._prefilled = self.tokens[:-1]
-        self._prompt_scores: list[Logprobs] = []
-        self._drafts: list[int] | None = None  # the drafts of the pending round, if there is one
+        self._speculator = None
+        if engine.drafter is not None and group.rank == 0:
+            self._speculator = Speculator(engine.plan.max_model_len, engine.plan.sequences, adaptive_verify)
+        self._sequences: dict[int, _Sequence] = {}
+
+    def __len__(self) -> int:
+        return len(self._sequences)
+
+    def tokens(self, slot: int) -> Sequence[int]:
+        return self._sequences[slot].tokens
+
+    def add(self, slot: int, request: Request) -> None:
+        assert slot not in self._sequences
         seed = request.sampling.seed
         if seed is None:
-            seed = group.broadcast_int(secrets.randbits(_SEED_BITS))
-        self._sampler = Sampler(request.sampling, seed, request.prompt, engine.rounds.sampling)
-        self._speculator = engine.rounds.speculator
+            seed = self._group.broadcast_int(secrets.randbits(_SEED_BITS))
+        sampler = Sampler(request.sampling, seed, request.prompt, self._engine.rounds.sampling, slot)
+        self._sequences[slot] = _Sequence(request, sampler, list(request.prompt))
         if self._speculator is not None:
-            self._speculator.begin(self.tokens)
+            self._speculator.begin(slot, request.prompt)
 
-    def forward(self, start: int, stop: int, drafts: Sequence[int] = ()) -> None:
-        """Prefills what it can of positions `start` to `stop - 1`, and leaves the rest for `sample`'s round.
+    def remove(self, slot: int) -> None:
+        if (chunk := self._sequences.pop(slot).chunk) is not None:
+            chunk.close()
+        self._engine.release(slot)
 
-        The last positions hold `drafts`, which end early at a -1.
-        """
-        known = stop - len(drafts)
-        if not start < known <= len(self.tokens) or (drafts and known < len(self.tokens)):
-            raise ValueError(
-                f"positions {start} to {stop} with {len(drafts)} drafts do not continue {len(self.tokens)} tokens"
-            )
-        if start < len(self._prefilled):
-            self._prefill(start, min(known, len(self._prefilled)))
-        if known == len(self.tokens):
-            self._drafts = list(
-                takewhile(lambda token: 0 <= token < self._vocab_size, self._sampler.verifiable(drafts))
-            )
+    def prefill(self, chunk: Chunk) -> StepResult:
+        """Begins `chunk` or goes on with it, until it ends or its slice of time does."""
+        sequence, engine, began = self._sequences[chunk.slot], self._engine, perf_counter()
+        engine.shared = len(self._sequences) > 1
+        if self._speculator is not None:
+            self._speculator.interrupt()
+        if sequence.chunk is None:
+            logits_from = chunk.end if sequence.request.prompt_logprobs is None else 0
+            tokens = sequence.tokens[: chunk.end]
+            sequence.chunk = engine.start_prefill(tokens, chunk.start, chunk.stop, logits_from, chunk.slot)
+        try:
+            while True:
+                waits_for_disk = next(sequence.chunk)
+                if engine.shared:
+                    engine.synchronize()  # or the clock would miss what the device has yet to do
+                if self._group.broadcast_int(
+                    perf_counter() - began >= SLICE_SECONDS or (waits_for_disk and engine.shared)
+                ):
+                    return StepResult(paused=True)
+        except StopIteration as end:
+            sequence.chunk = None
+            return self._end_chunk(sequence, chunk, end.value)
 
-    def sample(self, grammar_masks: Tensor | None = None) -> StepResult:
-        """Runs the round, if one is due. `grammar_masks` is int32, with a row for the anchor and for each draft."""
-        if self._drafts is None:
-            return StepResult()
-        drafts, self._drafts = self._drafts, None
-        self._sampler.prepare(drafts, grammar_masks)
-        with self._round_of(drafts) as start:
-            logits = self._engine.decode(self.tokens, start)
-        outcome = self._engine.rounds.record.outcome()
-        outcome = replace(outcome, tokens=self._sampler.settle(outcome.tokens))
-        tokens, failed = outcome.tokens, outcome.tokens[0] < 0
-        drafts = self._agree(tokens, [] if failed else self._next_drafts(len(logits), outcome))
-        if failed:
-            return StepResult(failure=self._sampler.failure(tokens[0]) if self._group.rank == 0 else None)
-        self.tokens += tokens
-        with self._round_of(drafts) as start:
-            self._engine.expect_round(self.tokens, start)
-        self._sampler.record(tokens)
-        return self._report(logits, tokens, drafts) if self._group.rank == 0 else StepResult(tokens)
+    def decode(self, drafts: Mapping[int, Sequence[int]], grammar_masks: Mapping[int, Tensor]) -> dict[int, StepResult]:
+        """Runs a round of the slots in `drafts`. A slot's `grammar_masks` is int32, with a row for each of its rows."""
+        rows = [len(own) + 1 for own in drafts.values()]
+        first_rows = dict(zip(drafts, accumulate(rows, initial=0), strict=False))
+        for slot, own in drafts.items():
+            self._sequences[slot].sampler.prepare(own, grammar_masks.get(slot), first_rows[slot])
+        with self._batch_of(drafts) as batch:
+            logits = self._engine.decode_batch(batch)
+        outcomes = {
+            slot: replace(outcome, tokens=self._sequences[slot].sampler.settle(outcome.tokens))
+            for slot, outcome in zip(drafts, self._engine.rounds.record.outcomes(rows), strict=True)
+        }
+        going = {slot: outcome for slot, outcome in outcomes.items() if outcome.tokens[0] >= 0}
+        following = self._agree(outcomes, self._next_drafts(len(logits), going))
+        for slot, outcome in going.items():
+            self._sequences[slot].tokens += outcome.tokens
+        if going:
+            with self._batch_of({slot: following[slot] for slot in going}) as batch:
+                self._engine.expect_round(batch)
+        return {
+            slot: self._result(self._sequences[slot], outcome.tokens, logits, first_rows[slot], following[slot])
+            for slot, outcome in outcomes.items()
+        }
 
-    def _prefill(self, start: int, stop: int) -> None:
-        logits_from = len(self._prefilled) if self._request.prompt_logprobs is None else 0
-        hidden = self._engine.prefill(self._prefilled, start, stop, logits_from)
-        if self._request.prompt_logprobs is None:
-            return
-        following = self.tokens[start + 1 : stop + 1]
-        for first in range(0, len(following), self._engine.logit_rows):
-            actual = following[first : first + self._engine.logit_rows]
-            logits = self._engine.logits(hidden[first : first + len(actual)])  # a collective, so on every rank
+    def _end_chunk(self, sequence: _Sequence, chunk: Chunk, hidden: Tensor) -> StepResult:
+        options, engine = sequence.request.prompt_logprobs, self._engine
+        if options is None:
+            # No logits follow a fork, so the windows must show whether a snapshot there would be sound.
+            is_fork = chunk.stop == chunk.end < len(sequence.tokens) - 1
+            sound = not is_fork or self._group.rank != 0 or engine.has_finite_windows(chunk.slot)
+            return StepResult(failure=None if sound else BrokenLogitsError(_BROKEN_PROMPT))
+        following = sequence.tokens[chunk.start + 1 : chunk.stop + 1]
+        for first in range(0, len(following), engine.logit_rows):
+            actual = following[first : first + engine.logit_rows]
+            logits = engine.logits(hidden[first : first + len(actual)])  # a collective, so on every rank
             if self._group.rank == 0:
-                self._prompt_scores.append(compute_logprobs(logits, actual, self._request.prompt_logprobs))
+                sequence.prompt_scores.append(compute_logprobs(logits, actual, options))
+        return StepResult()
 
     @contextmanager
-    def _round_of(self, drafts: list[int]) -> Iterator[int]:
-        """Appends `drafts` to `tokens` for the context's duration. Yields the position of the last real token."""
-        length = len(self.tokens)
-        self.tokens += drafts  # in place, as a copy would cost as much as the context is long
+    def _batch_of(self, drafts: Mapping[int, Sequence[int]]) -> Iterator[list[RoundPart]]:
+        """Appends each slot's `drafts` to its tokens meanwhile, as a copy would take as long as the context is."""
+        owners = [(slot, self._sequences[slot].tokens) for slot in drafts]
+        batch = [RoundPart(slot, tokens, len(tokens) - 1) for slot, tokens in owners]
+        for slot, tokens in owners:
+            tokens += drafts[slot]
         try:
-            yield length - 1
+            yield batch
         finally:
-            del self.tokens[length:]
+            for (_, tokens), part in zip(owners, batch, strict=True):
+                del tokens[part.start + 1 :]
 
-    def _next_drafts(self, rows: int, outcome: Outcome) -> list[int]:
+    def _next_drafts(self, rows: int, going: Mapping[int, Outcome]) -> dict[int, list[int]]:
         if self._speculator is None:
-            return []
-        self._speculator.observe(rows, outcome.tokens, self._engine.expert_misses)
-        return self._speculator.propose(outcome.drafts, outcome.confidences)
+            return {}
+        tokens = {slot: outcome.tokens for slot, outcome in going.items()}
+        self._speculator.observe(rows, tokens, self._engine.expert_misses)
+        proposed = self._speculator.propose({slot: (own.drafts, own.confidences) for slot, own in going.items()})
+        return {slot: list(self._sequences[slot].sampler.verifiable(own)) for slot, own in proposed.items()}
 
-    def _agree(self, tokens: list[int], drafts: list[int]) -> list[int]:
-        """Checks that every rank has sampled the same `tokens`, and returns rank 0's `drafts`."""
-        shown = self._engine.exchange([len(tokens), *tokens, *drafts])
-        chosen = [values[1 : 1 + values[0]] for values in shown]
-        if others := [rank for rank, own in enumerate(chosen) if own != chosen[0]]:
-            raise FaultError(
-                f"ranks 0 and {others[0]} chose different tokens for position {len(self.tokens)} from what should be "
-                "the same logits; check the cards and their links with `v41 selftest`"
-            )
-        return shown[0][1 + len(tokens) :]
+    def _agree(self, outcomes: Mapping[int, Outcome], drafts: Mapping[int, list[int]]) -> dict[int, list[int]]:
+        """Checks that every rank has sampled the same tokens, and returns rank 0's `drafts` for every slot."""
+        lists = [*(outcome.tokens for outcome in outcomes.values()), *(drafts.get(slot, []) for slot in outcomes)]
+        shown = [_unjoined(values) for values in self._engine.exchange([n for own in lists for n in (len(own), *own)])]
+        for rank, theirs in enumerate(shown):
+            for slot, own, first in zip(outcomes, theirs, shown[0], strict=False):
+                if own != first:
+                    raise FaultError(
+                        f"ranks 0 and {rank} chose different tokens for position {len(self.tokens(slot))} from what "
+                        "should be the same logits; check the cards and their links with `v41 selftest`"
+                    )
+        return dict(zip(outcomes, shown[0][len(outcomes) :], strict=True))
 
-    def _report(self, logits: Tensor, tokens: list[int], drafts: list[int]) -> StepResult:
-        prompt_logprobs = Logprobs.join(self._prompt_scores) if self._prompt_scores else None
-        self._prompt_scores = []
+    def _result(
+        self, sequence: _Sequence, tokens: list[int], logits: Tensor, first_row: int, drafts: list[int]
+    ) -> StepResult:
+        if tokens[0] < 0:
+            return StepResult(failure=sequence.sampler.failure(tokens[0]) if self._group.rank == 0 else None)
+        sequence.sampler.record(tokens)
+        if self._group.rank != 0:
+            return StepResult(tokens)
+        prompt_logprobs = Logprobs.join(sequence.prompt_scores) if sequence.prompt_scores else None
+        sequence.prompt_scores = []
         if prompt_logprobs is not None and not prompt_logprobs.values.isfinite().all():
-            return StepResult(failure=BrokenLogitsError("The model produced NaN or infinite logits within the prompt."))
+            return StepResult(failure=BrokenLogitsError(_BROKEN_PROMPT))
         logprobs = None
-        if options := self._request.logprobs:
-            # Row by row, or the order of a sum would depend on how many drafts were accepted.
-            rows = zip(logits.split(1), tokens, strict=False)
-            logprobs = Logprobs.join([compute_logprobs(row, [token], options) for row, token in rows])
+        if options := sequence.request.logprobs:
+            # Each row is copied out, or the order of its sum would depend on where in the round it lies.
+            rows = zip(logits[first_row:].split(1), tokens, strict=False)
+            logprobs = Logprobs.join([compute_logprobs(row.clone(), [token], options) for row, token in rows])
         return StepResult(tokens, logprobs, prompt_logprobs, drafts=drafts)
+
+
+def _unjoined(values: Sequence[int]) -> list[list[int]]:
+    """The lists in `values`, each of which follows its length."""
+    rest = iter(values)
+    return [list(islice(rest, length)) for length in rest]

@@ -9,21 +9,22 @@ import torch
 from torch import Tensor
 
 from v41.checkpoint.drafter.geometry import DrafterGeometry
-from v41.model.step import Step, last, whole_pass
+from v41.model.step import Step, last, run_to_end, whole_pass
 from v41.model.transformer import Transformer
 from v41.model.weights import DrafterWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import Draws, ResidualStream, Rounding, Rows
+from v41.ops.sampling import Anchors
 
 
 @dataclass(frozen=True)
 class Drafts:
-    """One block of drafts, in the workspace. All but `logits` are the same on every rank."""
+    """A block of drafts for each of S sequences, in the workspace. All but `logits` are the same on every rank."""
 
-    tokens: Tensor  # int32 [B], y_1 … y_B; NO_DRAFT from the first whose logits have a NaN
-    confidence: Tensor  # [B], before the sigmoid; never NaN
-    hidden: Tensor  # [B, D]
-    logits: Tensor  # [B, this rank's share of V], with the Markov term
+    tokens: Tensor  # int32 [S·B], y_1 … y_B; NO_DRAFT from the first whose logits have a NaN
+    confidence: Tensor  # [S·B], before the sigmoid; never NaN
+    hidden: Tensor  # [S·B, D]
+    logits: Tensor  # [S·B, this rank's share of V], with the Markov term
 
 
 class Taps:
@@ -67,7 +68,7 @@ class Drafter:
         self._stages = stages
 
         device, places = weights.main_norm.device, range(self.block)
-        self._tokens = torch.full((self.block,), geometry.noise_token, dtype=torch.int32, device=device)
+        self._tokens = torch.full((self.kv.slots, self.block), geometry.noise_token, dtype=torch.int32, device=device)
         # Offsets from the anchor to each token of the block, to the end of its window, and to the token it drafts.
         offsets = [list(places), [places[-1]] * self.block, [place + 1 for place in places]]
         self._offsets = torch.tensor(offsets, dtype=torch.int32, device=device)
@@ -75,8 +76,8 @@ class Drafter:
 
     def taps(self, count: int) -> Taps:
         """A collector for the next pass's last `count` tokens. It lasts as long as the workspace's open scope."""
-        if not 0 <= count <= (window := self._geometry.stages.window):
-            raise ValueError(f"the drafter's context is the last {window} tokens, not {count}")
+        if not 0 <= count <= (window := self._geometry.stages.window) * self.kv.slots:
+            raise ValueError(f"the drafter's context is a sequence's last {window} tokens, not {count}")
         return Taps(self._stages.ops, self.tap_layers, count)
 
     def write_kv(self, taps: Taps, rows: Rows) -> None:
@@ -92,34 +93,39 @@ class Drafter:
                 a = stage.attention
                 ops.store_rows(ring, ops.linear(c, a.wkv), a.kv_norm, rows, 1, a.frequencies, Rounding.WINDOW)
 
-    def draft(self, anchor: Tensor, position: Tensor, slots: Tensor, draws: Draws) -> Drafts:
-        """The B tokens after `anchor`, which stands at `position` of the sequence in `slots`; each is int32 [1].
+    def draft(self, anchors: Anchors, draws: Draws) -> Drafts:
+        """The B tokens after each anchor.
 
-        The block's window rows stay in the rings from `position` on, until `write_kv` writes over them.
+        A block's window rows stay in the rings from its anchor's position on, until `write_kv` writes over them.
         """
-        ops, w = self._stages.ops, self.weights
-        take = ops.workspace.take
-        positions, window_ends, drafted = torch.add(position, self._offsets, out=take(self._offsets.shape, torch.int32))
-        block_slots = take((self.block,), torch.int32).copy_(slots)
-        rows = Rows(positions, block_slots, ops.geometry.context_length + self.block, window_ends)
-        self._tokens[:1].copy_(anchor)
+        ops, w, sequences = self._stages.ops, self.weights, len(anchors.tokens)
+        take, count = ops.workspace.take, sequences * self.block
+        shifted = take((len(self._offsets), sequences, self.block), torch.int32)
+        positions, window_ends, _ = torch.add(anchors.positions[:, None], self._offsets[:, None], out=shifted)
+        slots = take((sequences, self.block), torch.int32).copy_(anchors.slots[:, None])
+        rows = Rows(
+            positions.flatten(), slots.flatten(), ops.geometry.context_length + self.block, window_ends.flatten()
+        )
+        self._tokens[:sequences, 0].copy_(anchors.tokens)
 
-        step = Step(self._tokens, rows, None, {}, whole_pass(ops.geometry, self.block), outputs=self.block)
-        stream = self._stages.run_layers(step)
+        step = Step(self._tokens.flatten()[:count], rows, None, {}, whole_pass(ops.geometry, count), outputs=count)
+        stream = run_to_end(self._stages.run_layers(step))
         logits = ops.linear(ops.collapse_stream(stream, w.stages.norm), w.stages.head)
-        tokens, embeddings = self._chain(anchor, logits, drafted, draws)
+        tokens, embeddings = self._chain(anchors, logits.unflatten(0, (sequences, -1)), shifted[-1], draws)
         hidden, confidence = ops.judge_drafts(stream, embeddings, tokens, w.confidence_proj)
         return Drafts(tokens, confidence, hidden, logits)
 
-    def _chain(self, anchor: Tensor, logits: Tensor, positions: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def _chain(self, anchors: Anchors, logits: Tensor, positions: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         """y_1 … y_B, and e_0 … e_{B-1}. A rank proposes a token with its embedding, so a draft costs one gather."""
         ops, group, markov = self._stages.ops, self._stages.group, self.weights.markov
-        tokens = ops.workspace.take((self.block,), torch.int32)
-        e = ops.workspace.take((self.block + 1, self._geometry.markov_rank), ops.accum_dtype)
+        take, sequences, rank = ops.workspace.take, len(logits), self._geometry.markov_rank
+        tokens = take((sequences, self.block), torch.int32)
+        e = take((sequences, self.block, rank), ops.accum_dtype)
         with ops.workspace.scope():
-            e[:1].copy_(group.all_reduce(ops.embed(markov.embed, anchor, markov.first_token)))
+            following = [*e.unbind(1)[1:], take((sequences, rank), ops.accum_dtype)]  # nothing reads e_B
+            e[:, 0].copy_(group.all_reduce(ops.embed(markov.embed, anchors.tokens, markov.first_token)))
             for i in range(self.block):
-                own = ops.propose_draft(logits[i], e[i], markov, positions[i : i + 1], draws)
-                proposals = group.gather_columns(own[None], ops.workspace).view(group.world_size, -1)
-                ops.choose_draft(proposals, tokens[i : i + 1], e[i + 1])
-        return tokens, e[:-1]
+                own = ops.propose_draft(logits[:, i], e[:, i], markov, positions[:, i], anchors.slots, draws)
+                proposals = group.gather_columns(own, ops.workspace).view(sequences, group.world_size, -1)
+                ops.choose_draft(proposals, tokens[:, i], following[i])
+        return tokens.flatten(), e.flatten(0, 1)

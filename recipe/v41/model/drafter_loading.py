@@ -64,6 +64,6 @@ def place_drafter(
         confidence_proj=loader.floats(names.CONFIDENCE)[0],
     )
     ops = target.ops.with_geometry(replace(stages, window=stages.window + geometry.block))
-    kv = KvStore.windows_only(stages, device)
+    kv = KvStore.windows_only(stages, device, target.kv.slots)
     transformer = Transformer(weights.stages, kv, experts, ops, target.group, switches)
     return Drafter(geometry, weights, transformer, loader.dense_bytes + experts.nbytes), loader

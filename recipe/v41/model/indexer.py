@@ -10,7 +10,8 @@ from v41.memory.kv.global_rows import KvSource
 from v41.model.step import tiles
 from v41.model.weights import CompressorWeights, IndexerWeights
 from v41.ops.interface import Ops
-from v41.ops.operands import DECODE_ROWS, Rounding, Rows
+from v41.ops.operands import SEQUENCE_ROWS, Rounding, Rows
+from v41.ops.rounds import row_wise
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Indexer:
         geometry, workspace, ranks = self._ops.geometry, self._ops.workspace, self._group.world_size
         has_candidates = layer == geometry.candidate_source_layer or geometry.reindexes(layer)
         with workspace.scope():
-            if ranks == 1 or has_candidates or len(rows) <= DECODE_ROWS:
+            if ranks == 1 or has_candidates or row_wise(len(rows)):
                 self._select(layer, w, x, u, rows, frequencies, keys, top_k)
                 return
             share = -(-len(rows) // ranks)
@@ -99,7 +100,7 @@ class Indexer:
         queries = ops.rotate(queries, rows, frequencies, Rounding.INDEX)
         weights = ops.linear(x, w.weights_proj)
         # Never smaller at a greater depth, so that a workspace sized for the deepest pass holds every other.
-        scratch_values = min(len(rows) * columns, max(self._tile_values, DECODE_ROWS * columns))
+        scratch_values = min(len(rows) * columns, max(self._tile_values, SEQUENCE_ROWS * columns))
         scratch = ops.workspace.take((scratch_values,), ops.accum_dtype)
         for tile in tiles(len(rows), scratch_values // columns):
             tile_rows = rows[tile]

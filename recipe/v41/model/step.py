@@ -1,15 +1,18 @@
 """What one pass computes, and how little of it a prefill needs: the decoder skip, and the replay of windows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import Tensor
 
 from v41.checkpoint.geometry import Geometry
-from v41.memory.kv.store import Span
+from v41.memory.kv.windows import Span
 from v41.ops.matrix import Matrix
 from v41.ops.operands import Rows
 from v41.ops.workspace import Workspace
+
+_Result = TypeVar("_Result")
 
 TILE_TOKENS = 2048
 """The embedding, Engram and attention take a chunk in tiles of this many tokens, which bounds their scratch."""
@@ -93,3 +96,13 @@ def scoped_tiles(workspace: Workspace, total: int, size: int = TILE_TOKENS) -> I
     for tile in tiles(total, size):
         with workspace.scope():
             yield tile
+
+
+def run_to_end(work: Generator[object, None, _Result]) -> _Result:
+    """Runs a pass that offers to pause, without pausing, and gives its result."""
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        result: _Result = end.value
+        return result

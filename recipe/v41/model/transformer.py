@@ -1,6 +1,6 @@
 """DeepSeek-V4.1's forward pass on one rank. The letters are those of docs/model.md."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from v41.model.attention import Attention
 from v41.model.engram import Engram
 from v41.model.moe import MixtureOfExperts
 from v41.model.residual import Residual
-from v41.model.step import Step, last, scoped_tiles
+from v41.model.step import Step, last, run_to_end, scoped_tiles
 from v41.model.weights import ModelWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import ResidualStream
@@ -36,18 +36,16 @@ class Transformer:
 
     def forward(self, step: Step, tap: Tap | None = None) -> Tensor:
         """The head's input for the last `step.outputs` tokens."""
-        stream = self.run_layers(step, tap)
-        if step.outputs == 0:
-            return stream.copies[:0, 0]
-        return self.ops.collapse_stream(stream[last(step.outputs, len(stream))], self.weights.norm)
+        return self.head_input(run_to_end(self.run_layers(step, tap)), step.outputs)
 
-    def run_layers(self, step: Step, tap: Tap | None = None) -> ResidualStream:
-        """The residual stream after the last layer, for the tokens that the decoder skip keeps."""
+    def run_layers(self, step: Step, tap: Tap | None = None) -> Generator[int, None, ResidualStream]:
+        """Gives the stream after the last layer. It yields each layer's number first, so a prefill can pause there."""
         residual = Residual(self.ops, self._embed(step.tokens), self.weights.layers)
         engram = Engram(step, self.ops, self.group)
         attention = Attention(step, self.kv, self.ops, self.group, self._index_tile_bytes)
 
         for layer, w in enumerate(self.weights.layers):
+            yield layer
             if w.engram is not None:
                 engram.forward(layer, w.engram, residual.stream)
             if tap is not None:
@@ -63,6 +61,11 @@ class Transformer:
 
         attention.finish()
         return residual.stream
+
+    def head_input(self, stream: ResidualStream, outputs: int) -> Tensor:
+        if outputs == 0:
+            return stream.copies[:0, 0]
+        return self.ops.collapse_stream(stream[last(outputs, len(stream))], self.weights.norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
         ops, vocab_size = self.ops, self.ops.geometry.vocab_size

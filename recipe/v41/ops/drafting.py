@@ -1,4 +1,4 @@
-"""The drafter's own ops. R is its Markov rank, and V this rank's share of the vocabulary."""
+"""The drafter's own ops. R is its Markov rank, V this rank's share of the vocabulary, and S counts sequences."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -33,17 +33,17 @@ class DraftingOps(ABC):
 
     @abstractmethod
     def propose_draft(
-        self, logits: Tensor, embedding: Tensor, markov: Markov, position: Tensor, draws: Draws
+        self, logits: Tensor, embeddings: Tensor, markov: Markov, positions: Tensor, slots: Tensor, draws: Draws
     ) -> Tensor:
-        """Adds the Markov term of `embedding` [R] to `logits` [V], and proposes a token for `position` int32 [1].
+        """Adds the Markov term of `embeddings` [S, R] to `logits` [S, V]. Gives proposals for `positions` int32 [S].
 
         The best score wins, and of equal ones the lower id. A score is logit / temperature plus the verifier's noise,
-        or at temperature 0 the logit. A NaN beats every other score.
+        or at temperature 0 the logit. A NaN beats every other score. Only `slots` need be contiguous.
         """
 
     @abstractmethod
-    def choose_draft(self, proposals: Tensor, token: Tensor, embedding: Tensor) -> None:
-        """Writes the best of the ranks' `proposals` [ranks, 2 + R] to `token` int32 [1] and `embedding` [R].
+    def choose_draft(self, proposals: Tensor, tokens: Tensor, embeddings: Tensor) -> None:
+        """Writes each sequence's best of `proposals` [S, ranks, 2 + R] to `tokens` int32 [S] and `embeddings` [S, R].
 
         If any score is NaN they are NO_DRAFT and NaN, which makes every later score NaN too.
         """
@@ -52,4 +52,4 @@ class DraftingOps(ABC):
     def judge_drafts(
         self, stream: ResidualStream, embeddings: Tensor, drafts: Tensor, projection: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Returns h [B, D] and each draft's confidence [B], from `embeddings` [B, R] and `projection` [D + R]."""
+        """Returns h [T, D] and each draft's confidence [T], from `embeddings` [T, R] and `projection` [D + R]."""

@@ -182,11 +182,12 @@ class Ops(SamplingOps, DraftingOps):
 
     @abstractmethod
     def move_rows(
-        self, memory: Tensor, strips: Tensor, pool: PagedPool, positions: range, origin: Tensor | None, outward: bool
+        self, memory: Tensor, strips: Tensor, pool: PagedPool, positions: range, origins: Rows | None, outward: bool
     ) -> None:
-        """Copies the rows that `positions` complete from uint8 `memory` to the first sequence's pages, or back.
+        """Copies the rows that `positions` complete from uint8 `memory` [slots, bytes] to the pool's pages, or back.
 
-        `strips` is int64 [n, Strip]. The first entry of int32 `origin`, if given, is added to the positions.
+        `strips` is int64 [n, Strip]. Without `origins` the rows are the first slot's. With them, `positions` count
+        from each origin's position, in its slot.
         """
 
     @abstractmethod

@@ -10,8 +10,8 @@ from torch import Tensor
 from v41.checkpoint.geometry import STREAMS
 from v41.ops.matrix import Matrix, RoutedExperts
 
-DECODE_ROWS = 6
-"""The most rows of a decode step. Up to here, a row's result does not depend on the other rows in the pass."""
+SEQUENCE_ROWS = 6
+"""The most rows that one sequence has in a round: its last token, and five drafts."""
 
 PAGE_TOKENS = 256
 """Positions whose global rows share a page of the host pool."""
@@ -116,6 +116,9 @@ class PagedPool:
     pages: Tensor  # int32 [slots, n], the page of each PAGE_TOKENS positions of a sequence
     out_of_bounds: Tensor  # int32 [1], set by an op that skipped rows which lay outside either memory
 
+    def of_slot(self, slot: int) -> "PagedPool":
+        return PagedPool(self.memory, self.pages[slot : slot + 1], self.out_of_bounds)
+
 
 @dataclass(frozen=True)
 class RowCache:
@@ -141,8 +144,11 @@ class HotLatents:
 class Draws:
     """What fixes a request's random draws."""
 
-    seed: Tensor  # int64 [1]
-    temperature: Tensor  # FP32 [1]; 0 is greedy
+    seed: Tensor  # int64 [slots]
+    temperature: Tensor  # FP32 [slots]; 0 is greedy
+
+    def __getitem__(self, slot: int) -> "Draws":
+        return Draws(self.seed[slot], self.temperature[slot])
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from v41.ops.operands import DECODE_ROWS, Draws
+from v41.ops.operands import SEQUENCE_ROWS, Draws, Rows
 
-MOST_DRAFTS = DECODE_ROWS - 1
+MOST_DRAFTS = SEQUENCE_ROWS - 1
 MASK_WORD_BITS = 32
 
 # What `sample` gives in place of a token. sample.cu uses the same numbers.
@@ -25,15 +25,20 @@ def mask_words(vocab_size: int) -> int:
 
 @dataclass(frozen=True)
 class SamplingParameters:
-    """What all rows of a request share. All of it is on the device, so one captured graph serves every request."""
+    """What all rows of a request share, by its slot. It is on the device, so one graph serves every request."""
 
     draws: Draws
-    bias: Tensor  # [V]
-    uses: Tensor  # int32 [V], up to the first row
-    penalties: Tensor  # [3]: repetition, frequency, presence
-    log_min_p: Tensor  # [1]
-    top_k: Tensor  # int32 [1]; 0 keeps every token
-    top_p: Tensor  # [1], above 0
+    bias: Tensor  # [slots, V]
+    uses: Tensor  # int32 [slots, V], up to the sequence's first row
+    penalties: Tensor  # [slots, 3]: repetition, frequency, presence
+    log_min_p: Tensor  # [slots]
+    top_k: Tensor  # int32 [slots]; 0 keeps every token
+    top_p: Tensor  # [slots], above 0
+
+    def __getitem__(self, slot: int) -> "SamplingParameters":
+        """Views of one slot's parameters, without the slot axis."""
+        own = self.bias, self.uses, self.penalties, self.log_min_p, self.top_k, self.top_p
+        return SamplingParameters(self.draws[slot], *(tensor[slot] for tensor in own))
 
 
 @dataclass(frozen=True)
@@ -48,28 +53,32 @@ class Constraints:
 
 
 @dataclass(frozen=True)
-class Acceptance:
-    """Each is int32 [1]."""
+class Anchors:
+    """For each sequence of a round, the token that the next round starts from. Each field is int32 [sequences]."""
 
-    accepted: Tensor  # how many drafts
-    anchor: Tensor  # the token after them; 0 if none could be chosen
-    position: Tensor  # the anchor's
+    tokens: Tensor  # 0 if none could be chosen
+    positions: Tensor
+    slots: Tensor
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    accepted: Tensor  # int32 [sequences]: how many drafts
+    anchors: Anchors
 
 
 class SamplingOps(ABC):
     @abstractmethod
-    def sample(
-        self, logits: Tensor, positions: Tensor, parameters: SamplingParameters, constraints: Constraints
-    ) -> Tensor:
-        """int32 [T]: the token that follows each of `positions`, or one of the two failures.
+    def sample(self, logits: Tensor, rows: Rows, parameters: SamplingParameters, constraints: Constraints) -> Tensor:
+        """int32 [T]: the token that follows each of `rows`, or one of the two failures.
 
         In vLLM's order: mask, bias, penalties, temperature, min-p, top-k with its ties, top-p. Of what is left, the
         token is the first with the highest sum of score and Gumbel noise. At temperature 0 there is no noise.
         """
 
     @abstractmethod
-    def accept_drafts(self, choices: Tensor, tokens: Tensor, positions: Tensor) -> Acceptance:
-        """For one sequence's rows: an anchor, then drafts. A draft is accepted if it is the choice of the row before.
+    def accept_drafts(self, choices: Tensor, tokens: Tensor, rows: Rows, sequences: int) -> Acceptance:
+        """Each sequence's rows are an anchor, then drafts. A draft is accepted if the row before has chosen it.
 
-        A draft whose own row has failed is not accepted, but becomes the anchor. So only a first row can fail a round.
+        A draft whose own row has failed is not accepted, but becomes the anchor. So only a sequence's first row fails.
         """

@@ -28,6 +28,10 @@ class Workspace(ABC):
     def begin_pass(self, memory: Tensor) -> None:  # noqa: B027 (a workspace with memory of its own needs nothing)
         """Gives back everything, and offers `memory` for the next pass."""
 
+    def set_aside(self) -> AbstractContextManager[None]:
+        """A context for other passes, in other memory. Afterwards this pass goes on with what it had taken."""
+        return nullcontext()
+
 
 class HeapWorkspace(Workspace):
     """Leaves allocation to torch, as the reference ops do for their own temporaries."""
@@ -71,3 +75,9 @@ class StackWorkspace(Workspace):
 
     def begin_pass(self, memory: Tensor) -> None:
         self._buffer, self._top = memory, 0
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        own = self._buffer, self._top
+        yield
+        self._buffer, self._top = own

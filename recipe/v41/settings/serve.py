@@ -22,6 +22,7 @@ from v41.settings.values import (
 )
 
 PHASES = (2, 3)
+MAX_SEQUENCES = 8
 MAX_CHUNK = 16_384
 _MAX_PORT = 65_535
 
@@ -62,6 +63,7 @@ class ServeOptions(BaseModel):
     served_model_name: TextOrTexts = "deepseek-v4.1-flash"
     max_model_len: _Count | None = None
     chunk: Annotated[int, whole_number(1, MAX_CHUNK)] = 8192
+    max_num_seqs: Annotated[int, whole_number(1, MAX_SEQUENCES)] | None = None
     offload: FractionOrAuto = "auto"
     state_dir: UserPath | None = None
     cache_ram: SizeOrAuto = "auto"
@@ -81,4 +83,5 @@ class ServeSettings(ServeOptions):
     device: Literal["cpu", "cuda"]
     tp: _Count
     max_model_len: _Count
+    max_num_seqs: _Count = 1
     state_dir: UserPath

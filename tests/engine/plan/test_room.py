@@ -75,7 +75,7 @@ def test_nothing_that_stays_is_allocated_once_the_first_weight_has_been_read(tmp
 def test_auto_is_fitted_to_the_card_and_a_full_card_is_refused(synth, card):
     options = {"world_size": 1, "max_model_len": 256, "chunk": 16, "switches": Switches()}
     plan = make_plan(synth, Machine(32 * GIB, 64 * GIB), offload=None, **options)
-    beside_context = sum(plan.gpu_bytes.values()) - plan.gpu_bytes["context, NCCL and graphs"] + room.GRAPH_BYTES
+    beside_context = sum(plan.gpu_bytes.values()) - plan.gpu_bytes["context, NCCL and graphs"] + room.graph_bytes(1)
     card.free = beside_context
     assert room.fit_to_cards(plan, synth, LoopbackGroup(CARD)).offload == plan.offload == 0
     card.free -= plan.gpu_bytes["resident experts"] // 3
@@ -98,7 +98,7 @@ def test_ranks_divide_a_shared_card_and_all_go_by_the_fullest(card):
 
 
 def test_an_allocation_that_fails_or_leaves_no_room_to_load_names_the_setting(card):
-    plan = SimpleNamespace(offload=0.25)
+    plan = SimpleNamespace(offload=0.25, sequences=1)
     refused = pytest.raises(FaultError, match=r"--offload 0\.25: CUDA out of memory\. Tried 2 GiB\. Stop")
     with refused, room.allocating(plan, LoopbackGroup(CARD)):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried 2 GiB. See the allocator's documentation")

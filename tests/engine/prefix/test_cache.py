@@ -11,11 +11,22 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.engine.prefix.driver import MAKER
-from tests.engine.prefix.ledger import LEAST_PAGES, MAX_LENGTH, PAGE_BYTES, PLENTY, SNAPSHOT_PAGES, Ledger, Rig, text
+from tests.engine.prefix.driver import MAKER, USER, Ask
+from tests.engine.prefix.ledger import (
+    LEAST_PAGES,
+    MAX_LENGTH,
+    PAGE_BYTES,
+    PAGES_A_SLOT,
+    PLENTY,
+    SNAPSHOT_PAGES,
+    Ledger,
+    Rig,
+    text,
+)
 from v41.checkpoint.synth import RELEASE, TINY
-from v41.engine.prefix.cache import PrefixCache, Prompt
+from v41.engine.prefix.cache import PrefixCache
 from v41.engine.prefix.index import Index
+from v41.engine.prefix.reuse import Prompt
 from v41.engine.prefix.tree import pack, root_name
 from v41.memory.kv.pages import PAGE_TOKENS, PoolPlan, pages_for
 
@@ -41,6 +52,39 @@ def test_an_edit_replays_a_bounded_stretch(shared):
     edited = rig.serve([*prompt[:shared], 0, 0, 0])
     assert shared - REPLAY <= edited.cached < shared
     assert f"up to token {shared:,}" in edited.reason and "replayed" in edited.reason
+
+
+@pytest.mark.parametrize("shared", [300, 2001])
+def test_conversations_that_fork_leave_a_snapshot_there_for_the_next(shared):
+    rig, common = Rig(), text(0, shared)
+    cached = [rig.serve([*common, seed, *text(seed, 40)]).cached for seed in range(1001, 1005)]
+    assert cached[0] == 0 and cached[1] < shared - 256
+    assert cached[2:] == [shared - shared % 2] * 2
+
+
+def test_a_system_prompt_is_computed_once_and_outlasts_its_first_conversations_snapshots():
+    rig, system = Rig(pages=LEAST_PAGES + 4 * SNAPSHOT_PAGES), [*text(0, 301), USER]
+    tokens = rig.serve([*system, 5, *text(1, 40)], 9).tokens
+    for turn in range(20):
+        tokens = rig.serve([*tokens, turn], 9).tokens
+    assert rig.serve([*system, 5, *text(2, 40)]).cached == 301
+
+
+def test_a_prompt_that_only_opens_like_another_takes_none_of_its_rows():
+    rig, prompt = Rig(), text(0, 600)
+    rig.serve(prompt)
+    rig.cache.begin(Prompt.of([*prompt[:200], 0, 0], None))
+    assert rig.cache.before_step(0, 201).resume.rows == 0
+
+
+def test_a_conversation_returns_to_the_slot_that_still_has_its_rows():
+    rig, system = Rig(slots=3), [*text(0, 600), USER]
+    main = rig.serve_all([Ask([*system, *text(1, 1500)], 9)])[0].tokens
+    for seed in range(2, 6):
+        rig.serve_all([Ask([*system, *text(seed, 20)], 9)])
+    before = rig.ledger.resident_tokens
+    rig.serve_all([Ask([*main, 1])])
+    assert rig.ledger.resident_tokens - before == len(main) // PAGE_TOKENS * PAGE_TOKENS
 
 
 def test_a_cancelled_prefill_resumes_where_it_stopped():
@@ -81,7 +125,7 @@ def test_conversations_share_the_pages_of_a_common_prefix():
     rig.serve([*system, 1, 2])
     before = rig.cache.usage().ram_bytes
     rig.serve([*system, 3, 4])
-    assert rig.cache.usage().ram_bytes - before == (1 + 2 * SNAPSHOT_PAGES) * PAGE_BYTES
+    assert rig.cache.usage().ram_bytes - before == (1 + 3 * SNAPSHOT_PAGES) * PAGE_BYTES  # the fork, prompt and reply
     assert [each.tokens for each in rig.cache.usage().conversations] == [len(system) + 2] * 2
 
 
@@ -119,10 +163,10 @@ def test_the_release_replays_at_most_5081_tokens_among_millions_cached():
 
     def cached(prompt):
         lookup = cache.begin(Prompt.of(prompt, None))
-        cache.before_step(len(prompt))
-        cache.after_step()
-        cache.end([*prompt, 0])
-        cache.after_step()
+        cache.before_step(0, len(prompt))
+        cache.after_step(0)
+        cache.end(0, [*prompt, 0])
+        cache.after_step(0)
         return lookup.cached_tokens
 
     prompts = [text(seed, length) for seed in range(4)]
@@ -150,36 +194,55 @@ def test_the_longest_common_prefix_is_found(stored, asked):
 
 
 class Traffic(RuleBasedStateMachine):
-    """Any order of requests and restarts, on any size of RAM and disk."""
+    """Any order of requests, alone and together, and of restarts, on any size of RAM and disk."""
 
-    @initialize(spare=st.sampled_from([0, 1, 4, 9, 30, 2000]), limit=st.sampled_from([0, 3000, 30_000, PLENTY]))
-    def start(self, spare, limit):
+    @initialize(
+        spare=st.sampled_from([0, 1, 4, 9, 30, 2000]),
+        limit=st.sampled_from([0, 3000, 30_000, PLENTY]),
+        slots=st.sampled_from([1, 3, 3]),
+    )
+    def start(self, spare, limit, slots):
         self.folder = tempfile.TemporaryDirectory()
-        self.rig = Rig(Path(self.folder.name) if limit else None, LEAST_PAGES + spare, limit)
+        self.rig = Rig(
+            Path(self.folder.name) if limit else None,
+            spare + (LEAST_PAGES if slots == 1 else slots * PAGES_A_SLOT + 1),
+            limit,
+            slots=slots,
+            pauses=0.4,
+        )
         self.lossless = spare == 2000 or limit == PLENTY
         self.histories, self.snapshots = [[1]], []
 
-    @rule(
-        data=st.data(),
-        added=st.sampled_from([0, 1, 2, 255, 256, 700, 1801]),
-        reply=st.sampled_from([1, 2, 9, 40]),
-        steps=st.sampled_from([None, None, None, 0, 1, 2, 5]),
-        salt=st.sampled_from([None, None, None, "salt"]),
-        reuse=st.sampled_from([True] * 5 + [False]),
-        sound=st.sampled_from([True] * 5 + [False]),
-    )
-    def request(self, data, added, reply, steps, salt, reuse, sound):
-        history = data.draw(st.sampled_from(self.histories))
+    @rule(data=st.data(), count=st.sampled_from([1, 1, 2, 5]))
+    def requests(self, data, count):
+        asks = [self._ask(data, seed=1000 * len(self.histories) + number) for number in range(count)]
+        for ask, served in zip(asks, self.rig.serve_all(asks), strict=True):
+            self.histories.append(served.tokens)
+            own = (taken for owner, taken in self.snapshots if owner == ask.salt)
+            known = [len(taken) for taken in own if ask.prompt[:-1][: len(taken)] == taken]
+            if self.lossless and ask.reuse:
+                assert served.cached >= max(known, default=0)
+        for ask, tokens in zip(asks, self.histories[-count:], strict=True):
+            if ask.steps is None and ask.sound:
+                self.snapshots += [(ask.salt, ask.prompt[:-1]), (ask.salt, tokens[:-1])]
+
+    def _ask(self, data, seed):
+        def one_of(*values):
+            return data.draw(st.sampled_from(values))
+
+        history = one_of(*self.histories)
         kept = data.draw(st.just(len(history)) | st.integers(1, len(history)))
-        prompt = (history[:kept] + text(len(self.histories), added))[: MAX_LENGTH - 50]
-        following = data.draw(st.none() | st.sampled_from(self.histories)) if not self.lossless else None
-        served = self.rig.serve(prompt, reply, salt=salt, steps=steps, following=following, reuse=reuse, sound=sound)
-        self.histories.append(served.tokens)
-        known = [len(taken) for owner, taken in self.snapshots if owner == salt and prompt[:-1][: len(taken)] == taken]
-        if self.lossless and reuse:
-            assert served.cached >= max(known, default=0)
-        if steps is None and sound:
-            self.snapshots += [(salt, prompt[:-1]), (salt, served.tokens[:-1])]
+        added = text(one_of(seed, len(self.histories)), one_of(0, 1, 2, 255, 256, 700, 1801))
+        return Ask(
+            [*history[:kept], *added, *one_of([], [], [USER, 1, 2])][: MAX_LENGTH - 50],
+            reply_tokens=one_of(1, 2, 9, 40),
+            salt=one_of(None, None, None, "salt"),
+            steps=one_of(None, None, None, 1, 2, 5, 11),
+            reuse=one_of(*[True] * 5, False),
+            sound=one_of(*[True] * 5, False),
+            priority=one_of(0, 0, -1),
+            arrival=one_of(0, 0, 1, 4),
+        )
 
     @precondition(lambda self: self.rig.disk)
     @rule()
@@ -222,4 +285,4 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(SEEDED, max_examples=40, stateful_step_count=25)
+TestTraffic.settings = settings(SEEDED, max_examples=40, stateful_step_count=16)

@@ -36,25 +36,29 @@ ACTIONS = ("extend", "fork", "rewind", "repeat", "cancel", "evict", "restart")
 class Model:
     """A real engine with random drafts, so that nearly every round leaves rejected rows behind."""
 
-    chunk = CHUNK
+    chunk, overtaking, context = CHUNK, 0, LENGTH
 
     def __init__(self, engine, vocab_size, draw):
         self.engine, self._vocab_size, self._draw = engine, vocab_size, draw
-        decode = engine.decode
-        engine.decode = lambda tokens, start: self._note(decode(tokens, start))
+        self.runner = Runner(engine, ALONE, adaptive_verify=False)
+        self.remove = self.runner.remove
+        decode_batch = engine.decode_batch
+        engine.decode_batch = lambda batch: self._note(decode_batch(batch))
 
-    def begin(self, prompt):
-        self._runner = Runner(Request(prompt, SamplingOptions(temperature=0)), self.engine, ALONE, self._vocab_size)
-        self.drafts, self.rows, self.first_round = [], [], None
+    def add(self, slot, prompt):
+        self.runner.add(slot, Request(prompt, SamplingOptions(temperature=0)))
+        self.rows, self.first_round = [], None
 
-    def step(self, start, stop):
-        self._runner.forward(start, stop, self.drafts)
-        tokens = self._runner.sample().tokens
-        if tokens:
-            self.first_round = self.first_round or self.engine.rounds.record.outcome()
-            self.rows += list(self._logits[: len(tokens)])
-            self.drafts = [self._draw.randrange(self._vocab_size) for _ in range(self._draw.randint(0, 5))]
-        return tokens
+    def prefill(self, chunk):
+        while self.runner.prefill(chunk).paused:  # so that the count of steps does not depend on the clock
+            pass
+        return False
+
+    def decode(self, drafts):
+        tokens = self.runner.decode(drafts, {})[0].tokens
+        self.first_round = self.first_round or self.engine.rounds.record.outcomes([1])[0]
+        self.rows += list(self._logits[: len(tokens)])
+        return {0: (tokens, [self._draw.randrange(self._vocab_size) for _ in range(self._draw.randint(0, 5))])}
 
     def _note(self, logits):
         self._logits = logits.numpy().copy()
@@ -85,7 +89,7 @@ def test_any_history_agrees_with_a_cold_run(tmp_path, seed):
     vocab_size = checkpoint.geometry.vocab_size
     plain = {"session_prefix": False, "packed_kv": False}
     cold = Model(reference_engine(checkpoint, LENGTH, WIDE, length=LENGTH, drafter=drafter, **plain), vocab_size, draw)
-    seen = Counter()
+    cold.chunk, seen = LENGTH, Counter()
 
     def text(least, most):
         return [draw.randrange(vocab_size) for _ in range(draw.randint(least, most))]
@@ -99,8 +103,7 @@ def test_any_history_agrees_with_a_cold_run(tmp_path, seed):
 
         def ask(prompt):
             served = serve(cache, model, prompt, draw.randint(1, 4))
-            cold.begin(prompt)
-            cold.step(0, len(prompt))
+            serve(None, cold, prompt)
             expected = [*cold.rows, *decode_logits(cold.engine, served.tokens, len(prompt), rows=6)][:-1]
             errors = position_errors(model.rows[: len(expected)], expected)
             print(f"{action}: {served.cached} of {len(prompt)} cached ({served.reason}); error {errors.max():.1e}")

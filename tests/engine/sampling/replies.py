@@ -1,6 +1,9 @@
-"""Drives a runner as vLLM's scheduler does."""
+"""Drives a runner as the batcher does, for one request."""
 
 import torch
+
+from v41.engine.batching.step import Chunk
+from v41.engine.runner import Runner
 
 
 def grammar(allowed, words=1):
@@ -8,19 +11,31 @@ def grammar(allowed, words=1):
     return torch.frombuffer(bytearray(bits.to_bytes(4 * words, "little")), dtype=torch.int32)
 
 
+def runner_with(engine, request, adaptive_verify=False):
+    runner = Runner(engine, engine.model.group, adaptive_verify)
+    runner.add(0, request)
+    return runner
+
+
+def read_prompt(runner, chunk, start=0, slot=0):
+    end = len(runner.tokens(slot)) - 1
+    for first in range(start, end, chunk):
+        while (result := runner.prefill(Chunk(slot, first, min(first + chunk, end), end))).paused:
+            pass
+        assert not any(vars(result).values())
+
+
 def reply_steps(runner, count, chunk=2048, start=0, mask_after=None, schedule=lambda result: result.drafts):
-    """The steps that give tokens, until there are `count` or one fails. `mask_after(token)` is a grammar."""
-    length, results, drafts = len(runner.tokens), [], []
-    for first in range(start, length - chunk, chunk):
-        runner.forward(first, start := first + chunk)
-        assert not any(vars(runner.sample()).values())
-    while len(runner.tokens) < length + count:
-        runner.forward(start, len(runner.tokens) + len(drafts), drafts)
-        masks = mask_after and torch.stack([mask_after(token) for token in [runner.tokens[-1], *drafts]])
-        results.append(runner.sample(masks))
+    """The rounds' results, until there are `count` tokens or one fails. `mask_after(token)` is a grammar."""
+    tokens, results, drafts = runner.tokens(0), [], []
+    length = len(tokens)
+    read_prompt(runner, chunk, start)
+    while len(tokens) < length + count:
+        masks = {0: torch.stack([mask_after(token) for token in [tokens[-1], *drafts]])} if mask_after else {}
+        results.append(runner.decode({0: drafts}, masks)[0])
         if not results[-1].tokens:
             break
-        start, drafts = len(runner.tokens) - 1, schedule(results[-1])
+        drafts = schedule(results[-1])
     return results
 
 
@@ -30,4 +45,4 @@ def tokens_of(results):
 
 def from_rank_0(group, result):
     """A `schedule` for several ranks."""
-    return [token for token in map(group.broadcast_int, [*result.drafts, *[-1] * 5][:5]) if token >= 0]
+    return group.exchange(result.drafts)[0]

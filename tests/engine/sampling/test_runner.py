@@ -1,15 +1,16 @@
 """The runner's bookkeeping."""
 
 import math
+import random
 from functools import partial
 
 import pytest
 import torch
 
-from tests.engine.sampling.replies import from_rank_0, grammar, reply_steps, tokens_of
+from tests.engine.sampling.replies import from_rank_0, grammar, read_prompt, reply_steps, tokens_of
 from tests.engine.sampling.table_engine import TableDrafter, TableEngine
 from v41.comm.spawn import run_ranks
-from v41.engine.runner import Request
+from v41.engine.runner import Request, Runner
 from v41.engine.sampling.logprobs import LogprobOptions, Logprobs
 from v41.engine.sampling.options import (
     BrokenLogitsError,
@@ -84,7 +85,7 @@ def test_drafts_change_no_token_and_no_score(setting, mask_after):
 
     runner = engine.runner(request)
     foreseen = reply_steps(
-        runner, 100, mask_after=mask_after, schedule=lambda _: expected[len(runner.tokens) - len(PROMPT) :][:5]
+        runner, 100, mask_after=mask_after, schedule=lambda _: expected[len(runner.tokens(0)) - len(PROMPT) :][:5]
     )
     assert [len(result.tokens) for result in foreseen] == [1] + [6] * 17
     scores, plain_scores = (Logprobs.join([result.logprobs for result in each]) for each in (foreseen, plain))
@@ -120,20 +121,46 @@ def test_a_request_leaves_nothing_for_the_next(earlier):
         assert tokens_of(run(request, engine, 30))[:30] == tokens_of(run(request, TableEngine(TABLE), 30))
 
 
-def test_drafts_of_minus_one_are_no_drafts():
-    engine = TableEngine(COUNTING)
-    runner = engine.runner(Request([0], GREEDY))
-    runner.forward(0, 6, [-1] * 5)
-    assert runner.sample().tokens == [1]
-    runner.forward(1, 6, [2, -1, 3, 4])
-    assert runner.sample().tokens == [2, 3]
-    assert engine.calls == [("decode", 0), ("decode", 1, 2)]
+def test_requests_that_share_rounds_get_what_each_gets_alone_though_one_fails():
+    """Each has its own options, seed, grammar and drafts, and they come and go through three slots."""
+    table, draw = broken_at(15, TABLE), random.Random(0)
 
+    def mask_after(token):
+        return grammar(set(range(15)) - {token})
 
-@pytest.mark.parametrize(("start", "stop", "drafts"), [(0, 9, []), (8, 8, []), (0, 5, [1]), (8, 9, [1])])
-def test_a_step_that_does_not_fit_the_sequence_is_refused(start, stop, drafts):
-    with pytest.raises(ValueError, match="do not continue 8 tokens"):
-        TableEngine(TABLE).runner(Request(PROMPT)).forward(start, stop, drafts)
+    requests = [
+        (Request(PROMPT[: 1 + n], SamplingOptions(seed=n, **options), LogprobOptions(top=n % 3)), n % 3 and mask_after)
+        for n, options in enumerate(SETTINGS.values())
+    ]
+    engine = TableEngine(table, TableDrafter(TABLE), slots=3)
+    runner, waiting, running, drafts = Runner(engine, engine.group, False), list(enumerate(requests)), {}, {}
+    results = [[] for _ in requests]
+    while waiting or running:
+        if waiting and (free := sorted({0, 1, 2} - running.keys())):
+            slot = draw.choice(free)
+            running[slot], drafts[slot] = waiting.pop(), []
+            runner.add(slot, running[slot][1][0])
+            read_prompt(runner, 3, slot=slot)
+        masks = {
+            slot: torch.stack([masking(token) for token in [runner.tokens(slot)[-1], *drafts[slot]]])
+            for slot, (_, (_, masking)) in running.items()
+            if masking
+        }
+        for slot, result in runner.decode(drafts, masks).items():
+            own = results[running[slot][0]]
+            own.append(result)
+            drafts[slot] = result.drafts[: draw.randint(0, 5)]
+            if result.failure or len(tokens_of(own)) >= 30:
+                runner.remove(slot)
+                del running[slot], drafts[slot]
+
+    assert {own[-1].failure is None for own in results} == {True, False}
+    for (request, masking), own in zip(requests, results, strict=True):
+        count = len(tokens_of(own))
+        alone = run(request, TableEngine(table), count + bool(own[-1].failure), mask_after=masking or None)
+        assert (tokens_of(own), str(own[-1].failure)) == (tokens_of(alone), str(alone[-1].failure))
+        ours, theirs = (Logprobs.join([step.logprobs for step in each if step.tokens]) for each in (own, alone))
+        assert torch.equal(ours.values, theirs.values)
 
 
 def test_drafts_stop_at_the_end_of_the_context():

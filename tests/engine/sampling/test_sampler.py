@@ -13,6 +13,7 @@ from v41.engine.sampling.options import BrokenLogitsError, NoTokenAllowedError, 
 from v41.engine.sampling.sampler import Sampler
 from v41.memory.transfers import copy_now
 from v41.ops.cuda.backend import CudaOps
+from v41.ops.operands import Rows
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.reference.sampling import scores_of
 from v41.ops.toolchain.driver import DriverLauncher
@@ -33,7 +34,7 @@ def backend(request):
 
 
 def prepared(logits, mask, device=CPU, prompt=(0,), reply=(), seed=0, **options):
-    inputs = SamplingInputs(len(logits), device)
+    inputs = SamplingInputs(len(logits), 1, device)
     sampler = Sampler(SamplingOptions(**options), seed, prompt, inputs)
     sampler.record(reply)
     sampler.prepare([], mask)
@@ -41,11 +42,15 @@ def prepared(logits, mask, device=CPU, prompt=(0,), reply=(), seed=0, **options)
     return sampler, inputs
 
 
+def rows_at(positions):
+    return Rows(positions, torch.zeros_like(positions), 1 << 20)
+
+
 def choose(backend, logits, mask=None, prompt=(0,), reply=(), **options):
     ops, device = backend
     sampler, inputs = prepared(logits, mask, device, prompt, reply, **options)
     position = torch.tensor([len(prompt) + len(reply) - 1], dtype=torch.int32, device=device)
-    token = int(ops.sample(logits[None].to(device), position, inputs.parameters, inputs.constraints[:1]))
+    token = int(ops.sample(logits[None].to(device), rows_at(position), inputs.parameters, inputs.constraints[:1]))
     if token < 0:
         raise sampler.failure(token)
     return token
@@ -57,12 +62,14 @@ def draws(backend, logits, rounds, **options):
     sampler.prepare([0] * 5, None)
     copy_now(inputs.fetches(6))
     rows, positions = logits.repeat(6, 1).to(device), torch.arange(6 * rounds, dtype=torch.int32, device=device)
-    return torch.cat([ops.sample(rows, six, inputs.parameters, inputs.constraints) for six in positions.split(6)])
+    return torch.cat(
+        [ops.sample(rows, rows_at(six), inputs.parameters, inputs.constraints) for six in positions.split(6)]
+    )
 
 
 def scores(logits, mask=None, **options):
     _, inputs = prepared(logits, mask, **options)
-    return scores_of(logits, inputs.parameters, inputs.constraints.masks[0], inputs.constraints.drafts[0])
+    return scores_of(logits, inputs.parameters[0], inputs.constraints.masks[0], inputs.constraints.drafts[0])
 
 
 def kept(logits, mask=None, **options):

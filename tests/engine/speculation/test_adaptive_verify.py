@@ -71,9 +71,13 @@ def test_an_overconfident_drafter_is_corrected_without_a_draft_being_verified():
 
 
 def speculator_after(tokens, context=4096):
-    speculator = Speculator(context, adaptive=False)
-    speculator.begin(tokens)
+    speculator = Speculator(context, 1, adaptive=False)
+    speculator.begin(0, tokens)
     return speculator
+
+
+def proposed(speculator, drafts, confidences):
+    return speculator.propose({0: (drafts, confidences)})[0]
 
 
 FILE = list(range(100, 400))
@@ -85,15 +89,15 @@ DRAFTS = [1, 2, 3, 4, 5]
     [(3, -5, False), (4, 3, False), (4, -3, True), (40, 1, True), (40, 9, False)],
 )
 def test_the_likelier_source_gives_the_drafts(copied, confidence, from_context):
-    drafts = speculator_after([*FILE, 7, *FILE[:copied]]).propose(DRAFTS, [confidence] * 5)
+    drafts = proposed(speculator_after([*FILE, 7, *FILE[:copied]]), DRAFTS, [confidence] * 5)
     assert drafts == (FILE[copied : copied + 5] if from_context else DRAFTS)
 
 
 def test_a_context_that_keeps_being_right_wins_against_a_confident_drafter():
     speculator, proposals = speculator_after([*FILE, 7, *FILE[:40]]), []
     for position in range(40, 140):
-        proposals.append(speculator.propose(DRAFTS, [6.0] * 5) == FILE[position : position + 5])
-        speculator.observe(1, [FILE[position]], 0)
+        proposals.append(proposed(speculator, DRAFTS, [6.0] * 5) == FILE[position : position + 5])
+        speculator.observe(1, {0: [FILE[position]]}, 0)
     assert not proposals[0] and all(proposals[-20:])
 
 
@@ -106,9 +110,27 @@ def test_a_context_that_keeps_being_right_wins_against_a_confident_drafter():
     ],
 )
 def test_a_broken_draft_is_dropped_with_those_after_it(drafts, confidences, kept):
-    assert speculator_after([0]).propose(drafts, confidences) == kept
+    assert proposed(speculator_after([0]), drafts, confidences) == kept
 
 
 @pytest.mark.parametrize(("length", "room"), [(5, 5), (8, 2), (10, 0), (11, 0)])
 def test_no_draft_lies_past_the_context(length, room):
-    assert speculator_after(FILE[:length], context=10).propose(DRAFTS, [0.0] * 5) == DRAFTS[:room]
+    assert proposed(speculator_after(FILE[:length], context=10), DRAFTS, [0.0] * 5) == DRAFTS[:room]
+
+
+def test_a_slot_keeps_its_lookup_for_the_same_conversation_and_shows_nothing_of_another():
+    speculator = speculator_after([*FILE, 7])
+    speculator.begin(0, [*FILE, 8, *FILE[:40]])
+    assert proposed(speculator, [], []) == FILE[40:45]
+    speculator.begin(0, FILE[:40])
+    assert proposed(speculator, [], []) == []
+
+
+def test_the_rows_of_a_round_go_to_the_likeliest_drafts_of_all_slots(monkeypatch):
+    monkeypatch.setattr(VerifyPlanner, "count", lambda planner, survival, step: 2 * step)
+    speculator = Speculator(4096, 3, adaptive=True)
+    for slot in range(3):
+        speculator.begin(slot, [slot])
+    confidences = [9.0] * 5, [-9.0] * 5, [9.0, *[-9.0] * 4]
+    drafts = speculator.propose({slot: (DRAFTS, own) for slot, own in enumerate(confidences)})
+    assert drafts == {0: DRAFTS, 1: [], 2: DRAFTS[:1]}

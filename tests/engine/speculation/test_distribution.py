@@ -77,19 +77,19 @@ def test_the_distribution_is_kept(setting):
 class LenientOps(ReferenceOps):
     """Also accepts a draft that is the target's likeliest token."""
 
-    def accept_drafts(self, choices, tokens, positions):
+    def accept_drafts(self, choices, tokens, rows, sequences):
         choices[:-1] = torch.where(TARGET[tokens[:-1]].argmax(1) == tokens[1:], tokens[1:], choices[:-1])
-        return super().accept_drafts(choices, tokens, positions)
+        return super().accept_drafts(choices, tokens, rows, sequences)
 
 
 class RedrawingOps(ReferenceOps):
     """After a rejection it draws afresh from the target, which gives the rejected draft a second chance."""
 
-    def accept_drafts(self, choices, tokens, positions):
-        acceptance = super().accept_drafts(choices, tokens, positions)
+    def accept_drafts(self, choices, tokens, rows, sequences):
+        acceptance = super().accept_drafts(choices, tokens, rows, sequences)
         if (row := int(acceptance.accepted)) < len(choices) - 1:
-            noise = gumbel_noise(99, int(positions[row]), torch.arange(VOCAB))
-            choices[row] = acceptance.anchor[0] = (TARGET[tokens[row]] + noise).argmax()
+            noise = gumbel_noise(99, int(rows.positions[row]), torch.arange(VOCAB))
+            choices[row] = acceptance.anchors.tokens[0] = (TARGET[tokens[row]] + noise).argmax()
         return acceptance
 
 

@@ -8,12 +8,12 @@ import torch
 
 from tests.conformance_rule import load_goldens
 from tests.engine.engines import MAX_LENGTH, plan_for, poison_kv, reference_engine, shim_engine
-from tests.engine.sampling.replies import from_rank_0, reply_steps, tokens_of
+from tests.engine.sampling.replies import from_rank_0, reply_steps, runner_with, tokens_of
 from v41.checkpoint.drafter.files import open_drafter
 from v41.comm.group import LoopbackGroup
 from v41.comm.spawn import run_ranks
 from v41.engine.engine import Engine
-from v41.engine.runner import Request, Runner
+from v41.engine.runner import Request
 from v41.engine.sampling.logprobs import LogprobOptions, Logprobs
 from v41.engine.sampling.options import BrokenLogitsError, SamplingOptions
 from v41.settings.switches import Switches
@@ -35,9 +35,9 @@ def drafter(tiny, tiny_drafters):
     return open_drafter(tiny_drafters["gguf"], tiny.geometry, tiny.vocabulary)
 
 
-def gpu_engine(checkpoint, chunk, offload, drafter, **switches):
+def gpu_engine(checkpoint, chunk, offload, drafter, slots=1, **switches):
     group, switches = LoopbackGroup(torch.device("cuda", 0)), Switches(**switches)
-    plan = plan_for(checkpoint, group, True, chunk, MAX_LENGTH, offload, switches, drafter)
+    plan = plan_for(checkpoint, group, True, chunk, MAX_LENGTH, offload, switches, drafter, slots)
     engine = Engine.load(checkpoint, group, plan, switches, drafter=drafter)
     engine.warm_up()
     return poison_kv(engine)
@@ -45,12 +45,13 @@ def gpu_engine(checkpoint, chunk, offload, drafter, **switches):
 
 def engine_for(backend, tiny, drafter=None, adaptive_verify=False, **arguments):
     make = {"reference": reference_engine, "shim": shim_engine, "gpu": gpu_engine}[backend]
-    return make(tiny, CHUNK, drafter=drafter, adaptive_verify=adaptive_verify, **MEMORY, **arguments)
+    engine = make(tiny, CHUNK, drafter=drafter, **MEMORY, **arguments)
+    engine.adaptive_verify = adaptive_verify
+    return engine
 
 
 def reply(engine, prompt, options=GREEDY, count=32, **schedule):
-    vocab_size = engine.model.ops.geometry.vocab_size
-    runner = Runner(Request(prompt, options, LogprobOptions(top=2)), engine, engine.model.group, vocab_size)
+    runner = runner_with(engine, Request(prompt, options, LogprobOptions(top=2)), engine.adaptive_verify)
     return reply_steps(runner, count, CHUNK, **schedule)
 
 

@@ -162,12 +162,16 @@ def test_a_table_cut_short_while_serving_is_a_fault(stored, either_way):
                 reader.read(tokens, 0, 3)
 
 
+def replace_descriptors(path, other):
+    for link in list(Path("/proc/self/fd").iterdir()):
+        if link.resolve() == path:
+            os.dup2(other, int(link.name))
+
+
 def test_a_read_that_the_system_refuses_is_a_fault(stored, either_way):
     path = stored[1].path
     with closing(EngramReader(*stored, COLUMN)) as reader, path.open("ab") as only_for_writing:
-        ours = (int(link.name) for link in Path("/proc/self/fd").iterdir() if link.resolve() == path)
-        (descriptor,) = set(ours) - {only_for_writing.fileno()}
-        os.dup2(only_for_writing.fileno(), descriptor)
+        replace_descriptors(path, only_for_writing.fileno())
         with pytest.raises(FaultError, match=f"{path}: .*Bad file descriptor"):
             reader.read([1, 2, 3], 0, 3)
 
@@ -177,8 +181,7 @@ def test_a_read_that_fails_once_started_is_a_fault(stored):
     path = stored[1].path
     empty, unused = os.pipe2(os.O_NONBLOCK)
     with closing(EngramReader(*stored, COLUMN)) as reader, open(empty), open(unused):
-        (descriptor,) = (int(link.name) for link in Path("/proc/self/fd").iterdir() if link.resolve() == path)
-        os.dup2(empty, descriptor)
+        replace_descriptors(path, empty)
         cause = os.strerror(errno.ESPIPE if reader.file.refusal else errno.EAGAIN)
         with pytest.raises(FaultError, match=f"{path}: {cause}"):
             reader.read([1, 2, 3], 0, 3)

@@ -11,8 +11,8 @@ from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.synth import RELEASE, TINY, write_checkpoint
 from v41.checkpoint.synth.drafter import RELEASE_DRAFTER
+from v41.engine.kv_slots import least_pool
 from v41.engine.plan.footprint import META
-from v41.engine.sequence import least_pool
 from v41.memory.host_buffer import shared_pool
 from v41.memory.kv.pages import map_pool
 from v41.memory.kv.store import KvStore

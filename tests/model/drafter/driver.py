@@ -16,8 +16,9 @@ from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.loading import WeightLoader
 from v41.model.weights import ModelWeights
 from v41.ops.cuda.backend import CudaOps
-from v41.ops.operands import DECODE_ROWS, Draws, ResidualStream, Rows
+from v41.ops.operands import SEQUENCE_ROWS, Draws, ResidualStream, Rows
 from v41.ops.reference.backend import ReferenceOps
+from v41.ops.sampling import Anchors
 from v41.ops.workspace import StackWorkspace
 from v41.settings.switches import Switches
 
@@ -43,7 +44,7 @@ class Driver:
             embed, head = map(loader.matrix, BORROWED)
             list(loader.reading())
             weights = ModelWeights(reader.slices["output.weight"].rows, embed, (), None, head)
-        target = SimpleNamespace(weights=weights, ops=ops, group=group)
+        target = SimpleNamespace(weights=weights, ops=ops, group=group, kv=SimpleNamespace(slots=1))
         self.workspace = ops.workspace
         switches = Switches(**switches)
         with DrafterReader(files, group.rank, group.world_size, switches.down_rows) as reader:
@@ -79,7 +80,7 @@ class Driver:
 
     def draft(self, anchor, position, **draws):
         with self.workspace.scope():
-            drafts = self.drafter.draft(*self.integers(anchor, position, 0).split(1), self.draws(**draws))
+            drafts = self.drafter.draft(Anchors(*self.integers(anchor, position, 0).split(1)), self.draws(**draws))
             return Drafts(*(getattr(drafts, field.name).cpu().clone() for field in fields(Drafts)))
 
 
@@ -105,21 +106,21 @@ class Recording:
 
 def record_golden_run(engine, golden, layers, chunk=2048, decoded=31):
     """A prefill with the decoder skip, then the golden continuation."""
-    seen, forward = {layer: [] for layer in layers}, engine.model.forward
+    seen, run_layers = {layer: [] for layer in layers}, engine.model.run_layers
 
     def keep(layer, stream):
         if layer in seen:
             seen[layer].append(stream.copies.clone())
 
     tokens, length = [*golden["tokens"].tolist(), *golden["greedy"][:decoded].tolist()], len(golden["tokens"])
-    engine.model.forward = lambda step, tap=None: forward(step, keep)
+    engine.model.run_layers = lambda step, tap=None: run_layers(step, keep)
     try:
         for start in range(0, length, chunk):
             engine.prefill(tokens[:length], start, min(start + chunk, length), logits_from=length - 1)
-        for start in range(length, len(tokens), DECODE_ROWS):
-            engine.decode(tokens[: start + DECODE_ROWS], start)
+        for start in range(length, len(tokens), SEQUENCE_ROWS):
+            engine.decode(tokens[: start + SEQUENCE_ROWS], start)
     finally:
-        del engine.model.forward
+        del engine.model.run_layers
     first = max(0, length - engine.model.ops.geometry.window)
     return Recording(first, {layer: torch.cat(parts)[first - len(tokens) :] for layer, parts in seen.items()})
 
@@ -132,7 +133,7 @@ def golden_drafts(driver, recording, golden, count=32):
     for position, anchor in enumerate(golden["greedy"][:count].tolist(), start=length):
         driver.write_kv(recording.of(positions), positions)
         drafts.append(driver.draft(anchor, position))
-        positions = range(position, min(position + DECODE_ROWS, length + count - 1))
+        positions = range(position, min(position + SEQUENCE_ROWS, length + count - 1))
     return {field.name: np.stack([getattr(each, field.name) for each in drafts]) for field in fields(Drafts)}
 
 

@@ -22,6 +22,7 @@ from tests.model.drafter.ranks import on_ranks
 from tests.shim.launcher import ShimLauncher
 from v41.checkpoint.drafter.files import open_drafter
 from v41.ops.operands import Draws
+from v41.ops.sampling import Anchors
 
 TAP_LAYERS = (4, 5, 6)
 SHIM_DRAFTS = 4
@@ -56,7 +57,7 @@ def test_an_engine_fills_the_context_from_chunks_shorter_than_the_window(tiny, f
     engine.drafter.kv.windows.rings.fill_(torch.nan)
     prompt_logits(engine, tokens, 110, logits_from=len(tokens) - 1)
     inputs = torch.tensor([golden["greedy"][0], len(tokens), 0], dtype=torch.int32)
-    drafts = engine.drafter.draft(*inputs.split(1), Draws(torch.zeros(1, dtype=torch.int64), torch.zeros(1)))
+    drafts = engine.drafter.draft(Anchors(*inputs.split(1)), Draws(torch.zeros(1, dtype=torch.int64), torch.zeros(1)))
     assert np.median(row_errors(drafts.hidden, golden["draft_hidden"][0])) <= FP32_MEDIAN
 
 

@@ -105,5 +105,5 @@ def test_taps_that_a_pass_did_not_fill_are_refused(model):
     driver = Driver(*model)
     with pytest.raises(ValueError, match=r"did not bring 3 tokens to layers \[3, 4, 5\]"):
         driver.write_kv(random_streams(driver, 2), range(3))
-    with pytest.raises(ValueError, match="the last 128 tokens, not 129"):
+    with pytest.raises(ValueError, match="last 128 tokens, not 129"):
         driver.drafter.taps(129)

@@ -24,6 +24,7 @@ from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.synth import release_shapes, write_checkpoint
 from v41.comm.group import LoopbackGroup
 from v41.ops.drafting import NO_DRAFT
+from v41.ops.sampling import Anchors
 from v41.ops.toolchain.driver import DriverLauncher
 
 pytestmark = pytest.mark.gpu
@@ -53,7 +54,7 @@ def test_the_fp16_rule_is_met(driver, goldens, recordings, prompt):
 def test_a_graph_drafts_for_other_inputs_and_nothing_is_allocated(driver):
     driver.write_kv(random_streams(driver, 40), range(40))
     inputs, draws = driver.integers(9, 40, 0), driver.draws()
-    arguments = (*inputs.split(1), draws)
+    arguments = Anchors(*inputs.split(1)), draws
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
     driver.drafter.draft(*arguments)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations

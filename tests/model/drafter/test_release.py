@@ -21,7 +21,8 @@ from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.weights import ModelWeights
 from v41.ops.cuda.backend import CudaOps, check_geometry
 from v41.ops.matrix import Layout, Matrix
-from v41.ops.operands import DECODE_ROWS, Draws, ResidualStream, Rows
+from v41.ops.operands import SEQUENCE_ROWS, Draws, ResidualStream, Rows
+from v41.ops.sampling import Anchors
 from v41.ops.toolchain.launcher import DryLauncher
 from v41.ops.workspace import StackWorkspace
 from v41.settings.switches import Switches
@@ -121,18 +122,19 @@ def test_a_round_fits_the_kernels_and_the_peer_messages(drafters, form, world_si
         weights=ModelWeights(vocabulary, table, (), None, table),
         ops=CudaOps(RELEASE, DryLauncher(), workspace),
         group=group,
+        kv=SimpleNamespace(slots=1),
     )
     source = DrafterSource(drafters[form].geometry, DrafterReader(drafters[form], group.rank, world_size, down_rows))
     drafter, _ = place_drafter(source, target, Switches(down_rows=down_rows), META)
     stored = sum(tensor.nbytes for tensor in drafters[form].tensors.values())
     assert stored / world_size < drafter.nbytes < stored / world_size + 55e6  # what every rank holds whole
 
-    rows = torch.empty(DECODE_ROWS, dtype=torch.int32, device=META)
-    copies = torch.empty(DECODE_ROWS, 4, RELEASE.hidden_size, device=META)
-    taps = drafter.taps(DECODE_ROWS)
+    rows = torch.empty(SEQUENCE_ROWS, dtype=torch.int32, device=META)
+    copies = torch.empty(SEQUENCE_ROWS, 4, RELEASE.hidden_size, device=META)
+    taps = drafter.taps(SEQUENCE_ROWS)
     for layer in range(RELEASE.layers):
         taps(layer, ResidualStream(copies, copies[..., 0]))
     drafter.write_kv(taps, Rows(rows, rows, RELEASE.context_length))
-    drafts = drafter.draft(rows[:1], rows[:1], rows[:1], Draws(rows[:1].long(), rows[:1].float()))
+    drafts = drafter.draft(Anchors(rows[:1], rows[:1], rows[:1]), Draws(rows[:1].long(), rows[:1].float()))
     assert drafts.logits.shape == (5, len(vocabulary))
     assert 0 < group.largest <= decode_message_bytes(RELEASE, world_size)

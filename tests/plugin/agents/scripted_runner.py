@@ -48,23 +48,28 @@ def plant():
     body._check_nesting = check_nesting
 
     class ScriptedRunner:
-        def __init__(self, request):
-            self._prompt_length = len(request.prompt)
+        def __init__(self):
+            self._replies = {}
+
+        def add(self, slot, request):
             *steps, end_of_turn = ask_the_test(request)
-            self._steps = chain(steps, repeat(end_of_turn))
-            self._guard = request.sampling.required_answer and AnswerGuard(request.sampling.required_answer)
-            self._stop = 0
+            required = request.sampling.required_answer
+            self._replies[slot] = chain(steps, repeat(end_of_turn)), required and AnswerGuard(required)
 
-        def forward(self, start, stop, drafts=()):
-            self._stop = stop
+        def remove(self, slot):
+            del self._replies[slot]
 
-        def sample(self, grammar_masks=None):
-            if self._stop < self._prompt_length:
-                return StepResult()
-            step = next(self._steps)
+        def prefill(self, chunk):
+            return StepResult()
+
+        def decode(self, drafts, grammar_masks):
+            return {slot: self._sample(*self._replies[slot], grammar_masks.get(slot)) for slot in drafts}
+
+        def _sample(self, steps, guard, grammar_masks):
+            step = next(steps)
             while isinstance(step, float):
                 time.sleep(step)
-                step = next(self._steps)
+                step = next(steps)
             if isinstance(step, str):
                 return StepResult(failure=BrokenLogitsError(step))
             if grammar_masks is not None:
@@ -72,8 +77,8 @@ def plant():
                 if not int(words[step // 32]) >> step % 32 & 1:
                     return StepResult(failure=BrokenLogitsError(f"{FORBIDDEN} {step}"))
             tokens = [step]
-            if self._guard:
-                self._guard.record(tokens := self._guard.closing(tokens))
+            if guard:
+                guard.record(tokens := guard.closing(tokens))
             return StepResult(tokens=tokens)
 
-    Runner.__new__ = lambda kind, request, *arguments, **options: ScriptedRunner(request)
+    Runner.__new__ = lambda *_: ScriptedRunner()

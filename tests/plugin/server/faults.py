@@ -52,7 +52,7 @@ def plant():
     from v41.errors import InputError
     from v41.memory.experts.lane import Lane
 
-    load, decode, start_round = Engine.load, Engine.decode, Lane.start_round
+    load, decode, start_round = Engine.load, Engine.decode_batch, Lane.start_round
     is_last_rank = stalling = False
 
     def faulty_load(checkpoint, group, *arguments, **options):
@@ -69,8 +69,9 @@ def plant():
             time.sleep(24 * 60 * 60)
         return engine
 
-    def faulty_decode(engine, tokens, start):
+    def faulty_decode(engine, batch):
         nonlocal stalling
+        tokens = batch[0].tokens
         stalling = is_last_rank and tokens[: len(STALLED_LANE_PROMPT)] == STALLED_LANE_PROMPT
         if is_last_rank and tokens[: len(CRASH_PROMPT)] == CRASH_PROMPT:
             raise RuntimeError(CRASH_MESSAGE)
@@ -83,14 +84,10 @@ def plant():
             print(STALL_MESSAGE, flush=True)
         while tokens[: len(HELD_PROMPT)] == HELD_PROMPT and not Path(os.environ["TMPDIR"], RELEASE).exists():
             time.sleep(0.05)
-        if tokens[: len(NAN_PROMPT)] != NAN_PROMPT:
-            return decode(engine, tokens, start)
-        norm = engine.model.weights.norm  # changed in place, so that a CUDA graph sees it too
-        sound = norm.clone()
-        norm.fill_(math.nan)
-        logits = decode(engine, tokens, start)
-        norm.copy_(sound)
-        return logits
+        for part in batch:
+            if part.tokens[: len(NAN_PROMPT)] == NAN_PROMPT:
+                engine.model.kv.windows.rings[:, part.slot] = math.nan
+        return decode(engine, batch)
 
     def faulty_start_round(lane):
         if stalling:
@@ -98,4 +95,4 @@ def plant():
             lane.stop()
         start_round(lane)
 
-    Engine.load, Engine.decode, Lane.start_round = staticmethod(faulty_load), faulty_decode, faulty_start_round
+    Engine.load, Engine.decode_batch, Lane.start_round = staticmethod(faulty_load), faulty_decode, faulty_start_round

@@ -1,16 +1,20 @@
 """What we assume of vLLM, checked against the pinned one without a server."""
 
 import dataclasses
-import runpy
+import re
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
+from inspect import getmembers, isclass, isfunction
 from pathlib import Path
+from pkgutil import walk_packages
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from v41 import plugin
 from v41.errors import FaultError, InputError
 from v41.plugin.common.access import Access
 from v41.plugin.common.handover import Handover
@@ -67,7 +71,7 @@ def importable_vllm():
     apply_torch_shim()
 
 
-def test_a_patch_or_an_override_fails_if_its_target_is_gone():
+def test_a_patch_fails_if_its_target_is_gone():
     owner = SimpleNamespace(present=1)
     patch(owner, "present", 2)
     with pytest.raises(FaultError, match=r"SimpleNamespace\.absent, which is gone"):
@@ -75,12 +79,14 @@ def test_a_patch_or_an_override_fails_if_its_target_is_gone():
     assert vars(owner) == {"present": 2}
 
 
-def test_the_scheduler_does_not_load_without_the_private_method_that_it_overrides(monkeypatch):
-    from v41.plugin.core import scheduler
-
-    monkeypatch.delattr(scheduler.VllmScheduler, "_get_local_prefix_cache_hit")
-    with pytest.raises(FaultError, match="_get_local_prefix_cache_hit"):
-        runpy.run_path(scheduler.__file__)
+def test_no_private_method_of_vllm_is_overridden():
+    """If vLLM lost such a method, nothing would call ours, and nothing would fail."""
+    modules = [import_module(module.name) for module in walk_packages(plugin.__path__, "v41.plugin.")]
+    ours = {kind for module in modules for _, kind in getmembers(module, isclass) if kind.__module__.startswith("v41.")}
+    pairs = [(kind, base) for kind in ours for base in kind.__mro__ if base.__module__.startswith("vllm.")]
+    shared = [(kind, name) for kind, base in pairs for name, _ in getmembers(kind, isfunction) if name in vars(base)]
+    assert any(name == "schedule" for _, name in shared)
+    assert [(kind, name) for kind, name in shared if name in vars(kind) and re.match("_[a-z]", name)] == []
 
 
 def test_each_logger_that_we_filter_is_that_of_a_module():

@@ -105,7 +105,7 @@ std::vector<Move> Placement::start_loads(int loads) {
   for (; has_room(loads) && !wanted_.empty(); wanted_.pop_front()) admit(wanted_.front());
   for (size_t turn = 0; turn < size_classes_.size(); ++turn) {
     SizeClass& size_class = size_classes_[(next_size_class_ + turn) % size_classes_.size()];
-    while (has_room(loads) && !size_class.free_gpu.empty() && size_class.in_transit < size_class.transit_limit) {
+    while (has_room(loads) && !size_class.free_gpu.empty() && size_class.may_start_transit()) {
       const int id =
           hottest(size_class, [&](int other) { return gpu_[other] == NOWHERE && transit_[other] == Transit::NONE; });
       if (id < 0) break;
@@ -126,7 +126,7 @@ std::vector<Move> Placement::start_write_backs(int write_backs) {
 
 void Placement::admit(int id) {
   SizeClass& size_class = size_class_of(id);
-  if (gpu_[id] != NOWHERE || transit_[id] != Transit::NONE || size_class.in_transit >= size_class.transit_limit) return;
+  if (gpu_[id] != NOWHERE || transit_[id] != Transit::NONE || !size_class.may_start_transit()) return;
   Move move{NOWHERE, host_[id], size_class.slot_bytes, LOAD, id, -1, 0};
   if (!size_class.free_gpu.empty()) {
     move.gpu = take_gpu_slot(size_class);
@@ -147,7 +147,7 @@ void Placement::clean_coldest(SizeClass& size_class, size_t limit) {
   const std::vector<int> reserve = coldest_residents(size_class, wanted, [](int) { return true; });
   for (int id : reserve) {
     if (host_[id] != NOWHERE) continue;
-    if (background_.size() >= limit || size_class.in_transit >= size_class.transit_limit) return;
+    if (background_.size() >= limit || !size_class.may_start_transit()) return;
     const int64_t host_slot = take_host_slot(size_class, [&](int other) { return colder(reserve.back(), other); });
     if (host_slot == NOWHERE) return;
     transit_[id] = Transit::LEAVING;

@@ -73,6 +73,9 @@ class Placement {
     std::vector<int64_t> lent, free_host;
     int clean_reserve = 0;  // how many of the coldest residents are kept clean
     int transit_limit = 0, in_transit = 0;
+
+    // A round can use neither the slots in transit nor those lent to a paused prefill.
+    bool may_start_transit() const { return in_transit + static_cast<int>(lent.size()) < transit_limit; }
   };
 
   SizeClass& size_class_of(int id) { return size_classes_[layer_size_classes_[id / experts_]]; }

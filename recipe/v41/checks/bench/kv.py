@@ -12,7 +12,7 @@ import torch
 
 from v41.checkpoint.geometry import Geometry
 from v41.comm.group import LoopbackGroup
-from v41.engine.sequence import SequenceState, least_pool
+from v41.engine.kv_slots import KvSlots, least_pool
 from v41.errors import FaultError
 from v41.memory.host_buffer import HostBuffer, shared_pool
 from v41.memory.kv.pages import Resume
@@ -56,7 +56,9 @@ def time_kv(
         inward, outward = (rig.time_direction(outward, repeats) for outward in (False, True))
         row_bytes = rig.row_bytes
     with _Rig(ops, drafter, device, tokens, switches) as rig:
-        save = median(_seconds(partial(rig.state.save_snapshot, tokens, rig.snapshot), device) for _ in range(repeats))
+        save = median(
+            _seconds(partial(rig.state.save_snapshot, 0, tokens, rig.snapshot), device) for _ in range(repeats)
+        )
         before = rig.transfers.counters()["transfer_inward_bytes"]
         restore = median(_seconds(rig.restore, device) for _ in range(repeats))
         restored_bytes = int(rig.transfers.counters()["transfer_inward_bytes"] - before) // repeats
@@ -76,12 +78,12 @@ class _Rig:
         plan = least_pool(stores, prefix_cache=True)
         self.transfers = Transfers(device)
         with shared_pool(plan.nbytes) as path:
-            self.state = SequenceState(stores, plan, path, ops, LoopbackGroup(device), self.transfers)
+            self.state = KvSlots(stores, plan, path, ops, LoopbackGroup(device), self.transfers)
         pages = random.Random(0).sample(range(plan.pages), plan.sequence_pages + plan.snapshot_pages)
         self.snapshot, self._pages = tuple(pages[plan.sequence_pages :]), pages[: plan.sequence_pages]
         self._ops, self._device, self._tokens, self._rows = ops, device, tokens, stores[0].global_rows
         self.row_bytes = sum(tokens // source.ratio * source.row_bytes for source in self._rows.sources.values())
-        self.state.map_pages(self._pages)
+        self.state.map_pages(0, self._pages)
 
     def __enter__(self) -> "_Rig":
         return self
@@ -90,8 +92,8 @@ class _Rig:
         self.state.close()
 
     def restore(self) -> None:
-        self.state.map_pages(self._pages)
-        self.state.resume(Resume(self._tokens, self._tokens, self.snapshot))
+        self.state.map_pages(0, self._pages)
+        self.state.resume(0, Resume(self._tokens, self._tokens, self.snapshot))
 
     def time_direction(self, outward: bool, repeats: int) -> Direction:
         rows, pool = self._rows, self._rows.pool
@@ -99,7 +101,7 @@ class _Rig:
         queue = self.transfers.outward if outward else self.transfers.inward
         by_blocks = partial(self._ops.move_rows, rows.arena, rows.strips, pool, range(self._tokens), None, outward)
         with closing(HostBuffer(self.row_bytes, self._device)) as buffer:
-            ends = buffer.tensor, rows.arena[: self.row_bytes]
+            ends = buffer.tensor, rows.arena[0, : self.row_bytes]
             at_once = partial(copy_now, [ends if outward else (ends[1], ends[0])])
             turns = [[self._job_seconds(queue, work) for work in (by_blocks, at_once)] for _ in range(repeats + 1)]
         if pool.out_of_bounds.item():

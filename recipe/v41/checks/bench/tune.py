@@ -14,7 +14,7 @@ from v41.checks.selftest.ops.table.experts import ExpertsDown, ExpertsUp, Picks,
 from v41.checks.selftest.ops.table.matrices import Linear
 from v41.checks.selftest.ops.tensors import same_bits
 from v41.ops.cuda.tiling import Tiling
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 
 LEAST_GAIN = 0.02
 """The share by which a candidate must beat the default, to stand out from noise."""
@@ -53,7 +53,7 @@ def _dense(*token_counts: int) -> list[Case]:
 
 
 RELEASE_TRIALS = {
-    "deep_blocks": Trials((0, 1, 2, 4, _ALWAYS), _dense(DECODE_ROWS)),
+    "deep_blocks": Trials((0, 1, 2, 4, _ALWAYS), _dense(SEQUENCE_ROWS)),
     "wide_blocks": Trials((0, 1, 2, 4, _ALWAYS), _dense(16, 48)),
     "small_tile_blocks": Trials((0, 1, 2, 4), _dense(128, 512)),
     "thin_expert_blocks": Trials(
@@ -63,7 +63,7 @@ RELEASE_TRIALS = {
     "picks_at_once": Trials(
         (1, 2, 3),
         [
-            kind(type=Type.IQ1_M, tokens=DECODE_ROWS, picks=Picks.OVERLAPPING, cost=Cost.GPU, timed=True)
+            kind(type=Type.IQ1_M, tokens=SEQUENCE_ROWS, picks=Picks.OVERLAPPING, cost=Cost.GPU, timed=True)
             for kind in (ExpertsUp, ExpertsDown)
         ],
     ),

@@ -1,8 +1,8 @@
 """The engine of `v41 serve --dummy`. Its plan, loader, collectives and graphs are the real model's."""
 
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +15,11 @@ from v41.checks.dummy.weights import random_sources, with_engram_stand_in
 from v41.comm.group import Group
 from v41.engine.backend import start_backend
 from v41.engine.engine import Engine
+from v41.engine.inputs import RoundPart
 from v41.engine.plan.planner import Plan
 from v41.engine.plan.room import fit_to_cards
 from v41.model.loading import Progress
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.rounds import ROUND_ROWS
 from v41.ops.toolchain.driver import DriverLauncher
 from v41.settings.switches import Switches
 
@@ -49,9 +50,10 @@ class DummyEngine(Engine):
     ) -> None:
         """As `Engine.load`, but only the headers of `checkpoint` and `drafter` are used. `engram` is the stand-in."""
         geometry = checkpoint.geometry
-        launcher = start_backend(geometry, group, switches, launcher)
-        self._script = Script(geometry, max(plan.chunk, DECODE_ROWS), group.device)
+        launcher = start_backend(geometry, group, switches, launcher, plan.sequences)
+        self._script = Script(geometry, max(plan.chunk, ROUND_ROWS), group.device)
         self._picks = synthetic_picks(geometry, plan.max_model_len)
+        self._overwritten: dict[int, int] = {}  # by slot: how many of its chunk's last tokens lack their picks
         ops = scripted_ops(self._script, geometry, group.device, launcher, switches)
         plan = fit_to_cards(plan, checkpoint, group)
         checkpoint = with_engram_stand_in(checkpoint, engram, engram_buckets(checkpoint))
@@ -61,19 +63,34 @@ class DummyEngine(Engine):
             checkpoint, weights, group, ops, plan, switches, profile, pool=pool, drafter=draft, progress=progress
         )
 
-    def prefill(self, tokens: Sequence[int], start: int, stop: int, logits_from: int) -> Tensor:
-        self._route(tokens, start, stop)
-        return super().prefill(tokens, start, stop, logits_from)
+    def start_prefill(
+        self, tokens: Sequence[int], start: int, stop: int, logits_from: int, slot: int = 0
+    ) -> Generator[bool, None, Tensor]:
+        chunk, self._overwritten[slot] = super().start_prefill(tokens, start, stop, logits_from, slot), stop - start
+        with closing(chunk):
+            while True:
+                if count := min(self._overwritten[slot], stop - start):
+                    self._write([self._picks_of(tokens, range(stop - count, stop))])
+                    self._overwritten[slot] = 0
+                try:
+                    yield next(chunk)
+                except StopIteration as end:
+                    hidden: Tensor = end.value
+                    return hidden
 
     @contextmanager
-    def round(self, tokens: Sequence[int], start: int) -> Iterator[None]:
-        self._route(tokens, start, len(tokens))
-        with super().round(tokens, start):
-            yield
+    def round(self, batch: Sequence[RoundPart]) -> Iterator[int]:
+        self._write([self._picks_of(part.tokens, part.positions) for part in batch])
+        with super().round(batch) as rows:
+            yield rows
 
-    def _route(self, tokens: Sequence[int], start: int, stop: int) -> None:
-        """Scripts a pass's picks. Each conversation's opening shifts them, or all would find their experts warm."""
-        positions = np.arange(start, stop)
+    def _write(self, parts: list[np.ndarray]) -> None:
+        picks = np.concatenate(parts, axis=1)
+        self._script.write(picks)
+        self._overwritten = {slot: max(count, picks.shape[1]) for slot, count in self._overwritten.items()}
+
+    def _picks_of(self, tokens: Sequence[int], positions: range) -> np.ndarray:
+        """Each conversation's opening shifts its picks, or all would find their experts warm."""
+        own = np.arange(positions.start, positions.stop)
         shift = zlib.crc32(np.array(tokens[:_OPENING_TOKENS], dtype=np.int32).tobytes())
-        places = (positions + shift * (positions >= _OPENING_TOKENS)) % self._picks.shape[1]
-        self._script.write(self._picks[:, places])
+        return self._picks[:, (own + shift * (own >= _OPENING_TOKENS)) % self._picks.shape[1]]

@@ -1,7 +1,7 @@
 """The parts of the memory plan that are worked out from shapes or estimated, as no pass allocates them."""
 
 from v41.checkpoint.geometry import STREAMS, Geometry
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 from v41.settings.machine import MIB
 
 _FP32_BYTES = 4
@@ -11,6 +11,9 @@ CONTEXT_BYTES = 720 * MIB
 
 GRAPH_BYTES = 80 * MIB
 """Memory taken after a rank has measured its card: the graphs, torch's own kernels, and its allocator's rounding."""
+
+SLOT_GRAPH_BYTES = 48 * MIB
+"""The six graphs that each sequence slot after the first adds."""
 
 SCRATCH_BYTES = 128 * MIB
 """What torch allocates for a moment: a batch of weights on its way in, or the log-probabilities of a prompt."""
@@ -31,16 +34,20 @@ _FRONT_END_BYTES = 2048 * MIB  # the launcher, the API server and vLLM's engine 
 _GPU_WORKER_BYTES = 1150 * MIB  # vLLM, NCCL and the start-up check's libraries, in each rank
 
 
+def graph_bytes(sequences: int) -> int:
+    return GRAPH_BYTES + (sequences - 1) * SLOT_GRAPH_BYTES
+
+
 def server_bytes(world_size: int, on_gpus: bool) -> int:
     """What serving adds to the ranks' bare processes: an estimate."""
     return _FRONT_END_BYTES + (world_size * _GPU_WORKER_BYTES if on_gpus else 0)
 
 
-def decode_message_bytes(geometry: Geometry, world_size: int) -> int:
+def decode_message_bytes(geometry: Geometry, world_size: int, sequences: int = 1) -> int:
     """The most that one rank hands to a collective in a decode step: Engram's sum, the logits or the hidden values."""
     widest = max(
         (STREAMS + 1) * geometry.hidden_size,
         -(-geometry.vocab_size // world_size),
         (geometry.experts_per_token + 1) * geometry.expert_width // world_size,
     )
-    return DECODE_ROWS * widest * _FP32_BYTES
+    return sequences * SEQUENCE_ROWS * widest * _FP32_BYTES

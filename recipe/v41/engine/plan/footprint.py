@@ -13,22 +13,23 @@ from v41.checkpoint.reader import RankReader
 from v41.checkpoint.slices import share
 from v41.comm.group import LoopbackGroup
 from v41.engine.inputs import StepInputs
+from v41.engine.kv_slots import least_pool
 from v41.engine.passes import Rounds, run_chunk
-from v41.engine.sequence import least_pool
 from v41.memory.experts.staging import tile_picks
 from v41.memory.kv.pages import PoolPlan
-from v41.memory.kv.store import SLOT, KvStore, Span
+from v41.memory.kv.store import KvStore
+from v41.memory.kv.windows import Span
 from v41.memory.transfers import Transfers
 from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.loading import WeightLoader, embedding_bytes, expert_layouts
-from v41.model.step import Tail, whole_pass
+from v41.model.step import Tail, run_to_end, whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.matrix import ExpertLayout, RoutedExperts
-from v41.ops.operands import DECODE_ROWS, ExpertTile, Routing, SortedPicks
+from v41.ops.operands import SEQUENCE_ROWS, ExpertTile, Routing, SortedPicks
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.launcher import DryLauncher
-from v41.ops.workspace import StackWorkspace
+from v41.ops.workspace import StackWorkspace, aligned
 from v41.settings.switches import Switches
 
 LOGIT_ROWS = 32
@@ -36,6 +37,9 @@ LOGIT_ROWS = 32
 
 SHORT_CHUNKS = (128, 512, 2048)
 """Sizes below the full chunk whose workspace is measured too, so that a short prompt borrows little."""
+
+OVERTAKING_TOKENS = SHORT_CHUNKS[-1]
+"""The longest chunk that may run while another is paused, for which the plan keeps a second workspace."""
 
 META = torch.device("meta")
 _PLENTY = 1 << 48
@@ -52,11 +56,16 @@ class Footprint:
     decode_bytes: int
     prefill_bytes: tuple[tuple[int, int], ...]  # (most tokens, workspace bytes), by rising tokens
     borrowed_kv_bytes: int  # extra prefill workspace at the greatest depth
+    overtaking_tokens: int  # 0 with one slot
     least_pool: PoolPlan
 
     @property
     def largest_workspace_bytes(self) -> int:
-        return max(nbytes for _, nbytes in self.prefill_bytes) + self.borrowed_kv_bytes
+        """Of a whole chunk at the greatest depth, and of one that overtakes it there."""
+        whole = max(nbytes for _, nbytes in self.prefill_bytes) + self.borrowed_kv_bytes
+        if not self.overtaking_tokens:
+            return whole
+        return aligned(whole) + self.workspace_for(self.overtaking_tokens) + self.borrowed_kv_bytes
 
     def workspace_for(self, tokens: int) -> int:
         return next(nbytes for most, nbytes in self.prefill_bytes if tokens <= most)
@@ -92,6 +101,7 @@ class DryRank:
         chunk: int,
         switches: Switches,
         kernels: bool,
+        sequences: int = 1,
     ) -> None:
         geometry, rank, world_size = checkpoint.geometry, group.rank, group.world_size
         self._max_model_len, self._chunk, self._kernels = max_model_len, chunk, kernels
@@ -100,9 +110,9 @@ class DryRank:
         experts = _WorstCaseExperts(self._layouts, geometry.experts)
         self._loader = WeightLoader(reader, experts, geometry, META)
         self._embedding = _bytes(embedding_bytes(reader.slices))
-        self.kv = kv = KvStore(geometry, max_model_len, switches, META, torch.float32)
+        self.kv = kv = KvStore(geometry, max_model_len, switches, META, torch.float32, sequences)
         columns = share(geometry.engram_columns, rank, world_size)
-        self._inputs = StepInputs(checkpoint, columns, max(chunk, DECODE_ROWS), META)
+        self._inputs = StepInputs(checkpoint, columns, sequences * SEQUENCE_ROWS, META)
         self._workspace, self._memory = StackWorkspace(), _bytes(_PLENTY)
         ops = CudaOps(geometry, DryLauncher(), self._workspace) if kernels else ReferenceOps(geometry, META)
         self._model = Transformer(self._loader.model(self._embedding), kv, experts, ops, group, switches)
@@ -118,8 +128,8 @@ class DryRank:
             kv.global_rows.attach(_bytes(self._pool.pages, self._pool.page_bytes), out_of_bounds, True, Transfers(META))
 
     def footprint(self) -> Footprint:
-        deepest = self._max_model_len
-        decode_bytes = self.round_bytes(DECODE_ROWS)
+        deepest, sequences = self._max_model_len, self.kv.slots
+        decode_bytes = self.round_bytes(SEQUENCE_ROWS)
         # A sum, because a chunk's last tile can be short enough for the decode kernels, which have their own scratch.
         prefill_bytes = tuple(
             (tokens, self.chunk_bytes(range(deepest - tokens, deepest)) + decode_bytes)
@@ -131,18 +141,19 @@ class DryRank:
             drafter_bytes=0 if self._drafter is None else self._drafter.nbytes,
             embedding_bytes=self._embedding.nbytes,
             kv_bytes=self.kv.nbytes,
-            input_bytes=self._inputs.nbytes + self._rounds.nbytes,
-            decode_bytes=decode_bytes,
+            input_bytes=self._rounds.nbytes,
+            decode_bytes=decode_bytes if sequences == 1 else self.round_bytes(sequences * SEQUENCE_ROWS, sequences),
             prefill_bytes=prefill_bytes,
             borrowed_kv_bytes=self.kv.global_rows.borrowed_bytes(deepest),
+            overtaking_tokens=0 if sequences == 1 else min(OVERTAKING_TOKENS, self._chunk),
             least_pool=self._pool,
         )
 
-    def round_bytes(self, count: int) -> int:
+    def round_bytes(self, rows: int, sequences: int = 1) -> int:
         if not self._kernels:
             return 0
         self._workspace.peak_bytes = 0
-        self._rounds.device_pass(count)
+        self._rounds.device_pass(rows, sequences)
         return self._workspace.peak_bytes
 
     def chunk_bytes(self, positions: range, tails: tuple[Tail, ...] | None = None) -> int:
@@ -150,10 +161,10 @@ class DryRank:
         if not self._kernels:
             return 0
         tails = tails or whole_pass(self._model.ops.geometry, len(positions))
-        step = self._inputs.step(len(positions), positions.stop, Span(SLOT, positions), tails, tails[-1].full)
         self._workspace.peak_bytes = 0
         self._workspace.begin_pass(self._memory)
-        if len(hidden := run_chunk(self._model, self._drafter, step)):
+        step = self._inputs.chunk_step(self._model.ops, Span(0, positions), (), None, tails, tails[-1].full)
+        if len(hidden := run_to_end(run_chunk(self._model, self._drafter, step))):
             self._model.logits(hidden[:LOGIT_ROWS])
         return self._workspace.peak_bytes - self.kv.global_rows.borrowed_bytes(positions.stop)
 
@@ -167,9 +178,10 @@ def measure(
     chunk: int,
     switches: Switches,
     kernels: bool,
+    sequences: int,
 ) -> Footprint:
     group = LoopbackGroup(META, rank, world_size)
-    return DryRank(checkpoint, drafter_files, group, max_model_len, chunk, switches, kernels).footprint()
+    return DryRank(checkpoint, drafter_files, group, max_model_len, chunk, switches, kernels, sequences).footprint()
 
 
 def _bytes(*shape: int) -> Tensor:

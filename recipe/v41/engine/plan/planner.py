@@ -13,10 +13,13 @@ from v41.comm.peer import peer_memory_bytes
 from v41.engine.plan import allowances
 from v41.engine.plan.footprint import Footprint, measure
 from v41.engine.speculation.lookup import lookup_bytes
+from v41.errors import InputError
 from v41.memory.engram.reader import CACHE_BYTES, engram_host_bytes
 from v41.memory.experts.slots import SPARE_SHARE, StorePlan, largest_offload, plan_store, ring_size
 from v41.memory.kv.pages import PoolPlan
 from v41.ops.cuda.backend import check_geometry
+from v41.ops.operands import SEQUENCE_ROWS
+from v41.ops.toolchain.sources import kernel_table
 from v41.settings.machine import GIB, Machine
 from v41.settings.switches import Switches
 
@@ -25,6 +28,9 @@ _OFFLOAD_STEPS = 1000  # an automatic offload is a multiple of a thousandth
 AUTO_CACHE_BYTES = 8 * GIB
 AUTO_CACHE_SEQUENCES = 64
 """An automatic prefix cache takes the spare RAM, up to AUTO_CACHE_BYTES or this many sequences."""
+
+AUTO_SEQUENCES = (4, 2, 1)
+"""An automatic --max-num-seqs is the first of these that fits."""
 
 CONTEXT_ITEM = "context, NCCL and graphs"
 
@@ -39,6 +45,7 @@ class PlanInputs:
     offload: float | None
     cache_bytes: int | None
     switches: Switches
+    sequences: int = 1
 
 
 class RankPlan(BaseModel):
@@ -68,6 +75,14 @@ class Plan(BaseModel):
         return self.inputs.chunk
 
     @property
+    def sequences(self) -> int:
+        return self.inputs.sequences
+
+    @property
+    def overtaking_tokens(self) -> int:
+        return self.ranks[0].footprint.overtaking_tokens
+
+    @property
     def fits(self) -> bool:
         return self.problem is None
 
@@ -80,7 +95,8 @@ class Plan(BaseModel):
         card = f"{_gib(sum(self.gpu_bytes.values()))} on each card, " if self.gpu_bytes else ""
         return (
             f"{self.resident_expert_fraction:.1%} of the routed experts resident, {card}"
-            f"{_gib(sum(self.host_bytes.values()))} of host memory, {self.max_model_len:,} tokens of context"
+            f"{_gib(sum(self.host_bytes.values()))} of host memory, {self.max_model_len:,} tokens of context, "
+            f"{self.sequences} request{'s' * (self.sequences > 1)} at once"
         )
 
 
@@ -95,13 +111,28 @@ def make_plan(
     switches: Switches,
     cache_bytes: int | None = None,
     drafter: DrafterFiles | None = None,
+    sequences: int | None = 1,
 ) -> Plan:
     """Plans memory without using CUDA.
 
-    `offload` defaults to the least that fits the cards, and `cache_bytes` to what RAM allows.
+    `offload` defaults to the least that fits the cards, `cache_bytes` to what RAM allows, and `sequences`, if None,
+    to the most of AUTO_SEQUENCES that fit.
     """
-    inputs = PlanInputs(machine, max_model_len, min(chunk, max_model_len), offload, cache_bytes, switches)
-    return _Planner(checkpoint, inputs, _footprints(checkpoint, drafter, world_size, inputs), AUTO_CACHE_BYTES).best()
+    geometry = checkpoint.geometry
+    most = kernel_table()["fetch_experts"].constants["MAX_PICKS"] // (SEQUENCE_ROWS * geometry.experts_per_token)
+    if sequences is not None and sequences > most:
+        raise InputError(f"--max-num-seqs is {sequences}, but this model takes up to {most}")
+    possible = (
+        count for count in AUTO_SEQUENCES if count <= most and (offload or 0) <= largest_offload(geometry, count)
+    )
+    for count in [sequences] if sequences else [*possible] or [1]:
+        inputs = PlanInputs(machine, max_model_len, min(chunk, max_model_len), offload, cache_bytes, switches, count)
+        plan = _Planner(
+            checkpoint, inputs, _footprints(checkpoint, drafter, world_size, inputs), AUTO_CACHE_BYTES
+        ).best()
+        if plan.fits:
+            break
+    return plan
 
 
 def replan(plan: Plan, checkpoint: Checkpoint, free_bytes: int) -> Plan:
@@ -131,7 +162,15 @@ def _footprints(
         shapes = tuple((len(part.rows), len(part.columns), part.nbytes) for part in slices)
         if shapes not in by_shapes:
             by_shapes[shapes] = measure(
-                checkpoint, drafter, rank, world_size, inputs.max_model_len, inputs.chunk, switches, on_gpus
+                checkpoint,
+                drafter,
+                rank,
+                world_size,
+                inputs.max_model_len,
+                inputs.chunk,
+                switches,
+                on_gpus,
+                inputs.sequences,
             )
         footprints.append(by_shapes[shapes])
     return footprints
@@ -151,7 +190,9 @@ class _Planner:
         self._cache_bytes = inputs.cache_bytes if inputs.switches.session_prefix else 0
         self._most_cache_bytes = self._cache_bytes or 0
         if self._cache_bytes is None:
-            self._most_cache_bytes = min(most_auto_cache_bytes, AUTO_CACHE_SEQUENCES * footprints[0].least_pool.nbytes)
+            self._most_cache_bytes = min(
+                most_auto_cache_bytes, AUTO_CACHE_SEQUENCES * footprints[0].least_pool.nbytes // inputs.sequences
+            )
 
     def best(self) -> Plan:
         least = self.least_offload()
@@ -174,7 +215,7 @@ class _Planner:
 
     def least_offload(self) -> float:
         """The least offload that fits the cards, or the largest possible if none does."""
-        low, high = 0, round(largest_offload(self._geometry) * _OFFLOAD_STEPS)
+        low, high = 0, round(largest_offload(self._geometry, self._inputs.sequences) * _OFFLOAD_STEPS)
         if self.card_excess(self._plan(0, 0)) <= 0:
             return 0
         while high - low > 1:
@@ -225,6 +266,7 @@ class _Planner:
                     self._geometry,
                     footprint.expert_bytes,
                     offload,
+                    sequences=self._inputs.sequences,
                     decode_bytes=footprint.decode_bytes,
                     prefill_bytes=footprint.largest_workspace_bytes,
                     stage_slots=self._switches.stage_slots,
@@ -241,7 +283,8 @@ class _Planner:
             "KV pool": least_pool.nbytes + len(ranks) * pool.snapshot_pages * pool.page_bytes * bool(pool.pages),
             "prefix cache": pool.nbytes - least_pool.nbytes,
             "Engram readers": sum(self._engram_bytes(rank) for rank in range(len(ranks))),
-            "drafts from the context": lookup_bytes(self._inputs.max_model_len)
+            "drafts from the context": self._inputs.sequences
+            * lookup_bytes(self._inputs.max_model_len)
             * bool(ranks[0].footprint.drafter_bytes),
             "rank processes": len(ranks) * allowances.RANK_PROCESS_BYTES,
             "vLLM and NCCL": allowances.server_bytes(len(ranks), self._on_gpus),
@@ -258,12 +301,12 @@ class _Planner:
     def _card_allowances(self, offload: float) -> dict[str, int]:
         world_size = len(self._footprints)
         peers = world_size > 1 and self._switches.peer_comm
-        message = allowances.decode_message_bytes(self._geometry, world_size)
+        message = allowances.decode_message_bytes(self._geometry, world_size, self._inputs.sequences)
         return {
             "page tables": self._most_pinned_bytes(offload) // allowances.PINNED_BYTES_PER_TABLE_BYTE,
             "peer buffers": peer_memory_bytes(world_size, message) if peers else 0,
             "scratch": allowances.SCRATCH_BYTES,
-            CONTEXT_ITEM: allowances.CONTEXT_BYTES + allowances.GRAPH_BYTES,
+            CONTEXT_ITEM: allowances.CONTEXT_BYTES + allowances.graph_bytes(self._inputs.sequences),
             "margin": allowances.MARGIN_BYTES,
         }
 
@@ -272,8 +315,10 @@ class _Planner:
         footprint = self._footprints[0]
         routed_bytes = self._geometry.experts * sum(footprint.expert_bytes)
         ring_bytes = ring_size(self._geometry, self._switches.stage_slots) * max(footprint.expert_bytes)
+        rounding_bytes = 3 * sum(set(footprint.expert_bytes))  # of each size class's missing, spare and lent slots
         host_arena_bytes = int((offload + SPARE_SHARE) * routed_bytes) + footprint.largest_workspace_bytes + ring_bytes
-        return host_arena_bytes + footprint.embedding_bytes + footprint.least_pool.nbytes + self._most_cache_bytes
+        pool_bytes = footprint.least_pool.nbytes + self._most_cache_bytes
+        return host_arena_bytes + rounding_bytes + footprint.embedding_bytes + pool_bytes
 
     def _engram_bytes(self, rank: int) -> int:
         geometry, world_size = self._geometry, len(self._footprints)

@@ -10,7 +10,7 @@ import torch
 
 from v41.checkpoint.files import Checkpoint
 from v41.comm.group import Group
-from v41.engine.plan.allowances import GRAPH_BYTES, MARGIN_BYTES, SCRATCH_BYTES
+from v41.engine.plan.allowances import MARGIN_BYTES, SCRATCH_BYTES, graph_bytes
 from v41.engine.plan.planner import Plan, replan
 from v41.errors import FaultError
 from v41.settings.machine import MIB
@@ -47,7 +47,7 @@ def allocating(plan: Plan, group: Group) -> Iterator[None]:
         ) from None
     if group.device.type != "cuda":
         return
-    if (short := max(SCRATCH_BYTES, GRAPH_BYTES) - free_bytes(group)) > 0:
+    if (short := max(SCRATCH_BYTES, graph_bytes(plan.sequences)) - free_bytes(group)) > 0:
         raise FaultError(
             f"With the plan for --offload {plan.offload:g} allocated, a card has {math.ceil(short / MIB)} MiB "
             f"too little free to load the weights and capture the graphs. {_REMEDY}"

@@ -1,12 +1,13 @@
-"""Takes one request at a time through the cache. It runs beside the scheduler; the ranks only follow its commands.
+"""Takes the running requests through the cache. It runs beside the scheduler; the ranks only follow its commands.
 
-A request is `begin`, then `before_step` and `after_step` round each step, then `end` and a last `after_step`.
+A request is `begin`, then `before_step` and `after_step` round each chunk or round, then `end` and a last `after_step`.
 """
 
 import heapq
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 
@@ -14,8 +15,8 @@ from v41.checkpoint.geometry import Geometry
 from v41.engine.prefix.commands import SCRATCH_PAGE, CacheCommands, Save
 from v41.engine.prefix.disk import Disk, DiskOptions
 from v41.engine.prefix.index import Index
-from v41.engine.prefix.reuse import Reuse, best_reuse
-from v41.engine.prefix.tree import TOKEN_BYTES, Entry, Kind, pack, root_name
+from v41.engine.prefix.reuse import WORTH_SHARING, Prompt, Reuse, best_reuse
+from v41.engine.prefix.tree import TOKEN_BYTES, Entry, Kind, pack, shared_tokens
 from v41.engine.prefix.usage import Conversation, Usage
 from v41.memory.kv.pages import PAGE_TOKENS, PoolPlan, Resume, pages_for
 from v41.model.step import decoder_start
@@ -26,36 +27,28 @@ _LISTED_CONVERSATIONS = 20
 
 
 @dataclass(frozen=True)
-class Prompt:
-    root: bytes
-    tokens: bytes  # all but the last, which is always computed
-
-    @staticmethod
-    def of(tokens: Sequence[int], salt: str | None) -> "Prompt":
-        return Prompt(root_name(salt), pack(tokens[:-1]))
-
-    @property
-    def logits_from(self) -> int:
-        return len(self.tokens) // TOKEN_BYTES
-
-
-@dataclass(frozen=True)
 class Lookup:
+    slot: int
     cached_tokens: int
     reason: str
     from_disk: bool = False  # whether any of what it reuses had to be read from the disk
+    forks: tuple[int, ...] = ()  # where its prefill must stop, for a snapshot
 
 
-@dataclass
+@dataclass(eq=False)
 class _Sequence:
     prompt: Prompt
     resume: Resume  # its snapshot's pages are held until the first step is over
+    forks: tuple[int, ...]
     pages: list[int]  # the request holds a reference to each
-    computed: int  # where the last step ended, with its drafts
+    computed: int  # where the last step ends, with its drafts
     last_snapshot: int
+    step_start: int = 0  # where the last step began
+    published: int = 0  # as far as this, others can expect no more of it in the index
     steps: int = 0
     ended: bool = False
     partial: Entry | None = None  # its latest snapshot between chunks
+    blocks: list[Entry] = field(default_factory=list)  # the whole ones that held its rows when it last added some
     # Snapshots that the current step saves, each with its tokens. Their pages are held.
     saving: list[tuple[Kind, bytes, Save]] = field(default_factory=list)
 
@@ -64,84 +57,136 @@ class _Sequence:
         return tuple(save for _, _, save in self.saving)
 
 
+@dataclass(frozen=True)
+class Overlap:
+    """A running request that is about to cache the first `tokens` of a waiting one."""
+
+    sequence: _Sequence
+    tokens: int
+
+    def is_pending(self) -> bool:
+        return not self.sequence.ended and self.sequence.published < self.tokens
+
+
 class PrefixCache:
-    def __init__(self, geometry: Geometry, plan: PoolPlan, pool: np.ndarray, disk: DiskOptions | None) -> None:
+    def __init__(
+        self, geometry: Geometry, plan: PoolPlan, pool: np.ndarray, disk: DiskOptions | None, slots: int = 1
+    ) -> None:
         """`pool` is uint8 [pages, page bytes]."""
         self._geometry, self._plan, self._pool = geometry, plan, pool
         self._index = Index(range(SCRATCH_PAGE + 1, plan.pages))
-        # A request holds its rows, the snapshot that it resumes from, and for a moment the page that it copies.
-        if self._index.capacity < plan.sequence_pages + plan.snapshot_pages + 1:
+        # A request holds its rows, the snapshot that it resumes from, and for a moment the page that it copies. The
+        # two that it saves at its end give way to its own rows, but not to those that another request takes next.
+        snapshots = 1 if slots == 1 else 3
+        if self._index.capacity < slots * (plan.sequence_pages + snapshots * plan.snapshot_pages + 1):
             raise ValueError(f"{plan} has too few pages for a prefix cache")
         # A replay costs about as much as prefilling this many tokens, so closer snapshots would gain nothing.
         self._snapshot_interval = (geometry.window - 1) * geometry.layers // 2
-        self._sequence: _Sequence | None = None
+        self._sequences: dict[int, _Sequence] = {}  # by slot
+        # By slot: the `pages` of the blocks whose rows its last request left on the cards. A block that gets other
+        # bytes also gets a new tuple, so these are compared by identity.
+        self._on_cards: list[list[tuple[int, ...]]] = [[] for _ in range(slots)]
         self._disk = None if disk is None else self._open_disk(disk)
 
-    def begin(self, prompt: Prompt, *, reuse: bool = True) -> Lookup:
-        assert self._sequence is None
-        chosen, from_disk = self._bring_to_ram(prompt if reuse else Prompt(prompt.root, b""))
+    def preview(self, prompt: Prompt) -> tuple[int, Overlap | None]:
+        """How many tokens of `prompt` are cached now, and the running request that will be the first to cache more."""
+        reuse = best_reuse(self._geometry, self._index.tree, prompt)
+        overlaps = []
+        for other in self._sequences.values():
+            if prompt.reuse and other.prompt.root == prompt.root:
+                shared = shared_tokens(other.prompt.tokens, prompt.tokens)
+                if shared - reuse.shared >= WORTH_SHARING or other.prompt.tokens == prompt.tokens:
+                    overlaps += [Overlap(other, shared)] * (shared > reuse.start)
+                overlaps += [
+                    Overlap(other, fork) for fork in other.forks if reuse.start + WORTH_SHARING <= fork <= shared
+                ]
+        pending = (overlap for overlap in overlaps if overlap.is_pending())
+        return reuse.start, min(pending, key=lambda overlap: overlap.tokens, default=None)
+
+    def begin(self, prompt: Prompt, free_slots: Sequence[int] = (0,)) -> Lookup:
+        """Starts a request in the one of `free_slots` that has the most of it on the cards, and the least else."""
+        chosen, from_disk = self._bring_to_ram(prompt)
+        kept = {slot: _common_blocks(self._on_cards[slot], chosen.blocks) for slot in free_slots}
+        slot = max(free_slots, key=lambda slot: 2 * kept[slot] - len(self._on_cards[slot]))
+        assert slot not in self._sequences
+        self._on_cards[slot] = []
         snapshot = chosen.snapshot.pages if chosen.snapshot else ()
         pages = [block.pages[0] for block in chosen.blocks]
         self._index.hold([*pages, *snapshot])
-        resume = Resume(chosen.start, chosen.rows, snapshot)
-        self._sequence = _Sequence(prompt, resume, pages, chosen.start, chosen.start)
+        resume = Resume(chosen.start, chosen.rows, snapshot, min(kept[slot], chosen.rows // PAGE_TOKENS) * PAGE_TOKENS)
+        self._sequences[slot] = _Sequence(prompt, resume, chosen.forks, pages, chosen.start, chosen.start)
         if chosen.rows % PAGE_TOKENS:  # copy on write: other conversations may have rows in this page
-            shared, (pages[-1],) = pages[-1], self._take(1, {*pages, *snapshot})
+            shared, (pages[-1],) = pages[-1], self._take(1, self._held_pages())
             self._pool[pages[-1]] = self._pool[shared]
             self._index.release([shared])
-        reason = chosen.explain(from_disk=from_disk) if reuse else "prompt log-probabilities need every token"
-        return Lookup(chosen.start, reason, from_disk)
+        reason = chosen.explain(from_disk=from_disk) if prompt.reuse else "prompt log-probabilities need every token"
+        return Lookup(slot, chosen.start, reason, from_disk, chosen.forks)
 
-    def before_step(self, stop: int, following: Prompt | None = None) -> CacheCommands:
-        """The commands for a step that computes up to position `stop`. `following` is the next queued request."""
-        sequence = self._running
+    def before_step(self, slot: int, stop: int, following: Prompt | None = None) -> CacheCommands:
+        """The commands for a chunk or round that computes up to `stop`. `following` is the next queued request."""
+        sequence = self._sequences[slot]
         missing = max(pages_for(stop) - len(sequence.pages), 0)
         if missing:
             self._pages_to_reuse(following)
             sequence.pages += self._take(missing, self._held_pages())
         if sequence.computed > sequence.prompt.logits_from:
-            self._order_save(Kind.SNAPSHOT, sequence.prompt.tokens, following)
-        elif sequence.computed >= sequence.last_snapshot + self._snapshot_interval:
-            self._order_partial_save(following)
-        sequence.computed = stop
+            self._order_save(sequence, Kind.SNAPSHOT, sequence.prompt.tokens, following)
+        else:
+            self._order_prefill_save(sequence, following, least_gain=self._snapshot_interval)
+        sequence.step_start, sequence.computed = sequence.computed, stop
         first = not sequence.steps
         pages = tuple(sequence.pages) if missing or first else None
         return CacheCommands(sequence.saves, pages, sequence.resume if first else None)
 
-    def end(self, tokens: Sequence[int], following: Prompt | None = None, *, sound: bool = True) -> CacheCommands:
-        """Ends the request, and returns commands that need a step of their own.
+    def end(
+        self,
+        slot: int,
+        tokens: Sequence[int],
+        following: Prompt | None = None,
+        *,
+        sound: bool = True,
+        within_chunk: bool = False,
+    ) -> CacheCommands:
+        """Ends a request, and returns commands that need a step of their own.
 
         `tokens` are the prompt and the kept part of the reply. Without `sound`, the model has produced NaN, and the
-        cached entries that may have caused it are dropped.
+        cached entries that may have caused it are dropped. `within_chunk` says that its last chunk has layers left.
         """
-        sequence = self._running
+        sequence = self._sequences[slot]
         sequence.ended = True
         if not sound:
             self._index.drop_unproven(self._index.tree.match(sequence.prompt.root, sequence.prompt.tokens))
+            sequence.blocks = []
             return CacheCommands()
         if not sequence.steps:
             return CacheCommands()
-        kept = pack(tokens[: min(sequence.computed, len(tokens) - 1)])
-        self._keep(kept)
+        kept = pack(tokens[: min(sequence.step_start if within_chunk else sequence.computed, len(tokens) - 1)])
+        self._keep(sequence, kept)
         if sequence.computed > sequence.prompt.logits_from:
-            self._order_save(Kind.SNAPSHOT, sequence.prompt.tokens, following)  # if the first step was also the last
-            self._order_save(Kind.SNAPSHOT, kept, following)
-        else:
-            self._order_partial_save(following)
+            self._order_save(sequence, Kind.SNAPSHOT, sequence.prompt.tokens, following)  # if it had only one round
+            self._order_save(sequence, Kind.SNAPSHOT, kept, following)
+        elif not within_chunk:  # or some layers' windows would be a chunk ahead of the others
+            self._order_prefill_save(sequence, following, least_gain=0)
         return CacheCommands(sequence.saves)
 
-    def after_step(self) -> None:
-        sequence = self._running
+    def after_step(self, slot: int) -> None:
+        """Call once the ranks have followed a slot's commands, even if its chunk has only paused."""
+        sequence = self._sequences[slot]
         if not sequence.steps:
             self._index.release(sequence.resume.snapshot)
         sequence.steps += 1
         for kind, tokens, save in sequence.saving:
-            self._keep(tokens, (kind, save.pages))
+            self._keep(sequence, tokens, (kind, save.pages))
             self._index.release(save.pages)
         sequence.saving.clear()
+        sequence.published = sequence.last_snapshot
         if sequence.ended:
+            own = takewhile(
+                lambda pair: pair[0].pages == (pair[1],), zip(sequence.blocks, sequence.pages, strict=False)
+            )
+            self._on_cards[slot] = [block.pages for block, _ in own]
             self._index.release(sequence.pages)
-            self._sequence = None
+            del self._sequences[slot]
 
     def usage(self) -> Usage:
         tips = self._index.tree.tips
@@ -167,11 +212,6 @@ class PrefixCache:
         if self._disk is not None:
             self._disk.close()
 
-    @property
-    def _running(self) -> _Sequence:
-        assert self._sequence is not None
-        return self._sequence
-
     def _open_disk(self, options: DiskOptions) -> Disk | None:
         try:
             return Disk(options, self._index, self._pool, self._plan.snapshot_pages)
@@ -187,8 +227,7 @@ class PrefixCache:
         self._catch_up(thorough=False)
         loaded: set[Entry] = set()
         while True:
-            match = self._index.tree.match(prompt.root, prompt.tokens)
-            chosen = best_reuse(self._geometry, match, prompt.logits_from)
+            chosen = best_reuse(self._geometry, self._index.tree, prompt)
             absent = [entry for entry in chosen.entries if not entry.pages]
             if absent and self._disk is not None and self._disk.is_busy:
                 self._await_writes()  # this may change the index
@@ -196,7 +235,7 @@ class PrefixCache:
             loaded.update(absent)
             if not absent or self._load(absent, chosen.entries):
                 break
-        self._index.outdate(snapshot for snapshot in match.snapshots if snapshot.end < chosen.start)
+        self._index.outdate(chosen.passed)
         self._index.touch(chosen.entries)
         if self._disk is not None:
             self._disk.store(chosen.entries)
@@ -205,7 +244,7 @@ class PrefixCache:
     def _load(self, absent: list[Entry], wanted: list[Entry]) -> bool:
         assert self._disk is not None
         self._index.touch(wanted)
-        pinned = {page for entry in wanted for page in entry.pages}
+        pinned = self._held_pages() | {page for entry in wanted for page in entry.pages}
         for entry in absent:
             pages = self._take(1 if entry.kind is Kind.BLOCK else self._plan.snapshot_pages, pinned)
             self._index.place(entry, pages)
@@ -215,16 +254,22 @@ class PrefixCache:
         self._index.touch(wanted)
         return sound
 
-    def _order_partial_save(self, following: Prompt | None) -> None:
-        """Schedules a snapshot of the prefill so far, if its windows are complete and a retry could start there."""
-        sequence = self._running
-        if sequence.resume.rows <= sequence.computed <= decoder_start(self._geometry, sequence.prompt.logits_from):
-            tokens = sequence.prompt.tokens[: sequence.computed * TOKEN_BYTES]
-            self._order_save(Kind.PARTIAL_SNAPSHOT, tokens, following)
+    def _order_prefill_save(self, sequence: _Sequence, following: Prompt | None, least_gain: int) -> None:
+        """Schedules a snapshot at a fork, or else a partial one if its windows are whole and a retry can use it."""
+        computed, prompt = sequence.computed, sequence.prompt
+        if computed in sequence.forks:
+            self._order_save(sequence, Kind.SNAPSHOT, prompt.first(computed), following)
+            return
+        end = next((fork for fork in sequence.forks if fork > computed), prompt.logits_from)
+        if (
+            max(sequence.resume.rows, sequence.last_snapshot + least_gain)
+            <= computed
+            <= decoder_start(self._geometry, end)
+        ):
+            self._order_save(sequence, Kind.PARTIAL_SNAPSHOT, prompt.first(computed), following)
 
-    def _order_save(self, kind: Kind, tokens: bytes, following: Prompt | None) -> None:
+    def _order_save(self, sequence: _Sequence, kind: Kind, tokens: bytes, following: Prompt | None) -> None:
         """Schedules a snapshot, unless it exists or would evict what the next request will resume from."""
-        sequence = self._running
         if len(tokens) // TOKEN_BYTES <= sequence.last_snapshot:
             return
         sequence.last_snapshot = len(tokens) // TOKEN_BYTES
@@ -239,26 +284,28 @@ class PrefixCache:
         """The pages that `prompt` would reuse. They become the last to be evicted."""
         if prompt is None:
             return set()
-        match = self._index.tree.match(prompt.root, prompt.tokens)
-        entries = best_reuse(self._geometry, match, prompt.logits_from).entries
+        entries = best_reuse(self._geometry, self._index.tree, prompt).entries
         self._index.touch(entries)
         return {page for entry in entries for page in entry.pages}
 
     def _held_pages(self) -> set[int]:
-        sequence = self._running
-        restoring = () if sequence.steps else sequence.resume.snapshot
-        return {*sequence.pages, *restoring, *(page for save in sequence.saves for page in save.pages)}
+        held: set[int] = set()
+        for sequence in self._sequences.values():
+            held.update(sequence.pages, () if sequence.steps else sequence.resume.snapshot)
+            held.update(page for save in sequence.saves for page in save.pages)
+        return held
 
-    def _keep(self, tokens: bytes, snapshot: tuple[Kind, Sequence[int]] | None = None) -> None:
-        """Adds the running request's rows for `tokens` to the index and the disk, and any snapshot at their end."""
+    def _keep(self, sequence: _Sequence, tokens: bytes, snapshot: tuple[Kind, Sequence[int]] | None = None) -> None:
+        """Adds a request's rows for `tokens` to the index and the disk, and any snapshot at their end."""
         if not tokens:
             return
-        sequence = self._running
         self._catch_up(thorough=False)
         entries = self._index.add_rows(sequence.prompt.root, tokens, sequence.pages)
+        sequence.blocks = entries[: len(tokens) // TOKEN_BYTES // PAGE_TOKENS]
         if snapshot is not None:
-            entries.append(self._index.add_snapshot(entries, snapshot[0], tokens, snapshot[1]))
-            sequence.partial = entries[-1] if snapshot[0] is Kind.PARTIAL_SNAPSHOT else None
+            entries.append(saved := self._index.add_snapshot(entries, snapshot[0], tokens, snapshot[1]))
+            saved.at_fork |= saved.end in sequence.forks
+            sequence.partial = saved if saved.kind is Kind.PARTIAL_SNAPSHOT else None
         self._index.touch(entries)
         if self._disk is not None:
             self._disk.store(entries)
@@ -282,3 +329,7 @@ class PrefixCache:
     def _await_writes(self) -> None:
         if self._disk is not None:
             self._disk.settle(wait=True)
+
+
+def _common_blocks(on_cards: Sequence[tuple[int, ...]], blocks: Sequence[Entry]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] is pair[1].pages, zip(on_cards, blocks, strict=False)))

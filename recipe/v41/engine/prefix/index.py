@@ -108,7 +108,7 @@ class Index:
     def outdate(self, snapshots: Iterable[Entry]) -> None:
         """Makes snapshots that their conversation has passed the first to be evicted: a replay can replace them."""
         for snapshot in snapshots:
-            if snapshot in self._recent:
+            if snapshot in self._recent and not snapshot.at_fork:
                 del self._recent[snapshot]
                 self._outdated[snapshot] = None
 

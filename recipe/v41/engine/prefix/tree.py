@@ -39,6 +39,7 @@ class Entry:
     pages: tuple[int, ...] = ()  # none unless it is in RAM
     on_disk: bool = False  # also true while it is being written
     used: float = 0
+    at_fork: bool = False  # a snapshot that serves other conversations, so its own never outdates it
     blocks: list["Entry"] = field(default_factory=list, repr=False)  # sorted by their tokens
     snapshots: list["Entry"] = field(default_factory=list, repr=False)
 
@@ -52,6 +53,11 @@ class Match:
     length: int  # tokens in the longest cached prefix
     blocks: list[Entry]  # the blocks that hold the prefix's rows
     snapshots: list[Entry]  # the snapshots taken within the prefix
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether a cached conversation continues past the prefix."""
+        return bool(self.blocks) and (self.blocks[-1].end > self.length or bool(self.blocks[-1].blocks))
 
 
 def pack(tokens: Sequence[int]) -> bytes:
@@ -135,12 +141,12 @@ def nearest_block(parent: Entry, tokens: bytes) -> tuple[Entry | None, int]:
     neighbours = parent.blocks[max(place - 1, 0) : place + 1]
     if neighbours and len(tokens) == BLOCK_BYTES and neighbours[-1].tokens == tokens:
         return neighbours[-1], PAGE_TOKENS
-    best = max(neighbours, key=lambda block: (_shared(block.tokens, tokens), bool(block.pages)), default=None)
-    shared = 0 if best is None else _shared(best.tokens, tokens)
+    best = max(neighbours, key=lambda block: (shared_tokens(block.tokens, tokens), bool(block.pages)), default=None)
+    shared = 0 if best is None else shared_tokens(best.tokens, tokens)
     return (best if shared else None), shared
 
 
-def _shared(first: bytes, second: bytes) -> int:
+def shared_tokens(first: bytes, second: bytes) -> int:
     count = min(len(first), len(second)) // TOKEN_BYTES
     differing = np.flatnonzero(np.frombuffer(first, "<u4", count) != np.frombuffer(second, "<u4", count))
     return int(differing[0]) if len(differing) else count

@@ -5,16 +5,19 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from torch import Tensor
 
-from v41.engine.sampling.inputs import ALL_ALLOWED, SamplingInputs
+from v41.engine.sampling.inputs import SamplingInputs
 from v41.engine.sampling.options import BrokenLogitsError, NoTokenAllowedError, SamplingError, SamplingOptions
 from v41.engine.sampling.thinking import AnswerGuard, ThinkingMeter
 from v41.ops.sampling import BROKEN_LOGITS, MASK_WORD_BITS, mask_words
 
 
 class Sampler:
-    """It takes over `inputs`. A row counts only if the drafts before it stand, so its limits are known beforehand."""
+    """It takes over a slot of `inputs`. A row counts only if the drafts before it stand, so its mask is known."""
 
-    def __init__(self, options: SamplingOptions, seed: int, prompt: Sequence[int], inputs: SamplingInputs) -> None:
+    def __init__(
+        self, options: SamplingOptions, seed: int, prompt: Sequence[int], inputs: SamplingInputs, slot: int = 0
+    ) -> None:
+        self._slot = slot
         self._options = options
         self._inputs = inputs
         self._words = mask_words(inputs.vocab_size)
@@ -26,23 +29,19 @@ class Sampler:
         self._longest_bad_word = max(map(len, options.bad_words), default=0)
         penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
         self._penalised = penalties != (1, 0, 0)
-        inputs.write_options(options, seed)
+        inputs.write_options(slot, options, seed)
         if self._penalised:
-            inputs.write_prompt(prompt)
+            inputs.write_prompt(slot, prompt)
 
-    def prepare(self, drafts: Sequence[int], grammar_masks: Tensor | None) -> None:
+    def prepare(self, drafts: Sequence[int], grammar_masks: Tensor | None, first_row: int = 0) -> None:
         """For a round of the anchor and `drafts`. `grammar_masks` has a row for each, laid out as in `Constraints`."""
         rows = len(drafts) + 1
         grammar = [None] * rows if grammar_masks is None else grammar_masks.numpy().reshape(-1, self._words)
         if len(grammar) < rows:
             raise ValueError(f"a round of {rows} rows got {len(grammar)} grammar masks")
-        masks = [self._mask_after(drafts[:row], grammar[row]) for row in range(rows)]
-        if all(mask is None for mask in masks):
-            self._inputs.post_masks(None)
-        else:
-            self._inputs.post_masks(np.stack([self._everything() if mask is None else mask for mask in masks]))
+        self._inputs.post_masks(first_row, [self._mask_after(drafts[:row], grammar[row]) for row in range(rows)])
         if self._penalised:
-            self._inputs.post_drafts(drafts)
+            self._inputs.post_drafts(first_row, drafts)
 
     def verifiable(self, drafts: Sequence[int]) -> Sequence[int]:
         """`settle` can replace only a round's last token. Drafting the end of the turn saves no round anyway."""
@@ -58,7 +57,7 @@ class Sampler:
         """Adds `tokens` to the reply."""
         self._reply += tokens
         if self._penalised:
-            self._inputs.add_to_reply(tokens)
+            self._inputs.add_to_reply(self._slot, tokens)
         if self._thinking is not None:
             self._thinking.record(tokens)
         if self._guard is not None:
@@ -97,9 +96,6 @@ class Sampler:
             return []
         recent = (*self._reply[-self._longest_bad_word :], *drafts)
         return [word[-1] for word in self._options.bad_words if len(word) == 1 or recent[1 - len(word) :] == word[:-1]]
-
-    def _everything(self) -> np.ndarray:
-        return np.full(self._words, ALL_ALLOWED, dtype=np.int32)
 
     def _mask_of(self, tokens: Iterable[int]) -> np.ndarray:
         allowed = np.zeros(self._words * MASK_WORD_BITS, dtype=bool)

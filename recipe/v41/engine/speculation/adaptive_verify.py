@@ -39,16 +39,16 @@ class VerifyPlanner:
         _, row, miss = self._costs
         return max(row + miss * self._misses / self._rows, 0.0)
 
-    def count(self, survival: Sequence[float]) -> int:
-        """How many drafts to verify. `survival[i]` is the chance that draft i is accepted.
+    def count(self, survival: Sequence[float], step: int = 1) -> int:
+        """How many drafts to verify, in multiples of `step`. `survival[i]` is the chance that draft i is accepted.
 
         The most tokens a second come from verifying each draft that yields more than its time would at the usual rate.
         """
         if not self._seconds:
-            return len(survival)
+            return len(survival) // step * step
         price = self.row_seconds * self._tokens / self._seconds
-        gains = list(accumulate((chance - price for chance in survival), initial=0.0))
-        return gains.index(max(gains))
+        gains = list(accumulate((chance - price for chance in survival), initial=0.0))[::step]
+        return gains.index(max(gains)) * step
 
     def observe(self, cost: RoundCost) -> None:
         features, seconds = (1.0, cost.rows, cost.misses), cost.seconds

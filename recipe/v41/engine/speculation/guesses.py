@@ -56,7 +56,8 @@ class Calibration:
 
     def __init__(self) -> None:
         self._corrections: defaultdict[tuple[Support, int], float] = defaultdict(float)
-        self._open: list[deque[Guess]] = []  # unresolved chains, each starting with its guess at the next token
+        # By slot: unresolved chains, each starting with its guess at the next token.
+        self._open: defaultdict[int, list[deque[Guess]]] = defaultdict(list)
 
     def chance(self, guess: Guess) -> float:
         own = min(max(guess.log_odds, -_MOST_LOG_ODDS), _MOST_LOG_ODDS)
@@ -66,19 +67,19 @@ class Calibration:
         """For each guess, the chance that it and all before it are right."""
         return list(accumulate(map(self.chance, chain), mul))
 
-    def watch(self, chains: Iterable[Sequence[Guess]]) -> None:
-        self._open += [deque(chain) for chain in chains if chain]
+    def watch(self, chains: Iterable[Sequence[Guess]], slot: int = 0) -> None:
+        self._open[slot] += [deque(chain) for chain in chains if chain]
 
-    def observe(self, token: int) -> None:
+    def observe(self, token: int, slot: int = 0) -> None:
         """Learns from the reply's next token whether each open guess was right."""
         still_open = []
-        for chain in self._open:
+        for chain in self._open[slot]:
             guess = chain.popleft()
             error = (guess.token == token) - self.chance(guess)
             self._corrections[guess.support, guess.match_length] += _LEARNING_RATE * error
             if chain and guess.token == token:
                 still_open.append(chain)
-        self._open = still_open
+        self._open[slot] = still_open
 
-    def end_reply(self) -> None:
-        self._open.clear()
+    def end_reply(self, slot: int = 0) -> None:
+        self._open[slot].clear()

@@ -58,6 +58,19 @@ class NgramLookup:
         self._end = _LONGEST
         self._last_slots = self._tables  # not in the tables yet, or the sequence's end would match itself
 
+    def __len__(self) -> int:
+        return self._end - _LONGEST
+
+    def restart(self, tokens: Sequence[int]) -> None:
+        """Makes `tokens` the sequence, and hashes only what it does not share with the last one.
+
+        The tables keep the rest of the last one, which does no harm, as `match` compares the tokens.
+        """
+        shared = min(len(self), len(tokens) - 1)
+        differing = np.flatnonzero(self._tokens[_LONGEST : _LONGEST + shared] != np.array(tokens[:shared], np.uint32))
+        self._end = _LONGEST + (int(differing[0]) if len(differing) else shared)
+        self.extend(tokens[len(self) :])
+
     def extend(self, tokens: Sequence[int]) -> None:
         for first in range(0, len(tokens), _TILE_TOKENS):
             tile = tokens[first : first + _TILE_TOKENS]
@@ -72,6 +85,6 @@ class NgramLookup:
         """The `count` tokens after the latest of the longest matches. One that runs into the end repeats itself."""
         tokens, end = self._tokens, self._end
         for length, found in zip(MATCH_LENGTHS[::-1], self._ends[self._last_slots].tolist()[::-1], strict=True):
-            if found and tokens[found - length : found].tobytes() == tokens[end - length : end].tobytes():
+            if 0 < found < end and tokens[found - length : found].tobytes() == tokens[end - length : end].tobytes():
                 return NgramMatch(length, [int(tokens[found + i % (end - found)]) for i in range(count)])
         return None

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from v41.engine.speculation.adaptive_verify import RoundCost, VerifyPlanner
@@ -12,46 +13,56 @@ from v41.ops.sampling import MOST_DRAFTS
 
 
 class Speculator:
-    """Chooses drafts for one reply at a time. Its cost model and calibration carry over to the next reply."""
+    """Chooses each slot's drafts. The cost model and the calibration are shared, and outlast the requests."""
 
-    def __init__(self, context: int, adaptive: bool) -> None:
+    def __init__(self, context: int, slots: int, adaptive: bool) -> None:
         self._context = context
         self._calibration = Calibration()
         self._planner = VerifyPlanner() if adaptive else None
-        self._lookup = NgramLookup(0)
-        self._length = 0
+        self._lookups = [NgramLookup(context + 1) for _ in range(slots)]  # the last token chosen needs no position
         self._last_round: tuple[float, float] | None = None  # the clock and the count of misses at its end
 
-    def begin(self, tokens: Sequence[int]) -> None:
-        self._calibration.end_reply()
-        self._lookup = NgramLookup(self._context + 1)  # the last token chosen needs no position
-        self._lookup.extend(tokens)
-        self._length = len(tokens)
+    def begin(self, slot: int, tokens: Sequence[int]) -> None:
+        self._calibration.end_reply(slot)
+        self._lookups[slot].restart(tokens)
+        self.interrupt()
+
+    def interrupt(self) -> None:
+        """Says that other work comes before the next round, whose time must then not be learnt from."""
         self._last_round = None
 
-    def observe(self, rows: int, tokens: Sequence[int], total_misses: float) -> None:
-        """Records a round of `rows` that gave `tokens`. It is timed from the round before, to include the server."""
+    def observe(self, rows: int, tokens: Mapping[int, Sequence[int]], total_misses: float) -> None:
+        """Records a round that gave each slot `tokens`. It is timed from the round before, to include the server."""
         now = time.perf_counter()
         if self._planner is not None and self._last_round is not None:
             then, misses = self._last_round
-            self._planner.observe(RoundCost(rows, total_misses - misses, now - then, len(tokens)))
+            self._planner.observe(RoundCost(rows, total_misses - misses, now - then, sum(map(len, tokens.values()))))
         self._last_round = now, total_misses
-        self._lookup.extend(tokens)
-        self._length += len(tokens)
-        for token in tokens:
-            self._calibration.observe(token)
+        for slot, own in tokens.items():
+            self._lookups[slot].extend(own)
+            for token in own:
+                self._calibration.observe(token, slot)
 
-    def propose(self, drafts: Sequence[int], confidences: Sequence[float]) -> list[int]:
-        """The drafts to verify: the drafter's or the n-gram lookup's, whichever promise more accepted tokens."""
-        sound = len(list(takewhile(_is_sound, zip(drafts, confidences, strict=True))))
-        chains = rival_guesses(drafts[:sound], confidences[:sound], self._lookup.match(MOST_DRAFTS))
-        self._calibration.watch(chains)
+    def propose(self, drafted: Mapping[int, tuple[Sequence[int], Sequence[float]]]) -> dict[int, list[int]]:
+        """Each slot's drafts to verify, given the drafter's with their confidences. The likeliest get the rows."""
+        chains = {slot: self._best_chain(slot, *own) for slot, own in drafted.items()}
+        # A chain's chances never rise, so the likeliest drafts of all are the start of each chain.
+        ranked = sorted(((chance, slot) for slot, chain in chains.items() for _, chance in chain), reverse=True)
+        if self._planner is not None and ranked:
+            del ranked[self._planner.count([chance for chance, _ in ranked], step=len(chains)) :]
+        counts = Counter(slot for _, slot in ranked)
+        return {slot: [token for token, _ in chain[: counts[slot]]] for slot, chain in chains.items()}
+
+    def _best_chain(self, slot: int, drafts: Sequence[int], confidences: Sequence[float]) -> list[tuple[int, float]]:
+        """The drafter's tokens or the n-gram lookup's, whichever promise more, each with its chance to be accepted."""
+        sound, lookup = len(list(takewhile(_is_sound, zip(drafts, confidences, strict=True)))), self._lookups[slot]
+        chains = rival_guesses(drafts[:sound], confidences[:sound], lookup.match(MOST_DRAFTS))
+        self._calibration.watch(chains, slot)
         best, survival = max(
             ((chain, self._calibration.survival(chain)) for chain in chains), key=lambda rival: sum(rival[1])
         )
-        del survival[max(self._context - self._length, 0) :]
-        count = len(survival) if self._planner is None else self._planner.count(survival)
-        return [guess.token for guess in best[:count]]
+        room = max(self._context - len(lookup), 0)
+        return [(guess.token, chance) for guess, chance in zip(best, survival, strict=True)][:room]
 
 
 def _is_sound(draft: tuple[int, float]) -> bool:

@@ -2,16 +2,17 @@
 
 import ctypes
 import logging
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from v41.checkpoint.engram import EngramHash, EngramTable
 from v41.memory.engram.row_file import RowFile, row_file_bytes
+from v41.ops.rounds import ROUND_ROWS
 from v41.ops.toolchain.host import host_library
 from v41.settings.serve import MAX_CHUNK
 
@@ -25,10 +26,13 @@ _ARRAYS = ("token_map", "multipliers", "lengths", "primes", "starts")
 READERS = 64
 CACHE_BYTES = 64 << 20
 
-_FIXED_BYTES = 3 << 20  # the code, the prefetching thread and its heap
+_ROUND_CACHE_SHARE = 8  # an eighth of the cache is the rounds'
+_FIXED_BYTES = 4 << 20  # the code, the two threads and their heaps
 _LIVE_PASSES = 2  # the pass whose rows the caller holds, and the one being read
 _OFFSET_BYTES = np.dtype(np.int64).itemsize
 _TOKEN_BYTES = 40  # a Python integer in a list
+
+_Rows = TypeVar("_Rows")
 
 
 class _Columns(ctypes.Structure):
@@ -76,7 +80,10 @@ def engram_host_bytes(row_bytes: int, rows_per_token: int, max_tokens: int, read
     """
     rows = rows_per_token * max_tokens
     passes = _LIVE_PASSES * (rows * row_bytes + max_tokens * _TOKEN_BYTES) + rows * _OFFSET_BYTES
-    return row_file_bytes(row_bytes, readers, cache_bytes, rows) + passes + _FIXED_BYTES
+    round_cache_bytes = cache_bytes // _ROUND_CACHE_SHARE
+    for_chunks = row_file_bytes(row_bytes, readers, cache_bytes - round_cache_bytes, rows)
+    for_rounds = row_file_bytes(row_bytes, readers, round_cache_bytes, rows_per_token * ROUND_ROWS)
+    return for_chunks + for_rounds + passes + _FIXED_BYTES
 
 
 class RowSink(Protocol):
@@ -99,19 +106,51 @@ class _Excerpt(NamedTuple):
     start: int
 
 
-class _Prefetch(NamedTuple):
-    excerpt: _Excerpt
-    blocks: Future[NDArray[np.uint8]]
+class _Queue(Generic[_Rows]):
+    """An open table, and a thread that reads from it for one pass at a time."""
 
+    def __init__(self, file: RowFile) -> None:
+        self.file = file
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="engram")
+        self._key: object = None
+        self._job: Future[_Rows] | None = None
 
-class _Delivery(NamedTuple):
-    excerpt: _Excerpt
-    sink: RowSink
-    done: Future[None]
+    def has(self, key: object) -> bool:
+        return self._job is not None and self._key == key
+
+    def start(self, key: object, work: Callable[[], _Rows]) -> None:
+        assert self._job is None
+        self._key, self._job = key, self._thread.submit(work)
+
+    def is_done(self, seconds: float) -> bool:
+        assert self._job is not None
+        return bool(wait([self._job], seconds).done)
+
+    def result(self) -> _Rows:
+        job = self._job
+        assert job is not None
+        job.exception()  # waits. If this is interrupted, the job must still be there to cancel
+        self._job = None
+        return job.result()
+
+    def cancel(self) -> None:
+        if self._job is not None:
+            self.file.set_cancelled(True)
+            self._job.exception()
+            self.file.set_cancelled(False)
+            self._job = None
+
+    def close(self) -> None:
+        self.cancel()
+        self._thread.shutdown()
+        self.file.close()
 
 
 class EngramReader:
-    """Reads one rank's hash `columns`, so a row is read once on the machine. Only one thread may call it."""
+    """Reads one rank's hash `columns`, so a row is read once on the machine. Only one thread may call it.
+
+    Chunks and rounds have a queue each, so that a round neither waits for a chunk's reads nor cancels them.
+    """
 
     def __init__(
         self,
@@ -127,13 +166,17 @@ class EngramReader:
             raise ValueError(f"{readers} readers and {cache_bytes} bytes of cache: the least are 1 and 0")
         self._columns = EngramColumns(hashing, table, columns)
         self._max_tokens = max_tokens
-        max_rows = self._columns.layers * max_tokens * len(columns)
-        self.file = RowFile(table.path, table.row_bytes, depth=readers, cache_bytes=cache_bytes, max_rows=max_rows)
-        self._background = ThreadPoolExecutor(1, thread_name_prefix="engram")
-        self._prefetch: _Prefetch | None = None
-        self._delivery: _Delivery | None = None  # never set together with `_prefetch`
-        if self.file.refusal:
-            logger.warning("Reading %s through the page cache, which is slower: %s", table.path, self.file.refusal)
+
+        def open_table(cache_bytes: int, tokens: int) -> RowFile:
+            rows = self._columns.layers * tokens * len(columns)
+            return RowFile(table.path, table.row_bytes, depth=readers, cache_bytes=cache_bytes, max_rows=rows)
+
+        round_cache_bytes = cache_bytes // _ROUND_CACHE_SHARE
+        self.file = open_table(cache_bytes - round_cache_bytes, max_tokens)
+        self._chunks: _Queue[NDArray[np.uint8]] = _Queue(self.file)
+        self._rounds: _Queue[None] = _Queue(open_table(round_cache_bytes, ROUND_ROWS))
+        if refusal := self.file.refusal or self._rounds.file.refusal:
+            logger.warning("Reading %s through the page cache, which is slower: %s", table.path, refusal)
         elif columns.start == 0:  # only one rank logs this
             logger.info("Reading Engram rows with O_DIRECT, in sectors of %d bytes", self.file.block_bytes)
 
@@ -142,68 +185,61 @@ class EngramReader:
 
         Takes the rows of a prefetch of the same tokens, and cancels any other: read a chunk, then prefetch the next.
         """
-        excerpt = self._excerpt(tokens, start, stop)
-        if self._prefetch and self._prefetch.excerpt == excerpt:
-            blocks = self._prefetch.blocks
-            blocks.exception()  # waits. If this is interrupted, the prefetch must still be there to cancel
-            self._prefetch = None
-            return blocks.result()
-        self._cancel()
+        excerpt = self._excerpt(tokens, start, stop, self._max_tokens)
+        if self._chunks.has(excerpt):
+            return self._chunks.result()
+        self._chunks.cancel()
         return self._gather(excerpt)
 
     def prefetch(self, tokens: Sequence[int], start: int, stop: int) -> None:
         """Starts reading for the next `read`, and cancels any other prefetch. Only that `read` sees a failure."""
-        excerpt = self._excerpt(tokens, start, stop)
-        if self._prefetch and self._prefetch.excerpt == excerpt:
-            return
-        self._cancel()
-        self._prefetch = _Prefetch(excerpt, self._background.submit(self._gather, excerpt))
+        excerpt = self._excerpt(tokens, start, stop, self._max_tokens)
+        if not self._chunks.has(excerpt):
+            self._chunks.cancel()
+            self._chunks.start(excerpt, lambda: self._gather(excerpt))
 
-    def start_delivery(self, tokens: Sequence[int], start: int, stop: int, sink: RowSink) -> None:
-        """Starts handing those rows to `sink`, unless that has begun. Any call for other rows cancels it."""
-        excerpt = self._excerpt(tokens, start, stop)
-        if self._delivery and (self._delivery.excerpt, self._delivery.sink) == (excerpt, sink):
-            return
-        self._cancel()
-        sink.expect()
-        self._delivery = _Delivery(excerpt, sink, self._background.submit(self._hand_over, excerpt, sink))
+    def has_prefetched(self, seconds: float) -> bool:
+        """Whether the last prefetch ends within `seconds`."""
+        return self._chunks.is_done(seconds)
+
+    def start_delivery(self, parts: Sequence[tuple[Sequence[int], int]], sink: RowSink) -> None:
+        """Starts handing a round's rows to `sink`, unless that has begun. A call for other rows cancels it.
+
+        `parts` has each sequence's tokens, and the position from which on they are the round's.
+        """
+        excerpts = [self._excerpt(tokens, start, len(tokens), ROUND_ROWS) for tokens, start in parts]
+        if not self._rounds.has((excerpts, sink)):
+            self._rounds.cancel()
+            sink.expect()
+            self._rounds.start((excerpts, sink), lambda: self._hand_over(excerpts, sink))
 
     def end_delivery(self) -> None:
         """Waits for the delivery, and raises its error if it failed."""
-        assert self._delivery is not None
-        done = self._delivery.done
-        done.exception()
-        self._delivery = None
-        done.result()
+        self._rounds.result()
 
     def counters(self) -> dict[str, int]:
         """Running totals. A row counts once in a pass, however often the pass uses it."""
-        return {"engram_reads": self.file.counts.disk_reads, "engram_cache_hits": self.file.counts.cache_hits}
+        chunks, rounds = self.file.counts, self._rounds.file.counts
+        return {
+            "engram_reads": chunks.disk_reads + rounds.disk_reads,
+            "engram_cache_hits": chunks.cache_hits + rounds.cache_hits,
+        }
 
     def close(self) -> None:
-        self._cancel()
-        self._background.shutdown()
-        self.file.close()
+        self._chunks.close()
+        self._rounds.close()
 
-    def _excerpt(self, tokens: Sequence[int], start: int, stop: int) -> _Excerpt:
-        if not 0 <= start <= stop <= len(tokens) or stop - start > self._max_tokens:
-            raise ValueError(
-                f"positions {start} to {stop} are not at most {self._max_tokens} within {len(tokens)} tokens"
-            )
+    def _excerpt(self, tokens: Sequence[int], start: int, stop: int, most: int) -> _Excerpt:
+        if not 0 <= start <= stop <= len(tokens) or stop - start > most:
+            raise ValueError(f"positions {start} to {stop} are not at most {most} within {len(tokens)} tokens")
         first = max(start - (self._columns.max_ngram - 1), 0)
         return _Excerpt(list(tokens[first:stop]), start - first)
 
-    def _cancel(self) -> None:
-        if job := (self._prefetch and self._prefetch.blocks) or (self._delivery and self._delivery.done):
-            self.file.set_cancelled(True)
-            job.exception()
-            self.file.set_cancelled(False)
-            self._prefetch = self._delivery = None
-
-    def _hand_over(self, excerpt: _Excerpt, sink: RowSink) -> None:
+    def _hand_over(self, excerpts: Sequence[_Excerpt], sink: RowSink) -> None:
         try:
-            for index, offsets in enumerate(self._columns.offsets(*excerpt)):
-                sink.take(index, self.file.gather(offsets).reshape(len(offsets), -1))
+            by_layer = np.concatenate([self._columns.offsets(*excerpt) for excerpt in excerpts], axis=1)
+            for index, offsets in enumerate(by_layer):
+                sink.take(index, self._rounds.file.gather(offsets).reshape(len(offsets), -1))
         finally:
             sink.release()
 

@@ -11,7 +11,6 @@ from v41.memory.host_buffer import PinnedWords
 from v41.ops.bit_order import is_reordered
 from v41.ops.interface import GAVE_UP, Ops
 from v41.ops.matrix import Layout, Matrix
-from v41.ops.operands import DECODE_ROWS
 
 TIMEOUT_SECONDS = 70.0
 """How long a round waits for its rows: longer than the reader waits for the disk, shorter than the peers wait."""
@@ -22,11 +21,11 @@ _NANOSECONDS = 10**9
 class RoundEngram:
     """A `RowSink`. The reader's thread posts each layer's rows in pinned memory, and the pass waits for them there."""
 
-    def __init__(self, layers: tuple[int, ...], layout: Layout, device: torch.device) -> None:
+    def __init__(self, layers: tuple[int, ...], layout: Layout, most_rows: int, device: torch.device) -> None:
         """`layout` describes one token's rows in one layer."""
         self._layers = layers
-        self._layouts = {rows: Layout(layout.type, rows, layout.columns) for rows in range(1, DECODE_ROWS + 1)}
-        self._words = PinnedWords(len(layers) * self._layouts[DECODE_ROWS].nbytes // torch.int32.itemsize, device)
+        self._layouts = {rows: Layout(layout.type, rows, layout.columns) for rows in range(1, most_rows + 1)}
+        self._words = PinnedWords(len(layers) * self._layouts[most_rows].nbytes // torch.int32.itemsize, device)
         self._ready = PinnedWords(len(layers), device)
         self._waited = PinnedWords(torch.int64.itemsize // torch.int32.itemsize, device)
         self._posted = self._words.array.view(np.uint8).reshape(len(layers), -1)

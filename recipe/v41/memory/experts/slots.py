@@ -1,8 +1,8 @@
 """How a rank's two arenas are cut into expert slots.
 
-The GPU arena is a dedicated workspace, then the slots. A prefill's workspace and staging ring start at its first
-byte, and borrow the slots that they reach into. So the slots of all size classes are interleaved: any loan takes an
-equal share of each.
+The GPU arena is a part set aside for good, then the slots. The rounds' workspace starts at its first byte. Prefills'
+workspaces and the staging ring follow, and borrow the slots that they reach into. So the slots of all size classes are
+interleaved: any loan takes an equal share of each.
 """
 
 import math
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from v41.checkpoint.geometry import Geometry
 from v41.errors import InputError
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 from v41.ops.workspace import aligned
 
 SPARE_SHARE = 0.04
@@ -40,6 +40,7 @@ class StorePlan:
     experts: int  # of a layer
     round_experts: int
     size_classes: tuple[SizeClass, ...]
+    decode_bytes: int  # the rounds' workspace, which is part of the next
     dedicated_bytes: int
     ring_slots: int  # at most; none if every expert always stays on the GPU
 
@@ -57,7 +58,7 @@ class StorePlan:
 
     def loan_bytes(self, workspace_bytes: int, ring_slots: int) -> int:
         """The bytes that a prefill borrows. Its staging ring comes after its workspace, so that the ring can grow."""
-        return aligned(workspace_bytes) + aligned(ring_slots * self.ring_slot_bytes)
+        return self.decode_bytes + aligned(workspace_bytes) + aligned(ring_slots * self.ring_slot_bytes)
 
     @property
     def resident_fraction(self) -> float:
@@ -84,14 +85,15 @@ class StorePlan:
         return np.stack([start + sizes.cumsum() - sizes, size_classes], axis=1).astype(np.int64)
 
 
-def round_experts(geometry: Geometry) -> int:
+def round_experts(geometry: Geometry, sequences: int) -> int:
     """The most experts that one layer can pick in a decode round. They must all be resident at once."""
-    return min(geometry.experts, DECODE_ROWS * geometry.experts_per_token)
+    return min(geometry.experts, sequences * SEQUENCE_ROWS * geometry.experts_per_token)
 
 
-def largest_offload(geometry: Geometry) -> float:
+def largest_offload(geometry: Geometry, sequences: int = 1) -> float:
     """The largest offload that leaves room for a round, rounded down to three places so that it can be typed."""
-    return math.floor(1000 * (1 - round_experts(geometry) / (geometry.layers * geometry.experts)) + _SLACK) / 1000
+    least_share = round_experts(geometry, sequences) / (geometry.layers * geometry.experts)
+    return math.floor(1000 * (1 - least_share) + _SLACK) / 1000
 
 
 def plan_store(
@@ -99,6 +101,7 @@ def plan_store(
     expert_bytes: Sequence[int],
     offload: float,
     *,
+    sequences: int = 1,
     decode_bytes: int = 0,
     prefill_bytes: int = 0,
     stage_slots: int = 0,
@@ -106,16 +109,17 @@ def plan_store(
     spare_share: float = SPARE_SHARE,
 ) -> StorePlan:
     """Sizes a rank's arenas. `decode_bytes` and `prefill_bytes` are the workspaces of the largest passes."""
-    if not 0 <= offload <= largest_offload(geometry):
+    needed, largest = round_experts(geometry, sequences), largest_offload(geometry, sequences)
+    if not 0 <= offload <= largest:
         raise InputError(
-            f"--offload is {offload:g}, but a decode round needs {round_experts(geometry)} experts on the GPU at once. "
-            f"This model takes 0 to {largest_offload(geometry):g}, or auto"
+            f"--offload is {offload:g}, but a decode round needs {needed} experts on the GPU at once. "
+            f"This model takes 0 to {largest:g}, or auto"
         )
-    size_classes = _size_classes(geometry, expert_bytes, 1 - offload)
+    size_classes = _size_classes(geometry, expert_bytes, 1 - offload, needed)
     ring_slots = ring_size(geometry, stage_slots) if offload else 0
-    plan = StorePlan(tuple(expert_bytes), geometry.experts, round_experts(geometry), size_classes, 0, ring_slots)
+    plan = StorePlan(tuple(expert_bytes), geometry.experts, needed, size_classes, aligned(decode_bytes), 0, ring_slots)
     loan = plan.loan_bytes(prefill_bytes, ring_slots)
-    lendable = plan.gpu_slot_bytes if lend and offload else 0
+    lendable = _lendable_bytes(plan, beside_rounds=sequences > 1) if lend and offload else 0
     plan = replace(plan, dedicated_bytes=aligned(max(decode_bytes, loan - lendable)))
 
     offsets, owners = plan.gpu_layout.T
@@ -134,7 +138,18 @@ def ring_size(geometry: Geometry, stage_slots: int) -> int:
     return min(stage_slots, 2 * geometry.experts)
 
 
-def _size_classes(geometry: Geometry, expert_bytes: Sequence[int], resident_share: float) -> tuple[SizeClass, ...]:
+def _lendable_bytes(plan: StorePlan, beside_rounds: bool) -> int:
+    """How far into the slots a loan may reach. If rounds run while it lasts, each size class keeps a round's slots."""
+    if not beside_rounds:
+        return plan.gpu_slot_bytes
+    offsets, owners = plan.gpu_layout.T
+    first_kept = (offsets[owners == index][-plan.round_experts] for index in range(len(plan.size_classes)))
+    return int(min(first_kept)) - plan.dedicated_bytes
+
+
+def _size_classes(
+    geometry: Geometry, expert_bytes: Sequence[int], resident_share: float, least_slots: int
+) -> tuple[SizeClass, ...]:
     """A class for each size of expert. One that would be too small for a round joins the class nearest in size."""
 
     def size_class_of(layers: Sequence[int]) -> SizeClass:
@@ -143,7 +158,7 @@ def _size_classes(geometry: Geometry, expert_bytes: Sequence[int], resident_shar
 
     sizes = sorted(set(expert_bytes))
     size_classes = [size_class_of([layer for layer, own in enumerate(expert_bytes) if own == size]) for size in sizes]
-    while (small := min(size_classes, key=lambda size_class: size_class.gpu_slots)).gpu_slots < round_experts(geometry):
+    while (small := min(size_classes, key=lambda size_class: size_class.gpu_slots)).gpu_slots < least_slots:
         size_classes.remove(small)
         nearest = min(size_classes, key=lambda size_class: abs(size_class.slot_bytes - small.slot_bytes))
         size_classes[size_classes.index(nearest)] = size_class_of(small.layers + nearest.layers)

@@ -66,8 +66,8 @@ def _reach(running_sums: np.ndarray, first: int, most: int) -> int:
 class StagingPass:
     """One prefill chunk's ring, which starts at the byte `ring_start` of the arena.
 
-    All cold experts of the first `swept_layers` are copied without waiting for the routing, so the placement must stay
-    as it is until those are done. The other layers stage only what is picked.
+    The cold experts of a swept layer are copied without waiting for the routing. The other layers stage only what is
+    picked. The placement must stay as it is while a pass lasts, so a chunk starts a new one after a round.
     """
 
     def __init__(
@@ -79,23 +79,32 @@ class StagingPass:
         queue: TransferQueue,
         ring_start: int,
         ring_slots: int,
-        swept_layers: int,
+        swept: range,
         ahead: bool,
     ) -> None:
         self.ring_start = ring_start
         self.ring_slots = ring_slots  # may grow between layers that are not swept
-        self.swept_layers = swept_layers
+        self.swept_layers = swept.stop
+        self._unlisted = swept  # the swept layers whose experts are not in `_listed` yet
         self._plan = plan
         self._placement = placement
         self._arena = arena
         self._host_arena = host_arena
         self._queue = queue
         self._ahead = ahead
-        self._listed: list[list[int]] = np.argwhere(placement.gpu_offsets[:swept_layers] == NOWHERE).tolist()
+        self._listed: list[list[int]] = []
         self._issued = self._released = 0
         self._tile_ends: deque[int] = deque()  # where each of the layer's remaining tiles ends in `_listed`
         self._jobs: deque[tuple[int, int]] = deque()  # (index of its first expert, id) of each copy job
         self.staged_bytes = 0
+
+    def sweep_to(self, stop_layer: int) -> None:
+        """Lets the copies run ahead through the swept layers below `stop_layer`."""
+        layers = self._unlisted[: max(0, stop_layer - self._unlisted.start)]
+        self._unlisted = self._unlisted[len(layers) :]
+        for layer in layers:
+            cold = np.flatnonzero(self._placement.gpu_offsets[layer] == NOWHERE)
+            self._listed += [[layer, expert] for expert in cold.tolist()]
         self._run_ahead()
 
     def cold_experts(self, layer: int, picked: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Protocol
 
@@ -42,6 +42,18 @@ class ExpertSource(Protocol):
         """A prefill's tiles, by rising expert. A tile's experts are on the device until the next is asked for."""
 
 
+@dataclass
+class _Chunk:
+    """A prefill chunk that has begun, and may be paused."""
+
+    workspace_stop: int  # counted from the end of the rounds' workspace
+    ring_slots: int
+    swept_layers: int
+    busy_layers: int  # those that have any token
+    prompt_tail: list[np.ndarray] | None  # each layer's last picks, if the chunk ends its prompt
+    shared: bool = False
+
+
 class ExpertStore:
     """One rank's expert cache. It owns the GPU arena and the transfer queues, which passes borrow.
 
@@ -78,8 +90,8 @@ class ExpertStore:
         self._moves_beside_round = False
         self._host_seconds = 0.0
         self._table_is_stale = True
-        self._staging: StagingPass | None = None
-        self._prompt_tail: list[np.ndarray] | None = None
+        self._chunks: list[_Chunk] = []  # only the last may run; each one's workspace lies above the one before
+        self._staging: StagingPass | None = None  # of the last chunk, until something else runs
         self._staged_bytes = 0
 
     def put(self, layer: int, expert: int, packed: Tensor) -> None:
@@ -91,14 +103,19 @@ class ExpertStore:
 
     @property
     def decode_memory(self) -> Tensor:
-        return self._arena[: self._plan.dedicated_bytes]
+        return self._arena[: self._plan.decode_bytes]
 
     @contextmanager
-    def round(self, rows: int, k: int) -> Iterator[None]:
-        """A context for one decode round. On exit the device has finished it; a failed round raises FaultError."""
+    def round(self, rows: int, k: int, keep_loan: bool = False) -> Iterator[None]:
+        """A context for one decode round. On exit the device has finished it; a failed round raises FaultError.
+
+        It takes back what prefills have borrowed, unless a chunk is paused or `keep_loan` says that more will come.
+        """
         self.lane.check()
         began = perf_counter()
-        self.placement.give_back()
+        self._end_staging()
+        if not (keep_loan or self._chunks):
+            self.placement.give_back()
         self._due_loads = loads = self.placement.start_loads()
         if self._table_is_stale or len(loads):  # a load may evict
             self._catch_up()
@@ -128,31 +145,31 @@ class ExpertStore:
 
     @contextmanager
     def prefill(
-        self, workspace_bytes: int, layer_tokens: Sequence[int], ends_prompt_of: int | None
+        self, workspace_bytes: int, layer_tokens: Sequence[int], ends_prompt_of: int | None, shared: bool = False
     ) -> Iterator[Tensor]:
-        """A context for one prefill chunk. It yields the workspace, which stays lent until the next round.
+        """A context for one prefill chunk. It yields the workspace, which stays lent until a round takes it back.
 
         `layer_tokens` never rises. `ends_prompt_of` is the prompt's count of new tokens, if this chunk is its last.
+        Between its layers, rounds may run, and so may another chunk from start to end. `shared` is as in `stage`.
         """
         self.lane.check()
-        ring_slots = first_ring_slots(self._plan, layer_tokens, self._switches)
-        self._lend(workspace_bytes, ring_slots, idle_layer=sum(map(bool, layer_tokens)))
-        self._staging = staging = StagingPass(
-            self._plan,
-            self.placement,
-            self._arena,
-            self._host_arena.tensor,
-            self._inward,
-            aligned(workspace_bytes),
-            ring_slots,
-            swept_layers(layer_tokens, self._switches),
-            self._switches.stage_ring,
-        )
+        self._end_staging()
+        start = self._chunks[-1].workspace_stop if self._chunks else 0
         tail: list[np.ndarray] = []
-        self._prompt_tail = None if ends_prompt_of is None else tail
-        yield self._arena[:workspace_bytes]
-        staging.finish()
-        self._staged_bytes += staging.staged_bytes
+        chunk = _Chunk(
+            start + aligned(workspace_bytes),
+            first_ring_slots(self._plan, layer_tokens, self._switches),
+            swept_layers(layer_tokens, self._switches),
+            sum(map(bool, layer_tokens)),
+            None if ends_prompt_of is None else tail,
+        )
+        self._chunks.append(chunk)
+        try:
+            self.stage(0, shared)
+            yield self._arena[self._plan.decode_bytes + start :][:workspace_bytes]
+        finally:
+            self._end_staging()
+            self._chunks = [other for other in self._chunks if other is not chunk]
         if ends_prompt_of is not None:
             for layer, picks in enumerate(tail):
                 self.placement.end_prompt(layer, picks)
@@ -160,8 +177,30 @@ class ExpertStore:
                 # The prompt's last token runs as a round, so the last layers may have seen none.
                 self.recorder.prompt(ends_prompt_of, tail + [tail[0][:0]] * (len(self.layers) - len(tail)))
 
+    def stage(self, layer: int, shared: bool) -> None:
+        """Readies the ring for the last chunk's next layer. `shared` says that other requests are running.
+
+        A round may evict an expert that staging took to be resident, so then no copy runs ahead of this layer.
+        """
+        chunk = self._chunks[-1]
+        chunk.shared = shared
+        if self._staging is None:
+            self._lend(chunk, idle_layer=chunk.busy_layers)
+            self._staging = StagingPass(
+                self._plan,
+                self.placement,
+                self._arena,
+                self._host_arena.tensor,
+                self._inward,
+                self._plan.loan_bytes(chunk.workspace_stop, ring_slots=0),
+                chunk.ring_slots,
+                range(layer, chunk.swept_layers),
+                self._switches.stage_ring,
+            )
+        self._staging.sweep_to(layer + 1 if shared else chunk.swept_layers)
+
     def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
-        tail = () if self._prompt_tail is None else (routing.experts[-PROMPT_TAIL_TOKENS:],)
+        tail = () if self._chunks[-1].prompt_tail is None else (routing.experts[-PROMPT_TAIL_TOKENS:],)
         self._readback.start(picks.starts, *tail)
         return self._staged_tiles(layer, tile_picks(*routing.experts.shape))
 
@@ -194,21 +233,29 @@ class ExpertStore:
         self._readback.close()
         self.lane.mailbox.close()
 
-    def _lend(self, workspace_bytes: int, ring_slots: int, idle_layer: int) -> None:
-        copy_now(self._copies(self.placement.lend(self._plan.loan_bytes(workspace_bytes, ring_slots), idle_layer)))
-        self._table_is_stale = True
+    def _lend(self, chunk: _Chunk, idle_layer: int) -> None:
+        """The layers from `idle_layer` on lose their experts first, unless a round may need them meanwhile."""
+        offset = self._plan.loan_bytes(chunk.workspace_stop, chunk.ring_slots)
+        copy_now(self._copies(self.placement.lend(offset, len(self.layers) if chunk.shared else idle_layer)))
+
+    def _end_staging(self) -> None:
+        if self._staging is not None:
+            self._staging.finish()
+            self._staged_bytes += self._staging.staged_bytes
+            self._staging = None
+            self._table_is_stale = True
 
     def _staged_tiles(self, layer: int, most_picks: int) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
-        staging, most_slots = self._staging, self._plan.ring_slots
+        chunk, staging, most_slots = self._chunks[-1], self._staging, self._plan.ring_slots
         assert staging is not None  # within `prefill`
         starts, *tail = self._readback.finish()  # the one wait for the device in a layer
-        if self._prompt_tail is not None:
-            self._prompt_tail += tail
+        if chunk.prompt_tail is not None:
+            chunk.prompt_tail += tail
         picked = starts[1:] > starts[:-1]
         # A loop, as the greater loan may evict more of the layer's picks.
         while staging.ring_slots < min(len(cold := staging.cold_experts(layer, picked)), most_slots):
-            staging.ring_slots = min(most_slots, 2 * staging.ring_slots)
-            self._lend(staging.ring_start, staging.ring_slots, idle_layer=len(self.layers))
+            chunk.ring_slots = staging.ring_slots = min(most_slots, 2 * staging.ring_slots)
+            self._lend(chunk, idle_layer=len(self.layers))
         swept = layer < staging.swept_layers
         tiles = list(cut_tiles(starts, swept, most_slots or self._switches.stage_slots, most_picks))
         _upload(self._staged_table, staging.begin_layer(layer, cold, tiles))

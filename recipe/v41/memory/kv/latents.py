@@ -42,7 +42,7 @@ class Latents(ABC):
 
 
 def latents_for(store: GlobalRows, ops: Ops, rows: Rows, span: Span | None) -> Latents:
-    return _RoundLatents(store, ops, rows) if span is None else _ChunkLatents(store, ops, span.positions)
+    return _RoundLatents(store, ops, rows) if span is None else _ChunkLatents(store, ops, span)
 
 
 class _RoundLatents(Latents):
@@ -75,22 +75,25 @@ class _RoundLatents(Latents):
     def finish(self) -> None:
         store, rows = self._store, self._rows
         if store.mirrors and store.pool is not None:
-            self._ops.move_rows(store.arena, store.strips, store.pool, range(len(rows)), rows.positions, outward=True)
+            self._ops.move_rows(store.arena, store.strips, store.pool, range(1), rows, outward=True)
 
 
 class _ChunkLatents(Latents):
     """A chunk's tokens select nearly every row between them, so a source that has spilled is loaded whole."""
 
-    def __init__(self, store: GlobalRows, ops: Ops, positions: range) -> None:
+    def __init__(self, store: GlobalRows, ops: Ops, span: Span) -> None:
         super().__init__(store, ops)
-        self._new = range(min(max(positions.start, store.known), positions.stop), positions.stop)
-        nbytes = store.borrowed_bytes(positions.stop)
-        self._borrowed = ops.workspace.take((nbytes,), torch.uint8) if nbytes else None
+        slot, positions = span.slot, span.positions
+        self._slot = slot
+        self._pool = None if store.pool is None else store.pool.of_slot(slot)
+        self._new = range(min(max(positions.start, store.known[slot]), positions.stop), positions.stop)
+        nbytes = store.borrowed_bytes(positions.stop, slot)
+        self._borrowed = ops.workspace.take((1, nbytes), torch.uint8) if nbytes else None
         self._mirroring: int | None = None
 
     def open(self, source: KvSource, attends: bool) -> Tensor:
         store, borrowed = self._store, self._borrowed
-        if borrowed is not None and (pool := store.pool) is not None:
+        if borrowed is not None and (pool := self._pool) is not None:
             self.finish()  # the previous source's rows are still being copied out of `borrowed`
             if attends:
                 earlier = range(self._new.start)
@@ -105,12 +108,13 @@ class _ChunkLatents(Latents):
 
     def written(self, source: KvSource) -> None:
         store, borrowed, new_rows = self._store, self._borrowed, rows_of(self._new, source.ratio)
-        parts = [(store.arena, source.strips)]
+        arena = store.arena[self._slot : self._slot + 1]
+        parts = [(arena, source.strips)]
         if borrowed is not None:
-            ring = source.latents[0]
+            ring = source.latents[self._slot]
             copy_now(ring_copies(ring, self._cache(source)[0], new_rows[-len(ring) :]))
-            parts = [(borrowed, source.borrowed_strip), (store.arena, source.strips[1:])]
-        if store.mirrors and (pool := store.pool) is not None and new_rows:
+            parts = [(borrowed, source.borrowed_strip), (arena, source.strips[1:])]
+        if store.mirrors and (pool := self._pool) is not None and new_rows:
 
             def work() -> None:
                 for memory, strips in parts:
@@ -132,4 +136,5 @@ class _ChunkLatents(Latents):
         if self._borrowed is None:
             return source.latents
         row_bytes = self._store.latent_bytes
-        return self._store.as_cache(self._borrowed, len(self._borrowed) // row_bytes, row_bytes)
+        cache = self._store.as_cache(self._borrowed, self._borrowed.shape[1] // row_bytes, row_bytes)
+        return cache.expand(len(source.latents), -1, -1)  # the chunk's rows find it under their own slot's number

@@ -35,6 +35,7 @@ class Resume:
     start: int = 0  # the first position to compute
     rows: int = 0  # the global rows of the positions below this are in the pages already
     snapshot: tuple[int, ...] = ()  # pages of the snapshot at `start`; without one, the windows are replayed
+    resident: int = 0  # the slot's last request had the same global rows below this position, so they are on the card
 
 
 def pages_for(positions: int) -> int:

@@ -1,4 +1,4 @@
-"""One sequence's KV cache: windows, global rows, and tokens waiting for their partner.
+"""The KV cache, with a slot for each running sequence: windows, global rows, and tokens waiting for their partner.
 
 Everything is addressed by position, and a pass reads nothing at or after its own positions that it has not written.
 So going back a few tokens, as after rejected drafts, needs no clean-up: the next pass overwrites them.
@@ -8,26 +8,28 @@ import torch
 
 from v41.checkpoint.geometry import Geometry
 from v41.memory.kv.global_rows import GlobalRows
-from v41.memory.kv.windows import Span, Windows
+from v41.memory.kv.windows import Windows
 from v41.settings.switches import Switches
-
-__all__ = ["SLOT", "KvStore", "Span"]
-
-SLOT = 0
-"""The sequence slot of every row, since a store holds one sequence."""
 
 
 class KvStore:
     def __init__(
-        self, geometry: Geometry, length: int, switches: Switches, device: torch.device, accum_dtype: torch.dtype
+        self,
+        geometry: Geometry,
+        length: int,
+        switches: Switches,
+        device: torch.device,
+        accum_dtype: torch.dtype,
+        slots: int = 1,
     ) -> None:
-        self.windows = Windows(geometry, 1, device, 0 if switches.window_ring else length)
-        self.global_rows = GlobalRows(geometry, length, switches, device, accum_dtype)
+        self.slots = slots
+        self.windows = Windows(geometry, slots, device, 0 if switches.window_ring else length)
+        self.global_rows = GlobalRows(geometry, length, switches, device, accum_dtype, slots)
 
     @classmethod
-    def windows_only(cls, geometry: Geometry, device: torch.device) -> "KvStore":
+    def windows_only(cls, geometry: Geometry, device: torch.device, slots: int = 1) -> "KvStore":
         """A store for a geometry without KV sources. Its window rings serve any length."""
-        return cls(geometry, 0, Switches(), device, torch.float32)
+        return cls(geometry, 0, Switches(), device, torch.float32, slots)
 
     @property
     def nbytes(self) -> int:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from v41.checkpoint.geometry import Geometry
 from v41.memory.transfers import Copy, copy_now
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 from v41.ops.workspace import Workspace
 
-REWIND_ROWS = 2 * DECODE_ROWS
+REWIND_ROWS = 2 * SEQUENCE_ROWS
 """How far a snapshot may lie behind the newest position written: a round's rejected drafts, and its unwanted tokens."""
 
 
@@ -29,7 +29,7 @@ class Windows:
 
     def __init__(self, geometry: Geometry, slots: int, device: torch.device, length: int = 0) -> None:
         self._reach = geometry.window - 1
-        capacity = max(2 * geometry.window, geometry.window + REWIND_ROWS + DECODE_ROWS, length)
+        capacity = max(2 * geometry.window, geometry.window + REWIND_ROWS + SEQUENCE_ROWS, length)
         shape = (geometry.layers, slots, capacity, geometry.head_dim)
         self.rings = torch.zeros(shape, dtype=torch.float16, device=device)
 

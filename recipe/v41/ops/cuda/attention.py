@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from v41.ops.cuda.base import KernelOps, cache_rows, contiguous, either_cache, vectors
-from v41.ops.operands import DECODE_ROWS, Rounding, Rows, Selection
+from v41.ops.operands import Rounding, Rows, Selection
+from v41.ops.rounds import row_wise
 
 DECODE_SPLIT_ROWS = 64
 """The KV rows that one block attends to in decode. It is fixed, since the split decides the bits of the result."""
@@ -30,7 +31,7 @@ class AttentionOps(KernelOps):
         )
         tile_rows = self.launcher.constant("attend", "TILE_ROWS")
         list_size = self._blocks(self.geometry.window, "attend", "TILE_ROWS") * tile_rows + selection_size
-        split_rows = DECODE_SPLIT_ROWS if tokens <= DECODE_ROWS else list_size
+        split_rows = DECODE_SPLIT_ROWS if row_wise(tokens) else list_size
         splits = -(-list_size // split_rows)
         block_heads = self.launcher.constant("attend", "TILE_HEADS")
         while (

@@ -18,7 +18,7 @@ from v41.ops.workspace import Workspace
 from v41.settings.switches import Switches
 
 VECTOR_BYTES = 16
-ARRIVAL_COUNTERS = 1024
+ARRIVAL_COUNTERS = 4096
 _DEFAULTS = Switches()
 
 

@@ -23,43 +23,51 @@ class CudaDraftingOps(KernelOps):
         )
 
     def propose_draft(
-        self, logits: Tensor, embedding: Tensor, markov: Markov, position: Tensor, draws: Draws
+        self, logits: Tensor, embeddings: Tensor, markov: Markov, positions: Tensor, slots: Tensor, draws: Draws
     ) -> Tensor:
-        count, rank = len(logits), len(embedding)
-        proposal, blocks = self._floats(PROPOSAL_HEADER + rank), self._blocks(count, "score_drafts")
+        (sequences, count), rank = logits.shape, embeddings.shape[1]
+        proposals, blocks = self._floats(sequences, PROPOSAL_HEADER + rank), self._blocks(count, "score_drafts")
         with self.workspace.scope():
             shared: dict[str, Tensor | int] = {
-                "best_scores": self._floats(blocks),
-                "best_tokens": self._integers(blocks),
+                "best_scores": self._floats(sequences, blocks),
+                "best_tokens": self._integers(sequences, blocks),
                 "rank": rank,
                 "first_token": markov.first_token,
             }
             self.launcher.launch(
                 "score_drafts",
-                (blocks,),
-                logits=contiguous(logits, count),
+                (blocks, sequences),
+                logits=logits,
+                logits_stride=logits.stride(0),
                 count=count,
                 head=_bf16(markov.head, count, rank),
-                embedding=contiguous(embedding, rank),
-                position=contiguous(position, 1),
-                seed=contiguous(draws.seed, 1),
-                temperature=contiguous(draws.temperature, 1),
+                embedding=embeddings,
+                embedding_stride=embeddings.stride(0),
+                positions=positions[:, None],
+                position_stride=positions.stride(0),
+                slots=contiguous(slots, sequences),
+                seeds=draws.seed,
+                temperatures=draws.temperature,
                 **shared,
             )
             table = _bf16(markov.embed, count, rank)
-            self.launcher.launch("propose_draft", (1,), blocks=blocks, table=table, proposal=proposal, **shared)
-        return proposal
+            self.launcher.launch(
+                "propose_draft", (sequences,), blocks=blocks, table=table, proposal=proposals, **shared
+            )
+        return proposals
 
-    def choose_draft(self, proposals: Tensor, token: Tensor, embedding: Tensor) -> None:
-        ranks, rank = len(proposals), len(embedding)
+    def choose_draft(self, proposals: Tensor, tokens: Tensor, embeddings: Tensor) -> None:
+        (sequences, rank), ranks = embeddings.shape, proposals.shape[1]
         self.launcher.launch(
             "choose_draft",
-            (1,),
-            proposals=contiguous(proposals, ranks, PROPOSAL_HEADER + rank),
+            (sequences,),
+            proposals=contiguous(proposals, sequences, ranks, PROPOSAL_HEADER + rank),
             ranks=ranks,
             rank=rank,
-            token=contiguous(token, 1),
-            embedding=contiguous(embedding, rank),
+            token=tokens[:, None],
+            token_stride=tokens.stride(0),
+            embedding=embeddings,
+            embedding_stride=embeddings.stride(0),
         )
 
     def judge_drafts(

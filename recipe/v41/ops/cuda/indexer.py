@@ -6,7 +6,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 from v41.ops.cuda.base import ARRIVAL_COUNTERS, KernelOps, contiguous, either_cache, vectors
-from v41.ops.operands import DECODE_ROWS, Rounding, Rows
+from v41.ops.operands import Rounding, Rows
+from v41.ops.rounds import row_wise
 from v41.ops.toolchain.arguments import Argument
 from v41.ops.toolchain.launcher import MAX_GRID_YZ
 
@@ -37,7 +38,7 @@ class IndexerOps(KernelOps):
         tokens, heads = len(rows), queries.shape[1]
         width = self.launcher.constant("index_scores", "KEY_WIDTH")
         keys, is_packed, slot_bytes = either_cache(keys, width, Rounding.INDEX)
-        sharing = SCORER_TILE_TOKENS if tokens > DECODE_ROWS else SCORER_DECODE_TOKENS
+        sharing = SCORER_DECODE_TOKENS if row_wise(tokens) else SCORER_TILE_TOKENS
         tile_tokens = sharing if candidates is None else 1
         column_blocks = min(self._blocks(out.shape[1], "index_scores", "TILE_COLUMNS"), SCORER_COLUMN_BLOCKS)
         self.launcher.launch(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from v41.ops.cuda.base import KernelOps, contiguous, vectors
 from v41.ops.matrix import Layout, Matrix
+from v41.ops.rounds import row_wise
 from v41.ops.toolchain.arguments import Argument
 
 GEMV_TOKENS = 64
@@ -112,7 +113,7 @@ class MatrixOps(KernelOps):
         row_tiles = sum(self._blocks(rows, kernel, "THIN_ROWS") for rows in (layout.rows // parts, second_rows))
         segments = self._segments(tokens, layout)
         grid = row_tiles, segments * self._blocks(tokens, kernel, "FRAGMENT_TOKENS"), parts
-        if grid[1] > segments and math.prod(grid) > self._on_card(self._tiling.wide_blocks):
+        if segments == 1 and grid[1] > 1 and math.prod(grid) > self._on_card(self._tiling.wide_blocks):
             kernel = kernel_for("linear_gemv_wide", layout)
             grid = row_tiles, self._blocks(tokens, kernel, "WIDE_TOKENS"), parts
         elif math.prod(grid) > self._on_card(self._tiling.deep_blocks):
@@ -127,13 +128,13 @@ class MatrixOps(KernelOps):
                 second_out=None if second is None else second[1],
                 segments=segments,
                 partial_sums=self._floats(*grid, self.launcher.kernels[kernel].threads) if segments > 1 else None,
-                arrivals=self._counters(row_tiles * parts) if segments > 1 else None,
+                arrivals=self._counters(math.prod(grid) // segments) if segments > 1 else None,
             )
 
     def _segments(self, tokens: int, layout: Layout) -> int:
-        """The split-K factor. It orders the sums, so it must depend on neither the card nor a decode step's size."""
+        """The split-K factor. It orders the sums, so it must depend on neither the card nor a round's size."""
         constant = partial(self.launcher.constant, kernel_for("linear_gemv_deep", layout))
-        if tokens > constant("FRAGMENT_TOKENS") or layout.rows >= constant("UNCUT_ROWS"):
+        if not row_wise(tokens, few=constant("FRAGMENT_TOKENS")) or layout.rows >= constant("UNCUT_ROWS"):
             return 1
         return -(-layout.columns // (constant("SEGMENT_STEPS") * constant("THIN_DEPTH")))
 

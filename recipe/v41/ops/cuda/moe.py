@@ -6,7 +6,8 @@ from torch import Tensor
 from v41.ops.cuda.base import contiguous, vectors
 from v41.ops.cuda.matrices import MatrixOps, kernel_for
 from v41.ops.matrix import ExpertPart, Layout, Matrix, RoutedExperts
-from v41.ops.operands import DECODE_ROWS, Experts, ExpertTile, Routing, SortedPicks
+from v41.ops.operands import Experts, ExpertTile, Routing, SortedPicks
+from v41.ops.rounds import ROUND_ROWS
 from v41.ops.toolchain.arguments import Argument
 
 SHARED_BESIDE_ROUTED = Type.Q5_K
@@ -48,6 +49,7 @@ class MoeOps(MatrixOps):
         kernel, rows = kernel_for("expert_up_gemv", part.layout), part.layout.rows
         hidden = self._halves(picks + len(x), rows // 2)
         shared_blocks = 0 if gate is None else self._blocks(rows, kernel, "THIN_ROWS")
+        shared_blocks *= self._blocks(len(x), kernel, "FRAGMENT_TOKENS")
         self.launcher.launch(
             kernel,
             (shared_blocks + picks * self._gemv_tiles(rows, kernel, "UP_LANES"),),
@@ -68,6 +70,7 @@ class MoeOps(MatrixOps):
         kernel, rows, picks = kernel_for("expert_down_gemv", part.layout), part.layout.rows, tokens * k
         out, tiles = self._floats(tokens, rows), self._gemv_tiles(rows, kernel, "DOWN_LANES")
         shared_blocks = 0 if down is None else self.launcher.constant(kernel, "DOWN_SHARED_BLOCKS")
+        shared_blocks *= self._blocks(tokens, kernel, "FRAGMENT_TOKENS")
         self.launcher.launch(
             kernel,
             (tiles * (shared_blocks + picks),),
@@ -153,8 +156,8 @@ class MoeOps(MatrixOps):
 
     def _gemv_operands(self, routing: Routing, routed: RoutedExperts, part: ExpertPart) -> dict[str, Argument]:
         tokens, k = routing.experts.shape
-        if tokens > DECODE_ROWS:
-            raise ValueError(f"a decode step has at most {DECODE_ROWS} rows, not {tokens}")
+        if tokens > ROUND_ROWS:
+            raise ValueError(f"a round has at most {ROUND_ROWS} rows, not {tokens}")
         return self._weights(routed, part) | {
             "tokens": tokens,
             "experts": contiguous(routing.experts, tokens, k),

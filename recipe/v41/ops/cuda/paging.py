@@ -8,20 +8,21 @@ from v41.ops.operands import PAGE_TOKENS, HotLatents, PagedPool, Rows, Strip
 
 class PagingOps(KernelOps):
     def move_rows(
-        self, memory: Tensor, strips: Tensor, pool: PagedPool, positions: range, origin: Tensor | None, outward: bool
+        self, memory: Tensor, strips: Tensor, pool: PagedPool, positions: range, origins: Rows | None, outward: bool
     ) -> None:
-        most_pages = -(-len(positions) // PAGE_TOKENS) + 1 if positions else 0
+        most_pages = -(-(len(positions) - 1) // PAGE_TOKENS) + 1 if positions else 0
         self.launcher.launch(
             "move_rows",
-            (most_pages, len(strips)),
-            memory=contiguous(memory, len(memory)),
-            memory_bytes=len(memory),
+            (most_pages, len(strips), 1 if origins is None else len(origins)),
+            memory=contiguous(memory, len(pool.pages), memory.shape[1]),
+            memory_bytes=memory.shape[1],
             strips=strips,
             strip_stride=strips.stride(0) if len(strips) > 1 else len(Strip._fields),
             **_operands(pool),
             start=positions.start,
             stop=positions.stop,
-            origin=origin,
+            origins=None if origins is None else origins.positions,
+            slots=None if origins is None else origins.slots,
             outward=outward,
         )
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from v41.ops.cuda.base import KernelOps, contiguous
-from v41.ops.operands import DECODE_ROWS, Fetcher, Routing
+from v41.ops.operands import SEQUENCE_ROWS, Fetcher, Routing
 from v41.ops.toolchain.arguments import Argument
 
 
@@ -20,11 +20,12 @@ class RoutingOps(KernelOps):
             "experts": routing.experts,
             "weights": routing.weights,
         }
-        if fetcher is None:
-            self.launcher.launch("route", (tokens,), **arguments)
-        elif tokens > DECODE_ROWS:
-            raise ValueError(f"a decode step has at most {DECODE_ROWS} rows, not {tokens}")
-        else:
+        if fetcher is not None and tokens <= SEQUENCE_ROWS:
             grid = (self.launcher.constant("route_and_fetch", "FETCH_BLOCKS"),)
             self.launcher.launch("route_and_fetch", grid, tokens=tokens, **arguments, **fetcher.kernel_arguments)
+            return routing
+        # Each block of the fused kernel routes every token, so several sequences are quicker with a block a token.
+        self.launcher.launch("route", (tokens,), **arguments)
+        if fetcher is not None:
+            fetcher.fetch(routing.experts)
         return routing

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from v41.checkpoint.geometry import STREAMS
 from v41.ops.cuda.base import KernelOps, contiguous, vectors
-from v41.ops.operands import COEFFICIENTS, DECODE_ROWS, Mixer, ResidualStream, SublayerInput
+from v41.ops.operands import COEFFICIENTS, Mixer, ResidualStream, SublayerInput
+from v41.ops.rounds import row_wise
 from v41.ops.toolchain.arguments import Argument
 
 DECODE_TILE_TOKENS = 3
@@ -67,7 +68,7 @@ class StreamOps(KernelOps):
         tokens, _, width = stream.copies.shape
         segments = self._blocks(width, "mix_stream", "SEGMENT")
         steps = self._blocks(tokens, "mix_stream", "STEP_TOKENS")
-        in_one_launch = tokens <= DECODE_ROWS
+        in_one_launch = row_wise(tokens)
         tile_tokens = DECODE_TILE_TOKENS if in_one_launch else self._prefill_tile_tokens(steps, segments)
         tiles = -(-tokens // tile_tokens)
         with self.workspace.scope():

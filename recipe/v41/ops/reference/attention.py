@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from v41.ops.operands import DECODE_ROWS, Rounding, Rows, Selection
+from v41.ops.operands import Rounding, Rows, Selection
 from v41.ops.reference.packing import values_of
+from v41.ops.rounds import row_wise
 
 RUN_TOKENS = 32
 """How many tokens share one matrix of window rows. A longer run wastes more products on masked rows."""
@@ -42,7 +43,7 @@ def attended(
 
 def _runs(slots: list[int]) -> Iterator[slice]:
     """Cuts the rows into runs of one sequence. In a round each row is alone, so its bits depend on no other."""
-    longest, start = RUN_TOKENS if len(slots) > DECODE_ROWS else 1, 0
+    longest, start = 1 if row_wise(len(slots)) else RUN_TOKENS, 0
     for stop in range(1, len(slots) + 1):
         if stop == len(slots) or stop - start == longest or slots[stop] != slots[start]:
             yield slice(start, stop)

@@ -13,7 +13,6 @@ from v41.checkpoint.geometry import STREAMS, Geometry
 from v41.ops.interface import GAVE_UP
 from v41.ops.matrix import ExpertPart, Matrix, RoutedExperts
 from v41.ops.operands import (
-    DECODE_ROWS,
     Experts,
     ExpertTile,
     Fetcher,
@@ -34,6 +33,7 @@ from v41.ops.reference.packing import pack, values_of
 from v41.ops.reference.paging import ReferencePagingOps
 from v41.ops.reference.rounding import apply_rounding
 from v41.ops.reference.sampling import ReferenceSamplingOps
+from v41.ops.rounds import row_wise
 from v41.ops.workspace import HeapWorkspace
 
 GATHERED_VALUES = 1 << 22
@@ -186,7 +186,7 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         out: Tensor,
     ) -> None:
         # In a round, each row is multiplied with just its own columns.
-        for part in _tiles(rows, 0) if len(rows) <= DECODE_ROWS else [slice(None)]:
+        for part in _tiles(rows, 0) if row_wise(len(rows)) else [slice(None)]:
             own_candidates = None if candidates is None else candidates[part]
             self._score_columns(queries[part], weights[part], keys, rows[part], ratio, own_candidates, out[part])
 
@@ -203,9 +203,10 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         _, heads, width = queries.shape
         columns, live = self._columns(rows, ratio, candidates)
         same_keys = candidates is None and bool(rows.slots[0] == rows.slots[-1])
-        seen = values_of(keys[:, : (int(rows.positions.max()) + 1) // ratio], Rounding.INDEX)
+        first, last = int(rows.slots.min()), int(rows.slots.max())
+        seen = values_of(keys[first : last + 1, : (int(rows.positions.max()) + 1) // ratio], Rounding.INDEX)
         for tile in _tiles(rows, columns.shape[1] * (heads if same_keys else width)):
-            tile_keys = seen[rows.slots[0]] if same_keys else seen[rows.slots[tile, None], columns[tile]]
+            tile_keys = seen[0] if same_keys else seen[rows.slots[tile, None] - first, columns[tile]]
             matches = (queries[tile].to(self.accum_dtype) @ tile_keys.to(self.accum_dtype).mT).relu()
             scores = (weights[tile, :, None] / math.sqrt(width * heads) * matches).sum(1)
             written = out[tile, : columns.shape[1]]
@@ -339,7 +340,7 @@ def _in_tile(picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Ite
 def _by_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Applies `function`, row by row in a round: torch's results for one row can depend on the rows beside it."""
     count = x.shape[0]
-    if count > DECODE_ROWS:
+    if not row_wise(count):
         return function(x)
     if count == 1:  # as below, in half the time
         return function(x.clone(memory_format=torch.contiguous_format)).contiguous()
@@ -386,5 +387,5 @@ def _write_best(scores: Tensor, labels: Tensor, live: Tensor, out: Tensor) -> No
 
 def _tiles(rows: Rows, values_per_token: int) -> list[slice]:
     size = GATHERED_VALUES_ON_CPU if rows.positions.is_cpu else GATHERED_VALUES
-    step = 1 if len(rows) <= DECODE_ROWS else max(1, size // max(1, values_per_token))
+    step = 1 if row_wise(len(rows)) else max(1, size // max(1, values_per_token))
     return [slice(start, start + step) for start in range(0, len(rows), step)]

@@ -16,20 +16,22 @@ class ReferenceDraftingOps(Ops):
         out.copy_(stream.copies.mean(1))
 
     def propose_draft(
-        self, logits: Tensor, embedding: Tensor, markov: Markov, position: Tensor, draws: Draws
+        self, logits: Tensor, embeddings: Tensor, markov: Markov, positions: Tensor, slots: Tensor, draws: Draws
     ) -> Tensor:
-        logits += self.linear(embedding[None], markov.head)[0]
-        scores, tokens = logits, markov.first_token + torch.arange(len(logits), device=logits.device)
-        if draws.temperature > 0:
-            scores = logits / draws.temperature + gumbel_noise(int(draws.seed), int(position), tokens)
-        best = scores.argmax(0, keepdim=True)  # torch gives the first NaN, or else the first of the greatest
-        return torch.cat([scores[best], tokens[best], self.embed(markov.embed, tokens[best], markov.first_token)[0]])
+        logits += self.linear(embeddings, markov.head)
+        tokens, scores = markov.first_token + torch.arange(logits.shape[1], device=logits.device), logits.clone()
+        for own, position, slot in zip(scores, positions.tolist(), slots.tolist(), strict=True):
+            if draws.temperature[slot] > 0:
+                own.copy_(own / draws.temperature[slot] + gumbel_noise(int(draws.seed[slot]), position, tokens))
+        best = scores.argmax(1, keepdim=True)  # torch gives the first NaN, or else the first of the greatest
+        embedded = self.embed(markov.embed, tokens[best[:, 0]], markov.first_token)
+        return torch.cat([scores.gather(1, best), tokens[best], embedded], dim=1)
 
-    def choose_draft(self, proposals: Tensor, token: Tensor, embedding: Tensor) -> None:
-        best = proposals[proposals[:, 0].argmax()]  # the ranks hold rising ids
-        failed = best[0].isnan()
-        token.copy_(best[1].masked_fill(failed, NO_DRAFT))
-        embedding.copy_(best[PROPOSAL_HEADER:].masked_fill(failed, math.nan))
+    def choose_draft(self, proposals: Tensor, tokens: Tensor, embeddings: Tensor) -> None:
+        best = proposals[torch.arange(len(proposals)), proposals[:, :, 0].argmax(1)]  # the ranks hold rising ids
+        failed = best[:, 0].isnan()
+        tokens.copy_(best[:, 1].masked_fill(failed, NO_DRAFT))
+        embeddings.copy_(best[:, PROPOSAL_HEADER:].masked_fill(failed[:, None], math.nan))
 
     def judge_drafts(
         self, stream: ResidualStream, embeddings: Tensor, drafts: Tensor, projection: Tensor

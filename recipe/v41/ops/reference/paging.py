@@ -9,25 +9,13 @@ from v41.ops.operands import PAGE_TOKENS, HotLatents, PagedPool, Rows, Strip
 
 class ReferencePagingOps(Ops):
     def move_rows(
-        self, memory: Tensor, strips: Tensor, pool: PagedPool, positions: range, origin: Tensor | None, outward: bool
+        self, memory: Tensor, strips: Tensor, pool: PagedPool, positions: range, origins: Rows | None, outward: bool
     ) -> None:
-        shift = 0 if origin is None else int(origin[0])
-        start, stop = positions.start + shift, positions.stop + shift
-        pages = pool.pages[0].tolist()
-        for strip in map(Strip._make, strips.tolist()):
-            for index in range(start // PAGE_TOKENS, -(-stop // PAGE_TOKENS)):
-                first = max(start, index * PAGE_TOKENS) // strip.ratio
-                nbytes = (min(stop, (index + 1) * PAGE_TOKENS) // strip.ratio - first) * strip.row_bytes
-                own = strip.offset + first % strip.capacity * strip.row_bytes
-                in_page = strip.page_offset + first % (PAGE_TOKENS // strip.ratio) * strip.row_bytes
-                if nbytes <= 0:
-                    continue
-                if index >= len(pages) or not 0 <= pages[index] < len(pool.memory) or own + nbytes > len(memory):
-                    pool.out_of_bounds.fill_(1)
-                    continue
-                ends = memory[own : own + nbytes], pool.memory[pages[index], in_page : in_page + nbytes]
-                target, source = reversed(ends) if outward else ends
-                target.copy_(source)
+        shifts = [(0, 0)] if origins is None else zip(origins.positions.tolist(), origins.slots.tolist(), strict=True)
+        for shift, slot in shifts:
+            _move_rows(
+                memory[slot], strips, pool.of_slot(slot), positions.start + shift, positions.stop + shift, outward
+            )
 
     def gather_latents(self, latents: HotLatents, indices: Tensor, rows: Rows, ratio: int, out: Tensor) -> None:
         ring, cache, pool = latents.ring, latents.older, latents.pool
@@ -58,3 +46,21 @@ class ReferencePagingOps(Ops):
         gathered[unplaced] = from_pool(places[unplaced])
         out[old] = gathered
         cache.lookups.add_(torch.stack([picked.sum(), len(filled) + unplaced.sum()]))
+
+
+def _move_rows(memory: Tensor, strips: Tensor, pool: PagedPool, start: int, stop: int, outward: bool) -> None:
+    pages = pool.pages[0].tolist()
+    for strip in map(Strip._make, strips.tolist()):
+        for index in range(start // PAGE_TOKENS, -(-stop // PAGE_TOKENS)):
+            first = max(start, index * PAGE_TOKENS) // strip.ratio
+            nbytes = (min(stop, (index + 1) * PAGE_TOKENS) // strip.ratio - first) * strip.row_bytes
+            own = strip.offset + first % strip.capacity * strip.row_bytes
+            in_page = strip.page_offset + first % (PAGE_TOKENS // strip.ratio) * strip.row_bytes
+            if nbytes <= 0:
+                continue
+            if index >= len(pages) or not 0 <= pages[index] < len(pool.memory) or own + nbytes > len(memory):
+                pool.out_of_bounds.fill_(1)
+                continue
+            ends = memory[own : own + nbytes], pool.memory[pages[index], in_page : in_page + nbytes]
+            target, source = reversed(ends) if outward else ends
+            target.copy_(source)

@@ -4,8 +4,10 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from v41.ops.interface import Ops
+from v41.ops.operands import Rows
 from v41.ops.reference.noise import gumbel_noise
 from v41.ops.sampling import (
     BROKEN_LOGITS,
@@ -13,26 +15,32 @@ from v41.ops.sampling import (
     NO_TOKEN_ALLOWED,
     REPLY_USE,
     Acceptance,
+    Anchors,
     Constraints,
     SamplingParameters,
 )
 
 
 class ReferenceSamplingOps(Ops):
-    def sample(
-        self, logits: Tensor, positions: Tensor, parameters: SamplingParameters, constraints: Constraints
-    ) -> Tensor:
-        rows = zip(logits, positions.tolist(), constraints.masks, constraints.drafts, strict=True)
-        choices = [_choose(row, position + 1, parameters, mask, drafts) for row, position, mask, drafts in rows]
+    def sample(self, logits: Tensor, rows: Rows, parameters: SamplingParameters, constraints: Constraints) -> Tensor:
+        each = zip(
+            logits, rows.positions.tolist(), rows.slots.tolist(), constraints.masks, constraints.drafts, strict=True
+        )
+        choices = [_choose(row, at + 1, parameters[slot], mask, drafts) for row, at, slot, mask, drafts in each]
         return torch.tensor(choices, dtype=torch.int32, device=logits.device)
 
-    def accept_drafts(self, choices: Tensor, tokens: Tensor, positions: Tensor) -> Acceptance:
-        accepted = ((choices[:-1] == tokens[1:]) & (choices[1:] >= 0)).cumprod(0).sum(0, keepdim=True)
-        return Acceptance(accepted.int(), choices[accepted].clamp(min=0), positions[accepted] + 1)
+    def accept_drafts(self, choices: Tensor, tokens: Tensor, rows: Rows, sequences: int) -> Acceptance:
+        continues = rows.slots[1:] == rows.slots[:-1]
+        accepts = pad(continues & (choices[:-1] == tokens[1:]) & (choices[1:] >= 0), (0, 1))
+        firsts = pad(~continues, (1, 0), value=True).nonzero().view(sequences)
+        ends = (~accepts).nonzero().flatten()
+        lasts = ends[torch.searchsorted(ends, firsts)]
+        anchors = Anchors(choices[lasts].clamp(min=0), rows.positions[lasts] + 1, rows.slots[lasts])
+        return Acceptance((lasts - firsts).int(), anchors)
 
 
 def scores_of(logits: Tensor, parameters: SamplingParameters, mask: Tensor, drafts: Tensor) -> Tensor:
-    """One row after every option: its softmax is what `sample` draws from."""
+    """One row after every option of its slot's `parameters`. Its softmax is what `sample` draws from."""
     scores = _penalised(logits.float() + parameters.bias, parameters, drafts)
     bits = mask[:, None] >> torch.arange(MASK_WORD_BITS, dtype=torch.int32, device=mask.device) & 1
     scores = scores.masked_fill(bits.flatten()[: len(scores)] == 0, -math.inf)

@@ -45,7 +45,7 @@ DRAIN_SECONDS = 5
 """How long open requests may go on after a stop signal."""
 
 CLOSE_SECONDS = 25
-"""How long the engine then has to finish its step, which may be a whole chunk, and to save its state."""
+"""How long the engine then has to finish its step, and to save its state."""
 
 MAX_QUEUED_REPLIES = 1024
 MAX_QUEUED_TOKENS = 16 << 20  # of prompts; each takes some tens of bytes in two processes
@@ -74,8 +74,9 @@ def vllm_arguments(settings: ServeSettings, folder: RunFolder, worker_json: str)
         "--port": settings.port,
         "--tensor-parallel-size": settings.tp,
         "--max-model-len": settings.max_model_len,
-        "--max-num-batched-tokens": min(settings.chunk, settings.max_model_len),
-        "--max-num-seqs": 1,  # the engine holds one sequence
+        "--max-num-batched-tokens": max(min(settings.chunk, settings.max_model_len), settings.max_num_seqs),
+        "--max-num-seqs": settings.max_num_seqs,
+        "--scheduling-policy": "priority",
         "--max-num-queued-reqs": MAX_QUEUED_REPLIES,
         "--max-num-queued-tokens": MAX_QUEUED_TOKENS,
         "--max-logprobs": -1,  # up to the whole vocabulary

@@ -15,6 +15,7 @@ from v41.memory.kv.pages import PoolPlan, map_pool
 
 class CacheConfig(BaseModel):
     geometry: Geometry
+    user_token: int | None  # it opens a user's message, so the first one ends the system prompt
     disk: DiskOptions | None
 
 
@@ -35,4 +36,6 @@ class WorkerConfig(BaseModel):
     def open_prefix_cache(self, plan: PoolPlan) -> PrefixCache | None:
         if self.cache is None:
             return None
-        return PrefixCache(self.cache.geometry, plan, map_pool(self.pool, plan).numpy(), self.cache.disk)
+        return PrefixCache(
+            self.cache.geometry, plan, map_pool(self.pool, plan).numpy(), self.cache.disk, self.plan.sequences
+        )

@@ -1,26 +1,11 @@
 """Checks that what v41 replaces in vLLM or torch is still there, so that a change fails at start and not in silence."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 from v41.errors import FaultError
-
-_Method = TypeVar("_Method", bound=Callable[..., object])
 
 
 def patch(owner: object, name: str, replacement: object) -> None:
     require(owner, name)
     setattr(owner, name, replacement)
-
-
-def overrides(base: type) -> Callable[[_Method], _Method]:
-    """Marks a method that overrides a private one of `base`. If `base` lost it, nothing would call ours."""
-
-    def check(method: _Method) -> _Method:
-        require(base, method.__name__)
-        return method
-
-    return check
 
 
 def require(owner: object, *names: str) -> None:

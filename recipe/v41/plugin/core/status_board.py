@@ -4,7 +4,8 @@ import logging
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from v41.engine.prefix.cache import Lookup
 from v41.engine.prefix.usage import Usage
@@ -23,6 +24,15 @@ logger = logging.getLogger(__name__)
 
 RECENT_REQUESTS = 20
 _SUMMED = ("prompt_tokens", "cached_tokens", "rounds", "drafted_tokens", "accepted_tokens")
+
+
+class Progress(NamedTuple):
+    """What a step did for one request."""
+
+    request_id: str
+    computed: int  # how far its prompt has come
+    drafted: int
+    sampled: int
 
 
 class StatusBoard:
@@ -58,24 +68,27 @@ class StatusBoard:
         record.cache = lookup.reason
         self._publish()
 
-    def stepped(self, request_id: str, stop: int, drafted: int, sampled: int, counters: Mapping[str, float]) -> None:
-        """Records a step that computed up to `stop`. `counters` are the engine's running totals."""
-        record, now = self._running[request_id], time.monotonic()
-        seconds, self._last_step[request_id] = now - self._last_step[request_id], now
-        if record.reply_tokens:
-            record.decode_seconds += seconds
-            record.rounds += 1
-            record.drafted_tokens += drafted
-            record.accepted_tokens += max(sampled - 1, 0)
-        else:
-            record.prefill_seconds += seconds
-            record.computed_tokens = stop
-        record.reply_tokens += sampled
-        hits, misses = int(counters["expert_hits"]), int(counters["expert_misses"])
-        record.expert_hits += hits - self._expert_hits
-        record.expert_misses += misses - self._expert_misses
+    def stepped(self, requests: Iterable[Progress], counters: Mapping[str, float]) -> None:
+        """Records a step. `counters` are the engine's running totals; a round's experts count for all its requests."""
+        hits, misses, now = int(counters["expert_hits"]), int(counters["expert_misses"]), time.monotonic()
+        is_news = False
+        for request_id, computed, drafted, sampled in requests:
+            record = self._running[request_id]
+            seconds, self._last_step[request_id] = now - self._last_step[request_id], now
+            if record.reply_tokens:
+                record.decode_seconds += seconds
+                record.rounds += 1
+                record.drafted_tokens += drafted
+                record.accepted_tokens += max(sampled - 1, 0)
+            else:
+                record.prefill_seconds += seconds
+                is_news |= computed != record.computed_tokens
+                record.computed_tokens = computed
+            record.reply_tokens += sampled
+            record.expert_hits += hits - self._expert_hits
+            record.expert_misses += misses - self._expert_misses
         self._expert_hits, self._expert_misses = hits, misses
-        if not record.rounds:
+        if is_news:
             self._publish()
 
     def refresh(self) -> None:

@@ -1,52 +1,71 @@
-"""A step's messages between the scheduler and the workers: the cache's commands out, and the result back."""
+"""A step's messages between the scheduler and the workers: the batcher's step out, and the results back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from v41.engine.prefix.commands import CacheCommands
+from v41.engine.batching.step import Step
 from v41.engine.runner import StepResult
 from v41.engine.sampling.options import BrokenLogitsError, NoTokenAllowedError
 
-_COMMANDS = "v41_commands"
-_NO_COMMANDS = CacheCommands()
+_STEP = "v41_step"
 _FOR_THE_STATUS = ("expert_hits", "expert_misses")
 
 
 @dataclass
 class StepOutput(ModelRunnerOutput):
     failures: dict[str, RequestError] = field(default_factory=dict)  # by request id
-    drafts: list[int] = field(default_factory=list)  # for the next step
-    sound: bool = True  # no NaN was seen
+    unsound: set[str] = field(default_factory=set)  # the requests that met NaN
+    drafts: list[list[int]] = field(default_factory=list)  # each request's, for its next round
+    paused: bool = False  # the step's chunk has layers left
     counters: dict[str, float] = field(default_factory=dict)  # those of rank 0's running totals that the status shows
 
 
-def attach_commands(step: SchedulerOutput, commands: CacheCommands) -> None:
-    if commands != _NO_COMMANDS:
-        setattr(step, _COMMANDS, commands)
+@dataclass(frozen=True)
+class _LogprobsByRequest:
+    """Stands in for vLLM's one table of all requests, whose rows would all be as long as the longest."""
+
+    tables: dict[int, LogprobsLists]  # by the request's place in the output
+
+    def slice_request(self, index: int, positions: int) -> LogprobsLists | None:
+        table = self.tables.get(index)  # a request that has failed has none
+        return None if table is None else table.slice_request(0, positions)
 
 
-def commands_of(step: SchedulerOutput) -> CacheCommands:
-    return getattr(step, _COMMANDS, _NO_COMMANDS)
+def attach_step(output: SchedulerOutput, step: Step) -> None:
+    setattr(output, _STEP, step)
 
 
-def step_output(request_id: str, result: StepResult, totals: dict[str, float]) -> StepOutput:
-    sound = not isinstance(result.failure, BrokenLogitsError)
-    counters = {name: totals[name] for name in _FOR_THE_STATUS}
-    # A copy: vLLM trims the list at a stop, and at TP 1 it is in the worker's own process.
-    output = StepOutput(req_ids=[request_id], sampled_token_ids=[list(result.tokens)], sound=sound, counters=counters)
-    output.drafts = list(result.drafts)
-    if scores := result.logprobs:
-        output.logprobs = LogprobsLists(scores.tokens.numpy(), scores.values.numpy(), scores.ranks.numpy())
-    if scores := result.prompt_logprobs:
-        output.prompt_logprobs_dict[request_id] = LogprobsTensors(scores.tokens, scores.values, scores.ranks)
-    if result.failure is not None:
-        # vLLM answers the first code with a 400 and any other with a 500.
-        code = "validation_error" if isinstance(result.failure, NoTokenAllowedError) else "internal_error"
-        output.failures[request_id] = RequestError(code=code, message=str(result.failure))
+def step_of(output: SchedulerOutput) -> Step:
+    step: Step = getattr(output, _STEP)
+    return step
+
+
+def step_output(results: Mapping[str, StepResult], totals: Mapping[str, float]) -> StepOutput:
+    """`results` are by request id."""
+    output = StepOutput(req_ids=list(results), counters={name: totals[name] for name in _FOR_THE_STATUS})
+    # Copies: vLLM trims the lists at a stop, and at TP 1 they are in the worker's own process.
+    output.sampled_token_ids = [list(result.tokens) for result in results.values()]
+    output.drafts = [list(result.drafts) for result in results.values()]
+    output.paused = any(result.paused for result in results.values())
+    tables = {}
+    for index, (request_id, result) in enumerate(results.items()):
+        if scores := result.logprobs:
+            tables[index] = LogprobsLists(scores.tokens.numpy(), scores.values.numpy(), scores.ranks.numpy())
+        if scores := result.prompt_logprobs:
+            output.prompt_logprobs_dict[request_id] = LogprobsTensors(scores.tokens, scores.values, scores.ranks)
+        if result.failure is not None:
+            # vLLM answers the first code with a 400 and any other with a 500.
+            code = "validation_error" if isinstance(result.failure, NoTokenAllowedError) else "internal_error"
+            output.failures[request_id] = RequestError(code=code, message=str(result.failure))
+        if isinstance(result.failure, BrokenLogitsError):
+            output.unsound.add(request_id)
+    output.logprobs = cast(LogprobsLists, _LogprobsByRequest(tables)) if tables else None
     return output
 
 

@@ -26,10 +26,11 @@ from v41.checkpoint.watch import check_unchanged
 from v41.checks.dummy.engine import DummyEngine
 from v41.checks.selftest.run import check_kernels
 from v41.comm.group import join
+from v41.engine.batching.step import Step
 from v41.engine.engine import Engine
 from v41.engine.plan.shortage import naming_settings
 from v41.engine.prefix.commands import SCRATCH_COMMANDS
-from v41.engine.runner import Request, Runner
+from v41.engine.runner import Request, Runner, StepResult
 from v41.errors import FaultError, InputError
 from v41.memory.experts.profile import ProfileSaver, profile_path, read_profile
 from v41.memory.experts.trace import TraceRecorder
@@ -41,7 +42,7 @@ from v41.plugin.common.worker_config import WorkerConfig
 from v41.plugin.core.cpus import renew_thread_pool, share_cpus
 from v41.plugin.core.metrics import Metrics
 from v41.plugin.core.sampling_fields import prompt_logprob_options, reply_logprob_options, sampling_options
-from v41.plugin.core.step_output import commands_of, step_output
+from v41.plugin.core.step_output import step_of, step_output
 from v41.plugin.core.step_timer import StepTimer
 from v41.settings.switches import Switches
 
@@ -59,7 +60,8 @@ class Worker(WorkerBase):
         self._liveness.register(f"Rank {self.rank}")
         self._timer = StepTimer(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, self._end_a_hang)
         self._resources = ExitStack()
-        self._running: tuple[str, Runner] | None = None  # (request id, runner)
+        self._request_ids: dict[int, str] = {}  # by slot
+        self._step = Step()
         self._serving = False
         self._metrics = Metrics(self.rank)
         self._recorder: TraceRecorder | None = None
@@ -84,6 +86,7 @@ class Worker(WorkerBase):
                 self._recorder = self._resources.enter_context(closing(recorder))
             profile = profile_path(self._config.state_dir, self._checkpoint.geometry)
             self._engine = self._resources.enter_context(closing(self._load_engine(profile)))
+            self._runner = Runner(self._engine, self._group, Switches.from_envs(envs).adaptive_verify)
             if self.rank == 0:
                 self._folder.plan.write_text(self._engine.plan.model_dump_json())
                 # A dummy's made-up routing would spoil the real model's profile.
@@ -103,44 +106,53 @@ class Worker(WorkerBase):
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         """Runs a step. For a grammar it returns None, and vLLM calls `sample_tokens`, at the cost of a round trip."""
         with self._failures_end_the_server():
-            self._engine.apply(commands_of(scheduler_output))
-            if self._running is not None and self._running[0] in scheduler_output.finished_req_ids:
-                self._running = None
-                if self._saver is not None:
-                    self._saver.request_ended()
-            if not scheduler_output.num_scheduled_tokens:
-                return ModelRunnerOutput(req_ids=[])
-            (count,) = scheduler_output.num_scheduled_tokens.values()
-            if scheduler_output.scheduled_new_reqs:
-                (new,) = scheduler_output.scheduled_new_reqs
-                self._running = new.req_id, self._runner_for(new)
-                start = new.num_computed_tokens
-                if self._saver is not None:
-                    self._saver.request_started()
-            else:
-                (start,) = scheduler_output.scheduled_cached_reqs.num_computed_tokens
-            assert self._running is not None
-            request_id, runner = self._running
-            runner.forward(start, start + count, scheduler_output.scheduled_spec_decode_tokens.get(request_id, ()))
-            return None if scheduler_output.has_structured_output_requests else self._sample(None)
+            self._step = step = step_of(scheduler_output)
+            new = {request.req_id: request for request in scheduler_output.scheduled_new_reqs}
+            for slot, request_id in step.admitted.items():
+                self._request_ids[slot] = request_id
+                self._runner.add(slot, self._request_of(new[request_id]))
+            for slot, commands in step.commands.items():
+                self._engine.apply(commands, slot)
+            for slot in step.ended:
+                del self._request_ids[slot]
+                self._runner.remove(slot)
+            if self._saver is not None and step.admitted:
+                self._saver.request_started()
+            if self._saver is not None and step.ended:
+                self._saver.request_ended()
+            if step.chunk is not None:
+                return self._output({step.chunk.slot: self._runner.prefill(step.chunk)})
+            if not step.round:
+                return self._output({})
+            return (
+                None
+                if scheduler_output.has_structured_output_requests
+                else self._output(self._runner.decode(step.round, {}))
+            )
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
         with self._failures_end_the_server():
-            return self._sample(None if grammar_output is None else torch.tensor(grammar_output.grammar_bitmask))
+            masks = {}
+            if grammar_output is not None:
+                slots = {request_id: slot for slot, request_id in self._request_ids.items()}
+                ids = grammar_output.structured_output_request_ids
+                tables = torch.tensor(grammar_output.grammar_bitmask).unflatten(0, (len(ids), -1))
+                masks = {slots[request_id]: table for request_id, table in zip(ids, tables, strict=True)}
+            return self._output(self._runner.decode(self._step.round, masks))
 
     def take_draft_token_ids(self) -> None:
         """Does nothing: the drafts travel with the step's result."""
 
     def probe_forward(self) -> str | None:
         """Runs one token for /health_generate. Returns the failure, or None if the model is healthy."""
-        if self._running is not None:  # a probe would overwrite its sequence
+        if self._request_ids:  # their steps show the model's health, and the probe's slot may be in use
             return None
         with self._failures_end_the_server():
             if self._config.cache is not None:
                 self._engine.apply(SCRATCH_COMMANDS)
-            probe = Runner(Request([self._checkpoint.bos_token_id]), self._engine, self._group, self.vocab_size)
-            probe.forward(0, 1)
-            failure = probe.sample().failure
+            self._runner.add(0, Request([self._checkpoint.bos_token_id]))
+            failure = self._runner.decode({0: ()}, {})[0].failure
+            self._runner.remove(0)
             self._metrics.publish(self._engine.counters())
             return None if failure is None else str(failure)
 
@@ -167,17 +179,16 @@ class Worker(WorkerBase):
         if self._group.device.type == "cuda":
             torch.cuda.synchronize(self._group.device)
 
-    def _sample(self, grammar_masks: torch.Tensor | None) -> ModelRunnerOutput:
-        assert self._running is not None
-        request_id, runner = self._running
-        result = runner.sample(grammar_masks)
+    def _output(self, results: dict[int, StepResult]) -> ModelRunnerOutput:
         # All ranks have read this step's Engram rows, and its result has yet to be answered or stored.
         check_unchanged(self._files_in_use)
         counters = self._engine.counters()
         self._metrics.publish(counters)
-        if result.failure is not None:
-            logger.warning("Request %s failed. %s", request_id, result.failure)
-        return step_output(request_id, result, counters)
+        by_id = {self._request_ids[slot]: result for slot, result in results.items()}
+        for request_id, result in by_id.items():
+            if result.failure is not None:
+                logger.warning("Request %s failed. %s", request_id, result.failure)
+        return step_output(by_id, counters)
 
     def _load_engine(self, profile: Path) -> Engine:
         config, checkpoint, geometry = self._config, self._checkpoint, self._checkpoint.geometry
@@ -209,16 +220,15 @@ class Worker(WorkerBase):
             logger.info("%d kernel checks passed on %s in %.1f s", report.passed, report.card, report.seconds)
         return launcher
 
-    def _runner_for(self, new: NewRequestData) -> Runner:
+    def _request_of(self, new: NewRequestData) -> Request:
         params, prompt = new.sampling_params, new.prompt_token_ids
         assert params is not None and prompt is not None  # the platform refuses all else
-        request = Request(
+        return Request(
             prompt=prompt,
             sampling=sampling_options(params, self.vllm_config.reasoning_config),
             logprobs=reply_logprob_options(params, self.vocab_size),
             prompt_logprobs=prompt_logprob_options(params, self.vocab_size),
         )
-        return Runner(request, self._engine, self._group, self.vocab_size)
 
     @contextmanager
     def _failures_end_the_server(self) -> Iterator[None]:

@@ -19,6 +19,8 @@ from v41.settings.switches import variable_name
 
 logger = logging.getLogger(__name__)
 
+_USER = "<｜User｜>"
+
 
 def cache_config(
     settings: ServeSettings, plan: Plan, checkpoint: Checkpoint, drafter: DrafterFiles | None, is_writable: bool
@@ -26,15 +28,17 @@ def cache_config(
     """`is_writable` is said of the state folder."""
     if not settings.switches.session_prefix:
         return None
+    tokens = checkpoint.vocabulary.tokens
+    user_token = tokens.index(_USER) if _USER in tokens else None
     if not (is_writable and settings.cache_disk):
-        return CacheConfig(geometry=checkpoint.geometry, disk=None)
+        return CacheConfig(geometry=checkpoint.geometry, user_token=user_token, disk=None)
     folder, unrecorded = settings.state_dir / SNAPSHOTS, unrecorded_identity(checkpoint.files, plan.pool)
     if unrecorded and settings.model == POCKET_FOLDER and settings.state_dir.name == DEMO_FOLDER:
         with suppress(OSError):  # they then stay where the first release's demo put them
             move_files(unrecorded, settings.state_dir.parent / SNAPSHOTS, folder)
     logger.info("Conversations are kept in %s. --cache-disk 0 turns that off.", folder)
     disk = DiskOptions(folder, settings.cache_disk, maker_of(settings, plan, checkpoint, drafter), unrecorded)
-    return CacheConfig(geometry=checkpoint.geometry, disk=disk)
+    return CacheConfig(geometry=checkpoint.geometry, user_token=user_token, disk=disk)
 
 
 def maker_of(settings: ServeSettings, plan: Plan, checkpoint: Checkpoint, drafter: DrafterFiles | None) -> Maker:

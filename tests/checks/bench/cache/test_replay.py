@@ -28,7 +28,9 @@ def random_rounds(seed, count, layers, experts, picks):
 
 
 def one_size_class(layers, experts, slots):
-    return StorePlan((16,) * layers, experts, 2, (SizeClass(tuple(range(layers)), 16, slots, layers * experts),), 0, 0)
+    return StorePlan(
+        (16,) * layers, experts, 2, (SizeClass(tuple(range(layers)), 16, slots, layers * experts),), 0, 0, 0
+    )
 
 
 @pytest.mark.parametrize("slots", [4, 7, 10])
@@ -100,7 +102,7 @@ def test_the_policy_lies_between_lru_and_the_optimum():
     footprint = SimpleNamespace(
         expert_bytes=expert_bytes, decode_bytes=0, workspace_for=lambda tokens: 10 * min(tokens, 8192)
     )
-    plan = SimpleNamespace(chunk=8192, ranks=[SimpleNamespace(footprint=footprint, store=store)])
+    plan = SimpleNamespace(chunk=8192, sequences=1, ranks=[SimpleNamespace(footprint=footprint, store=store)])
     report = replay.Replay(geometry, plan, Switches()).compare(synthetic_trace(geometry, 2000, seed=3))
     for caches in (report.baseline, report.ours):
         assert caches.belady_misses < caches.misses + caches.background_loads

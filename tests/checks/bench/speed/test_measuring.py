@@ -41,7 +41,7 @@ def load(tmp_path_factory):
 
     def load(launcher=None):
         plan = plan_for(
-            checkpoint, LoopbackGroup(CPU, 0, 4), launcher is not None, CHUNK, 256, 0.4, Switches(), drafter
+            checkpoint, LoopbackGroup(CPU, 0, 4), launcher is not None, CHUNK, 256, 0.4, Switches(), drafter, slots=2
         )
         return lone_rank(checkpoint, plan, Switches(), launcher.device if launcher else CPU, launcher, drafter, 1000)
 
@@ -52,7 +52,7 @@ def load(tmp_path_factory):
 
 def check_model_rows(result, timeline):
     assert result.failed == {}
-    assert {"round.warm", "launches", "miss", "prefill.gpu", "prefill.bytes", "longest.ratio"} == {
+    assert {"round.warm", "launches", "miss", "prefill.gpu", "prefill.bytes", "longest.ratio", "batch.ratio"} == {
         row.name for row in result.rows if row.target
     }
     assert result.row("follow_up.9.bytes").median > 0

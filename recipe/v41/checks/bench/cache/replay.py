@@ -13,7 +13,7 @@ from v41.memory.experts.slots import StorePlan, largest_offload, plan_store
 from v41.memory.experts.staging import first_ring_slots
 from v41.memory.experts.trace import Prompt, Round, Trace
 from v41.model.step import skipping_pass
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 from v41.settings.switches import Switches
 
 BASELINE_RESIDENT = 0.67
@@ -62,7 +62,7 @@ class Replay:
 
     def __init__(self, geometry: Geometry, plan: Plan, switches: Switches) -> None:
         self._geometry = geometry
-        self._chunk = plan.chunk
+        self._chunk, self._sequences = plan.chunk, plan.sequences
         self._footprint = plan.ranks[0].footprint
         self._planned_store = plan.ranks[0].store
         self._switches = switches
@@ -126,13 +126,14 @@ class Replay:
             placement.end_prompt(layer, picks)
 
     def _store(self, resident: float) -> StorePlan:
-        least = round(1 - largest_offload(self._geometry), 3)
+        least = round(1 - largest_offload(self._geometry, self._sequences), 3)
         if not least <= resident <= 1:
             raise InputError(f"a residency of {resident:g} is not possible; this model takes {least:g} to 1")
         return plan_store(
             self._geometry,
             self._footprint.expert_bytes,
-            min(1 - resident, largest_offload(self._geometry)),
+            min(1 - resident, largest_offload(self._geometry, self._sequences)),
+            sequences=self._sequences,
             decode_bytes=self._footprint.decode_bytes,
             prefill_bytes=self._footprint.workspace_for(self._chunk),
             stage_slots=self._switches.stage_slots,
@@ -148,5 +149,5 @@ class Replay:
         rows = [event.picks.shape[1] for event in trace.events if isinstance(event, Round)]
         if not rows:
             raise InputError("the trace has no decode round")
-        if max(rows) > DECODE_ROWS:
-            raise InputError(f"the trace has a round of {max(rows)} rows; the cache is planned for {DECODE_ROWS}")
+        if max(rows) > (most := self._sequences * SEQUENCE_ROWS):
+            raise InputError(f"the trace has a round of {max(rows)} rows; the cache is planned for {most}")

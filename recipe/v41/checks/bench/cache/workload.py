@@ -10,7 +10,7 @@ from v41.checkpoint.geometry import Geometry
 from v41.checks.bench.cache.routing import RoutingSource
 from v41.memory.experts.store import PROMPT_TAIL_TOKENS
 from v41.memory.experts.trace import Prompt, Round, Trace
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 
 SUBJECTS = 8
 TURNS = 1, 3
@@ -42,9 +42,11 @@ def _turns(source: RoutingSource, random: np.random.Generator) -> Iterator[tuple
         prompts = [log_uniform(*FIRST_PROMPT_TOKENS), *(log_uniform(*LATER_PROMPT_TOKENS) for _ in range(later_turns))]
         # Only a prompt's tail reaches the cache, so the rest is never drawn.
         lengths = [
-            n for tokens in prompts for n in (min(tokens, PROMPT_TAIL_TOKENS), DECODE_ROWS * log_uniform(*REPLY_ROUNDS))
+            n
+            for tokens in prompts
+            for n in (min(tokens, PROMPT_TAIL_TOKENS), SEQUENCE_ROWS * log_uniform(*REPLY_ROUNDS))
         ]
         parts = np.split(source.conversation(subject, sum(lengths)), np.cumsum(lengths)[:-1], axis=1)
         for tokens, tail, reply in zip(prompts, parts[::2], parts[1::2], strict=True):
-            rounds = np.split(reply, reply.shape[1] // DECODE_ROWS, axis=1)
+            rounds = np.split(reply, reply.shape[1] // SEQUENCE_ROWS, axis=1)
             yield Prompt(tokens, list(tail)), [Round(picks) for picks in rounds]

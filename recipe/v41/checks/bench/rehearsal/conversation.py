@@ -1,7 +1,7 @@
 """A conversation of random tokens and scripted routing, as the passes that an engine runs for it."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
 
@@ -10,8 +10,9 @@ import torch
 
 from v41.checks.dummy.routing import Script
 from v41.engine.engine import Engine
+from v41.engine.inputs import RoundPart
 from v41.errors import FaultError
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 
 Pass = Callable[[], None]
 
@@ -22,7 +23,10 @@ class Conversation:
     Each pass returns once the device has finished.
     """
 
-    def __init__(self, engine: Engine, script: Script, picks: np.ndarray, prompt_tokens: int, seed: int) -> None:
+    def __init__(
+        self, engine: Engine, script: Script, picks: np.ndarray, prompt_tokens: int, seed: int, slot: int = 0
+    ) -> None:
+        self._slot = slot
         self._engine = engine
         self._script = script
         self._picks = picks
@@ -39,22 +43,24 @@ class Conversation:
             self._route(range(start, stop))
             yield partial(self._prefill, start, stop)
 
-    def rounds(self, count: int, warm: bool = False, eager: bool = False) -> Iterator[Pass]:
-        """Yields `count` rounds. `eager` ones use no graph.
+    def rounds(
+        self, count: int, warm: bool = False, eager: bool = False, beside: Sequence["Conversation"] = ()
+    ) -> Iterator[Pass]:
+        """Yields `count` rounds, which the conversations `beside` this one share. `eager` ones use no graph.
 
         `warm` rounds all route alike and have the same tokens, so only the first misses an expert, and only the first
         two read the disk for Engram rows.
         """
         for _ in range(count):
-            start = self._extend_by_refrain() if warm else self._extend(DECODE_ROWS)
-            self._route(range(DECODE_ROWS) if warm else range(start, start + DECODE_ROWS))
-            yield partial(self._decode, start, eager)
+            batch, picks = zip(*(each._next_round(warm) for each in (self, *beside)), strict=True)
+            self._script.write(np.concatenate(picks, axis=1))
+            yield partial(self._decode, batch, eager)
 
     def repeated_round(self, count: int) -> Iterator[Pass]:
         """A round that routes as fresh text does, `count` times over. Its tokens are those of a warm round."""
         start = self._extend_by_refrain()
-        self._route(range(start, start + DECODE_ROWS))
-        return repeat(partial(self._decode, start, eager=False), count)
+        self._route(range(start, start + SEQUENCE_ROWS))
+        return repeat(partial(self._decode, [RoundPart(self._slot, self._tokens, start)], eager=False), count)
 
     def follow_up(self, count: int) -> Pass:
         """A turn of `count` new tokens, up to its first reply token. As in the server, the last runs as a round."""
@@ -66,9 +72,9 @@ class Conversation:
             for first in range(start, last, chunk):
                 stop = min(first + chunk, last)
                 self._route(range(first, stop))
-                self._engine.prefill(prefilled, first, stop, logits_from=last)
+                self._engine.prefill(prefilled, first, stop, last, self._slot)
             self._route(range(last, last + 1))
-            self._decode(last, eager=False)
+            self._decode([RoundPart(self._slot, self._tokens, last)], eager=False)
 
         return run
 
@@ -76,15 +82,21 @@ class Conversation:
         if not self._logits.cpu().isfinite().all():
             raise FaultError("the rehearsal's last logits are not finite, so its timings mean nothing")
 
+    def _next_round(self, warm: bool) -> tuple[RoundPart, np.ndarray]:
+        start = self._extend_by_refrain() if warm else self._extend(SEQUENCE_ROWS)
+        first = 0 if warm else start
+        picks = self._picks.take(range(first, first + SEQUENCE_ROWS), axis=1, mode="wrap")
+        return RoundPart(self._slot, self._tokens, start), picks
+
     def _extend(self, count: int) -> int:
         """Appends `count` random tokens, and returns the position of the first."""
         self._tokens += self._draw(count)
         return len(self._tokens) - count
 
     def _extend_by_refrain(self) -> int:
-        self._refrain = self._refrain or self._draw(DECODE_ROWS)
+        self._refrain = self._refrain or self._draw(SEQUENCE_ROWS)
         self._tokens += self._refrain
-        return len(self._tokens) - DECODE_ROWS
+        return len(self._tokens) - SEQUENCE_ROWS
 
     def _draw(self, count: int) -> list[int]:
         own = self._engine.model.weights.vocabulary  # without the other ranks, any other token would embed as zeros
@@ -94,13 +106,13 @@ class Conversation:
         self._script.write(self._picks.take(positions, axis=1, mode="wrap"))
 
     def _prefill(self, start: int, stop: int) -> None:
-        hidden = self._engine.prefill(self._prompt, start, stop, logits_from=len(self._prompt) - 1)
+        hidden = self._engine.prefill(self._prompt, start, stop, len(self._prompt) - 1, self._slot)
         if len(hidden):
             self._engine.logits(hidden)
         if self._engine.device.type == "cuda":
             torch.cuda.synchronize(self._engine.device)
 
-    def _decode(self, start: int, eager: bool) -> None:
+    def _decode(self, batch: Sequence[RoundPart], eager: bool) -> None:
         rounds = self._engine.rounds
-        with self._engine.round(self._tokens, start):
-            self._logits = (rounds.device_pass if eager else rounds.run)(len(self._tokens) - start)
+        with self._engine.round(batch) as rows:
+            self._logits = (rounds.device_pass if eager else rounds.run)(rows, len(batch))

@@ -20,7 +20,7 @@ from v41.checks.dummy.weights import engram_stand_in, random_sources, with_engra
 from v41.comm.group import LoopbackGroup
 from v41.engine.engine import Engine
 from v41.engine.plan.planner import Plan
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.rounds import ROUND_ROWS
 from v41.ops.toolchain.launcher import Launcher
 from v41.ops.workspace import Workspace
 from v41.settings.paths import cache_dir
@@ -56,9 +56,10 @@ class LoneRank:
     folder: Path  # for temporary files
     load_seconds: float
 
-    def conversation(self, prompt_tokens: int) -> Conversation:
-        """Starts a conversation, which replaces any earlier one."""
-        return Conversation(self.engine, self.script, self.picks, prompt_tokens, SEED)
+    def conversation(self, prompt_tokens: int, slot: int = 0) -> Conversation:
+        """Starts a conversation, which replaces any earlier one in its slot. Each slot's picks begin elsewhere."""
+        picks = np.roll(self.picks, slot * self.picks.shape[1] // self.engine.plan.sequences, axis=1)
+        return Conversation(self.engine, self.script, picks, prompt_tokens, SEED + slot, slot)
 
 
 @contextmanager
@@ -80,7 +81,7 @@ def lone_rank(
         tempfile.TemporaryDirectory(prefix="rehearsal-", dir=cache_dir()) as folder,
     ):
         checkpoint = with_engram_stand_in(checkpoint, engram, engram_buckets)
-        script = Script(geometry, max(plan.chunk, DECODE_ROWS), device)
+        script = Script(geometry, max(plan.chunk, ROUND_ROWS), device)
         ops = scripted_ops(script, geometry, device, launcher, switches)
         group = StandInGroup(device, RANK, len(plan.ranks))
 

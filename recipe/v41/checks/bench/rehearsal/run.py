@@ -19,7 +19,7 @@ from v41.checks.bench.rehearsal.top_k import TopKCheck, checking_top_k
 from v41.engine.engine import Engine
 from v41.engine.plan.planner import Plan
 from v41.errors import InputError
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 from v41.ops.toolchain.driver import DriverLauncher
 from v41.settings.switches import Switches
 
@@ -86,7 +86,7 @@ def rehearse(
     engram_buckets: int = ENGRAM_BUCKETS,
 ) -> Rehearsal:
     """Runs a prompt of `tokens` and `rounds` rounds on random weights. The timeline is of the first chunk, rerun."""
-    if (length := tokens + (rounds + WARM_ROUNDS + 1) * DECODE_ROWS) > plan.max_model_len:
+    if (length := tokens + (rounds + WARM_ROUNDS + 1) * SEQUENCE_ROWS) > plan.max_model_len:
         raise InputError(f"the prompt and the rounds make {length:,} tokens, and the context is {plan.max_model_len:,}")
     on_gpu = device.type == "cuda"
     watches: list[HostWatch | CardWatch] = [CardWatch(plan, device, card_bytes)] if on_gpu else []

@@ -19,7 +19,7 @@ from v41.checks.selftest.ops.table.sizes import RANKS
 from v41.memory.experts.staging import TILE_EXPERTS
 from v41.ops.cuda.moe import MoeOps
 from v41.ops.interface import Ops
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 
 # llama.cpp's µs on an H200, and our target. In a prefill the target is the same for every type.
 _DECODE = {Type.IQ1_M: (93, 62), Type.IQ2_XXS: (92, 61), Type.IQ2_XS: (100, 66)}
@@ -83,7 +83,7 @@ class KernelRows:
 
     def decode_experts(self) -> Iterator[Row]:
         """Times a round's experts. llama.cpp's figure has no shared expert, so ours shows it only in the note."""
-        rows = DECODE_ROWS
+        rows = SEQUENCE_ROWS
         route = self._timed(Route(tokens=rows, timed=True))
         for type, (peer, target) in _DECODE.items():
             routed_up, routed_down, up, down = (
@@ -124,7 +124,7 @@ class KernelRows:
             yield _Sum([(1, self._linear(Type.Q8_0, rows, columns))]).row(
                 self._ceilings,
                 f"dense.{rows}x{columns}",
-                f"dense Q8_0, {DECODE_ROWS} rows, {rows} by {columns}",
+                f"dense Q8_0, {SEQUENCE_ROWS} rows, {rows} by {columns}",
                 f"llama.cpp {peer} µs",
                 peer,
             )
@@ -132,7 +132,7 @@ class KernelRows:
         share = head.bytes / GIGA / self._ceilings.copy_gb_per_s * US_PER_SECOND / head.median_us
         yield Row(
             name="dense.head",
-            label=f"the Q5_K head, {DECODE_ROWS} rows, of the measured bandwidth",
+            label=f"the Q5_K head, {SEQUENCE_ROWS} rows, of the measured bandwidth",
             unit="%",
             median=100 * share,
             spread=100 * share * head.spread_us / head.median_us,
@@ -144,4 +144,4 @@ class KernelRows:
         )
 
     def _linear(self, type: Type, rows: int, columns: int) -> Timing:
-        return self._timed(Linear(type=type, shape=(rows, columns), tokens=DECODE_ROWS, cost=Cost.GPU, timed=True))
+        return self._timed(Linear(type=type, shape=(rows, columns), tokens=SEQUENCE_ROWS, cost=Cost.GPU, timed=True))

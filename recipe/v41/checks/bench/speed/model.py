@@ -109,6 +109,34 @@ class ModelRows:
         )
         conversation.check_logits()
 
+    def batched_rounds(self) -> Iterator[Row]:
+        """Times rounds in which every slot has six rows, beside rounds of one slot."""
+        sizes, sequences = self._sizes, self._engine.plan.sequences
+        first = self._shallow()
+        others = [self._rank.conversation(sizes.shallow, slot) for slot in range(1, sequences)]
+        for other in others:
+            _run_all(other.chunks())
+        fresh = self._run(first.rounds(sizes.fresh_rounds, beside=others))
+        warm = sizes.warm_up_rounds + sizes.rounds
+        together, alone = (
+            [each.seconds for each in self._run(first.rounds(warm, warm=True, beside=beside))[sizes.warm_up_rounds :]]
+            for beside in (others, [])
+        )
+        label = f"{sequences} sequences"
+        figure = Figure.of(together, MS_PER_SECOND)
+        yield Row(name="batch.warm", label=f"a warm round of {label}", unit="ms", **figure.model_dump())
+        ratio = median(together) / median(alone)
+        yield Row(name="batch.ratio", label="that, over a warm round of one", unit="", median=ratio, target=2.3)
+        misses = mean(each.counts["expert_misses"] for each in fresh)
+        yield Row(
+            name="batch.fresh",
+            label=f"a round of {label} on fresh text",
+            unit="ms",
+            **Figure.of([each.seconds for each in fresh], MS_PER_SECOND).model_dump(),
+            note=f"with {misses:.1f} misses; no rank shares the link",
+        )
+        first.check_logits()
+
     def launches(self) -> Iterator[Row]:
         launches = self._result.launches = count_launches(self._rank, next(self._shallow().rounds(1, True, eager=True)))
         by_layer = launches.by_layer

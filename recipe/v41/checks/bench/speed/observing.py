@@ -1,6 +1,6 @@
 """Lets an observer watch each layer, op and collective as it runs, by wrapping them for a while."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -46,7 +46,9 @@ def observing(target: Transformer, observer: Observer) -> Iterator[None]:
     """
     run_layers = Transformer.run_layers
 
-    def run_observed_layers(model: Transformer, step: Step, tap: Tap | None = None) -> ResidualStream:
+    def run_observed_layers(
+        model: Transformer, step: Step, tap: Tap | None = None
+    ) -> Generator[int, None, ResidualStream]:
         kind, label = (Kind.LAYER, "layer") if model is target else (Kind.DRAFTER_LAYER, "drafter layer")
         with ExitStack() as open_layer:
 
@@ -56,7 +58,7 @@ def observing(target: Transformer, observer: Observer) -> Iterator[None]:
                 if tap is not None:
                     tap(layer, stream)
 
-            return run_layers(model, step, next_layer)
+            return (yield from run_layers(model, step, next_layer))
 
     def observed(kind: Kind, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def run(owner: Any, *arguments: Any, **named: Any) -> Any:

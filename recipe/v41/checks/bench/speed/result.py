@@ -24,6 +24,7 @@ class Part(StrEnum):
     EXPERTS = "experts"
     DENSE = "dense"
     ROUND = "round"
+    BATCH = "batch"
     MISS = "miss"
     FOLLOW_UP = "follow-up"
     PREFILL = "prefill"

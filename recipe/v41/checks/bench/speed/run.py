@@ -63,6 +63,7 @@ class Benchmark:
         self._measure_chosen(
             {*parts, Part.PREFILL} if Part.LONGEST in parts else parts,
             (Part.ROUND, model.rounds),
+            (Part.BATCH, model.batched_rounds),
             (Part.MISS, model.miss),
             (Part.FOLLOW_UP, model.follow_ups),
             (Part.PREFILL, model.long_prompt),

@@ -10,7 +10,8 @@ from v41.checks.bench.speed.observing import Call, Kind
 from v41.checks.bench.speed.result import Work
 from v41.ops.drafting import Markov
 from v41.ops.matrix import Layout, Matrix, RoutedExperts
-from v41.ops.operands import DECODE_ROWS, Experts, ExpertTile, Mixer, ResidualStream, Routing, Rows, Selection
+from v41.ops.operands import Experts, ExpertTile, Mixer, ResidualStream, Routing, Rows, Selection
+from v41.ops.rounds import row_wise
 
 _Argument = TypeVar("_Argument")
 _NO_PRODUCT = ("embed", "dequantize")
@@ -71,7 +72,7 @@ def _attention_flops(call: Call) -> int:
     if call.name == "attend":
         selected = sum(each.indices.shape[1] for each in call.arguments if isinstance(each, Selection))
         return 4 * _first(call, Tensor).numel() * min(call.geometry.window + selected, _first(call, Rows).max_seq_len)
-    if call.name == "index_scores" and len(_first(call, Rows)) > DECODE_ROWS:  # a round's are padded to the context
+    if call.name == "index_scores" and not row_wise(len(_first(call, Rows))):  # a round's are padded to the context
         scores: Tensor = call.arguments[-1]
         return 2 * _first(call, Tensor).numel() * scores.shape[1]
     return 0

@@ -2,6 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from enum import Enum, IntEnum
 from typing import Any, ClassVar
@@ -15,6 +16,7 @@ from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import Rule
 from v41.checks.selftest.ops.tensors import by_path, mapped
 from v41.ops.interface import Ops
+from v41.ops.rounds import as_round
 
 Operands = dict[str, Any]
 
@@ -47,11 +49,12 @@ class Case(ABC):
 
     cost: Cost = Cost.SHIM
     timed: bool = False
+    in_round: bool = False  # its rows are several sequences', and each must get the bits that it would alone
 
     @property
     def name(self) -> str:
         """The op, and each parameter that is not at its default."""
-        marks = {field.name for field in fields(Case)}
+        marks = ("cost", "timed")
         given = [(field.name, getattr(self, field.name), field.default) for field in fields(self)]
         words = [_word(name, value) for name, value, default in given if name not in marks and value != default]
         return " ".join([self.op, *words])
@@ -88,7 +91,8 @@ class Case(ABC):
         return Draw(device, torch.Generator(source).manual_seed(zlib.crc32(self.name.encode()) ^ changed), changed)
 
     def run(self, ops: Ops, operands: Operands) -> Any:
-        return getattr(ops, self.op)(**operands)
+        with as_round() if self.in_round else nullcontext():
+            return getattr(ops, self.op)(**operands)
 
     def outputs(self, ops: Ops, operands: Operands) -> dict[str, Tensor]:
         """Runs the op. Its results, and copies of the operands that it has changed."""

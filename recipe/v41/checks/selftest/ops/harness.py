@@ -8,7 +8,7 @@ from v41.checks.selftest.ops.case import RESULT, Case, Operands
 from v41.checks.selftest.ops.guards import GuardedWorkspace
 from v41.checks.selftest.ops.rig import Rig
 from v41.checks.selftest.ops.tensors import by_path, extent, mapped, same_bits, strided_clone, unexpanded
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
 from v41.ops.reference.backend import ReferenceOps
 
 
@@ -24,7 +24,7 @@ class DecodeChecks(Flag):
 def problems_of(case: Case, rig: Rig, checks: DecodeChecks = DecodeChecks.ALL) -> list[str]:
     trial = _Trial(case, rig)
     outputs, problems = trial.run_once()
-    if not problems and case.token_count <= DECODE_ROWS:
+    if not problems and (case.in_round or case.token_count <= SEQUENCE_ROWS):
         if DecodeChecks.ALONE in checks and case.token_count > 1:
             problems += [f"token by token: {problem}" for problem in trial.run_each_alone(outputs)]
         if DecodeChecks.REPLAY in checks:

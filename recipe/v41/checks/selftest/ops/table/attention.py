@@ -11,6 +11,7 @@ from v41.checks.selftest.ops.case import FP16_BYTES, Case, Cost, Operands, Work
 from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import FP16, Rule
 from v41.checks.selftest.ops.table.sizes import (
+    BATCH,
     CONTEXT,
     LAST_DECODE,
     MIXED_DECODE,
@@ -21,7 +22,7 @@ from v41.checks.selftest.ops.table.sizes import (
 )
 from v41.checks.selftest.ops.tokens import Tokens, at, ending
 from v41.model.rope import compressed_frequencies
-from v41.ops.operands import DECODE_ROWS, Rounding, Rows, Selection
+from v41.ops.operands import SEQUENCE_ROWS, Rounding, Rows, Selection
 from v41.ops.reference.backend import ReferenceOps
 
 _WIDTH = RELEASE.head_dim
@@ -134,15 +135,15 @@ CASES: list[Case] = [
     *(Attend(tokens=at(start, 5), ratio=0, block=True) for start in (3, 254)),
     *(Attend(tokens=at(300, count), heads=heads, top_k=16) for heads in (4, 8, 24, 32, 64) for count in (2, 7)),
     *(Attend(tokens=at(0, 1), ratio=ratio) for ratio in (0, 1, 2)),
-    Attend(tokens=at(RELEASE.window - 3, DECODE_ROWS)),  # the window fills
-    Attend(tokens=at(RELEASE.index_top_k - 3, DECODE_ROWS)),  # the selection fills
+    Attend(tokens=at(RELEASE.window - 3, SEQUENCE_ROWS)),  # the window fills
+    Attend(tokens=at(RELEASE.index_top_k - 3, SEQUENCE_ROWS)),  # the selection fills
     Attend(tokens=at(2000, 2), heads=5, top_k=700),  # more splits than are joined at once
     Attend(tokens=at(0, 140), heads=8, ratio=2, top_k=32),
     Attend(tokens=at(1000, 131, slot=2), heads=2, top_k=32, one_ring=True),
     *(Attend(tokens=at(2000, count), large=True) for count in (3, 9)),
     *(Attend(tokens=tokens) for tokens in (LAST_DECODE, ending(CONTEXT, 9))),
     Attend(tokens=at(2000, 2), heads=RELEASE.heads),
-    *(Attend(tokens=at(0, count), heads=RELEASE.heads, ratio=2, cost=Cost.GPU) for count in (DECODE_ROWS, 1500)),
+    *(Attend(tokens=at(0, count), heads=RELEASE.heads, ratio=2, cost=Cost.GPU) for count in (SEQUENCE_ROWS, 1500)),
     # The last slot's latents lie past 2³¹ values.
     *(Attend(tokens=ending(CONTEXT, count, slot=4), latents=CONTEXT, cost=Cost.GPU) for count in (2, 9)),
     *(
@@ -150,4 +151,6 @@ CASES: list[Case] = [
         for ratio in (0, 1)
         for count in TIMED
     ),
+    *(Attend(tokens=BATCH, heads=8, ratio=ratio, top_k=100, packed=bool(ratio), in_round=True) for ratio in (0, 2)),
+    AttendToGathered(tokens=BATCH, packed=True, gathered=True, in_round=True, cost=Cost.GPU),
 ]

@@ -99,18 +99,19 @@ class _ChainCase(Case):
 
     rank: int = _RANK
     scores: Scores = Scores.NORMAL
+    sequences: int = 1  # their rows lie apart, as in a block of drafts
 
     @property
     def token_count(self) -> int:
         return 1
 
     def _scores(self, draw: Draw, count: int) -> Tensor:
-        scores = draw.normal(count, std=2.0)
+        scores = draw.normal(self.sequences, 2, count, std=2.0)[:, 0]
         if self.scores is Scores.TIED:
-            scores = scores.clamp(max=0)
-            scores[0], scores[-2:] = -1, 0
+            scores.clamp_(max=0)
+            scores[:, 0], scores[:, -2:] = -1, 0
         if self.scores is Scores.ONE_NAN:
-            scores[-1] = math.nan
+            scores[-1, -1] = math.nan
         return scores
 
 
@@ -134,18 +135,23 @@ class ProposeDraft(_ChainCase):
 
     def operands(self, draw: Draw) -> Operands:
         layout = Layout(Type.BF16, self.count, self.rank)
-        seed = draw.integers(-(2**63), 2**63 - 1, 1)
+        sequences = self.sequences
+        seeds, temperatures = (
+            draw.integers(-(2**63), 2**63 - 1, sequences),
+            self.temperature * (1 + draw.arange(sequences)),
+        )
         return {
             "logits": self._scores(draw, self.count),
-            "embedding": draw.normal(self.rank, std=0.0 if self.scores is Scores.TIED else 1.0),
+            "embeddings": draw.normal(sequences, 2, self.rank, std=0.0 if self.scores is Scores.TIED else 1.0)[:, 1],
             "markov": Markov(draw.matrix(layout), draw.matrix(layout), first_token=self.count),
-            "position": draw.integers(0, CONTEXT, 1).int(),
-            "draws": Draws(seed, torch.full((1,), self.temperature, device=draw.device)),
+            "positions": draw.integers(0, CONTEXT, sequences, 2).int()[:, 1],
+            "slots": draw.arange(sequences).flip(0).int(),
+            "draws": Draws(seeds, temperatures.float()),
         }
 
     def run(self, ops: Ops, operands: Operands) -> Any:
         """Splits the proposal, as its score is a rounded sum but its token and embedding must be exact."""
-        return super().run(ops, operands).tensor_split([1])
+        return super().run(ops, operands).tensor_split([1], dim=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,20 +162,20 @@ class ChooseDraft(_ChainCase):
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return {"token": EXACT, "embedding": EXACT}
+        return {"tokens": EXACT, "embeddings": EXACT}
 
     @property
     def work(self) -> Work:
         return Work(2 * self.rank * FP32_BYTES, 0)
 
     def operands(self, draw: Draw) -> Operands:
-        proposals = draw.normal(self.ranks, PROPOSAL_HEADER + self.rank)
-        proposals[:, 0] = self._scores(draw, self.ranks)
-        proposals[:, 1] = draw.arange(self.ranks) * _SHARE + draw.integers(0, _SHARE, self.ranks)
+        proposals = draw.normal(self.sequences, self.ranks, PROPOSAL_HEADER + self.rank)
+        proposals[:, :, 0] = self._scores(draw, self.ranks)
+        proposals[:, :, 1] = draw.arange(self.ranks) * _SHARE + draw.integers(0, _SHARE, self.ranks)
         return {
             "proposals": proposals,
-            "token": draw.unwritten(1, dtype=torch.int32),
-            "embedding": draw.normal(self.rank),
+            "tokens": draw.unwritten(self.sequences, 2, dtype=torch.int32)[:, 1],
+            "embeddings": draw.normal(self.sequences, 2, self.rank)[:, 1],
         }
 
 
@@ -186,6 +192,8 @@ CASES: list[Case] = [
     ChooseDraft(rank=168, ranks=3, cost=Cost.QUICK),
     *(ChooseDraft(scores=scores, timed=scores is Scores.NORMAL) for scores in Scores),
     ChooseDraft(ranks=1),
+    ChooseDraft(scores=Scores.ONE_NAN, sequences=3),
+    ProposeDraft(count=300, scores=Scores.ONE_NAN, temperature=2.0, sequences=3),
     JudgeDrafts(tokens=5, width=552, rank=40, cost=Cost.QUICK),
     JudgeDrafts(tokens=5, timed=True),
     JudgeDrafts(tokens=6, extreme=True),

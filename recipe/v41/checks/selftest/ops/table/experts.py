@@ -15,10 +15,10 @@ from v41.checkpoint.synth import RELEASE
 from v41.checks.selftest.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Operands, Work
 from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import EXACT, FP16, FP32, INT8, Rule
-from v41.checks.selftest.ops.table.sizes import RANKS, TIMED, release_cost
+from v41.checks.selftest.ops.table.sizes import BATCH_ROWS, RANKS, TIMED, release_cost
 from v41.memory.experts.staging import TILE_EXPERTS
 from v41.ops.matrix import MATRIX_ALIGNMENT, ExpertLayout, Layout, Matrix, RoutedExperts
-from v41.ops.operands import DECODE_ROWS, Experts, ExpertTile, Routing
+from v41.ops.operands import SEQUENCE_ROWS, Experts, ExpertTile, Routing
 from v41.ops.reference.backend import ReferenceOps
 
 _NEAR_TIE = 1e-4  # two backends may rank scores this close differently, and both be right
@@ -392,13 +392,19 @@ def _common_cases(small: _ExpertsCase, one_size_a_kernel: tuple[int, ...], timed
 
 
 def _decode_cases(kind: type[ExpertsUp] | type[ExpertsDown]) -> list[Case]:
-    small = kind(type=Type.IQ2_XXS, shape=_SMALL, picks_of=_FEW, tokens=DECODE_ROWS)
-    release = kind(type=Type.IQ2_XXS, tokens=DECODE_ROWS)
+    small = kind(type=Type.IQ2_XXS, shape=_SMALL, picks_of=_FEW, tokens=SEQUENCE_ROWS)
+    release = kind(type=Type.IQ2_XXS, tokens=SEQUENCE_ROWS)
     drafter = kind(type=Type.MXFP4, shared=MXFP8, picks_of=(3, 128), tokens=5)
     return [
-        *_common_cases(small, (3,), [tokens for tokens in TIMED if tokens <= DECODE_ROWS]),
-        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (1, DECODE_ROWS)),
+        *_common_cases(small, (3,), [tokens for tokens in TIMED if tokens <= SEQUENCE_ROWS]),
+        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (1, SEQUENCE_ROWS)),
         replace(small, picks=Picks.SKEWED, picks_of=(3, 19)),
+        replace(small, tokens=17, in_round=True, cost=Cost.QUICK),
+        replace(small, shared=Type.Q8_0, picks=Picks.SAME, tokens=9, in_round=True),
+        *(
+            replace(release, type=type, tokens=BATCH_ROWS, in_round=True, cost=Cost.GPU, timed=True)
+            for type in _RELEASE_TYPES
+        ),
         replace(small, picks_of=release.picks_of),
         *(replace(release, type=type, distinct=3, tokens=1) for type in _RELEASE_TYPES),
         *(replace(release, picks=picks, distinct=16, cost=Cost.GPU) for picks in (Picks.SAME, Picks.SKEWED)),
@@ -415,7 +421,7 @@ def _tile_cases(kind: type[TileUp] | type[TileDown]) -> list[Case]:
     small = kind(type=Type.IQ2_XXS, shape=_SMALL, picks_of=_FEW, tokens=33)
     release = kind(type=Type.IQ2_XXS, tokens=7)
     return [
-        *_common_cases(small, (19, 83), [tokens for tokens in TIMED if tokens > DECODE_ROWS]),
+        *_common_cases(small, (19, 83), [tokens for tokens in TIMED if tokens > SEQUENCE_ROWS]),
         *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (7, 9, 17, 32, 33, 64, 65, 128, 129)),
         *(replace(small, picks=Picks.SKEWED, picks_of=(3, 19), tokens=tokens) for tokens in (70, 259)),
         replace(small, picks_of=release.picks_of),
@@ -432,7 +438,7 @@ CASES: list[Case] = [
     *(Route(tokens=tokens, cost=release_cost(tokens), timed=True) for tokens in TIMED),
     SortPicks(tokens=173, picks_of=(3, 19), cost=Cost.QUICK),
     *(SortPicks(tokens=tokens, picks=picks) for picks in Picks for tokens in (7, 259)),
-    *(SortPicks(tokens=tokens, cost=Cost.GPU, timed=True) for tokens in TIMED if tokens > DECODE_ROWS),
+    *(SortPicks(tokens=tokens, cost=Cost.GPU, timed=True) for tokens in TIMED if tokens > SEQUENCE_ROWS),
     SharedUp(type=Type.Q5_K, shape=_SMALL, tokens=19, large=True, cost=Cost.QUICK),
     SharedUp(type=Type.Q5_K, shape=_SMALL, tokens=65, large=True),
     SharedUp(type=Type.Q5_K, tokens=7),

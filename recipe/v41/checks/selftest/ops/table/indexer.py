@@ -12,7 +12,7 @@ from v41.checkpoint.synth import RELEASE
 from v41.checks.selftest.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Operands, Work
 from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import EXACT, FP32, Rule
-from v41.checks.selftest.ops.table.sizes import CONTEXT, DECODE, LAST_DECODE, MIXED_DECODE, MIXED_PREFILL
+from v41.checks.selftest.ops.table.sizes import BATCH, CONTEXT, DECODE, LAST_DECODE, MIXED_DECODE, MIXED_PREFILL
 from v41.checks.selftest.ops.tokens import Tokens, at, ending
 from v41.ops.operands import Rounding, Rows, packed_bytes
 from v41.ops.reference.rounding import apply_rounding
@@ -267,4 +267,9 @@ CASES: list[Case] = [
     *(SelectRows(tokens=LAST_DECODE, scores=scores, cost=Cost.GPU) for scores in Scores),
     *(SelectRows(tokens=tokens, cost=Cost.GPU, timed=True) for tokens in _TIMED),
     *(SelectRows(tokens=each, among_candidates=True, cost=Cost.GPU, timed=True) for each in _TIMED_AMONG_CANDIDATES),
+    *(
+        IndexScores(tokens=BATCH, blocks=5, among_candidates=among, heads=4, packed=True, in_round=True)
+        for among in _EITHER
+    ),
+    SelectRows(tokens=BATCH, ratio=2, top_k=16, in_round=True),
 ]

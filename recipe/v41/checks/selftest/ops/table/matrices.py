@@ -12,12 +12,13 @@ from v41.checkpoint.synth import RELEASE
 from v41.checks.selftest.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Operands, Work
 from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import FP16, FP32, Rule
-from v41.checks.selftest.ops.table.sizes import CHUNK, DECODE, RANKS, TIMED, release_cost
+from v41.checks.selftest.ops.table.sizes import BATCH_ROWS, CHUNK, DECODE, RANKS, TIMED, release_cost
 from v41.ops.cuda.base import KernelOps
 from v41.ops.cuda.tiling import Tiling
 from v41.ops.interface import Ops
 from v41.ops.matrix import Layout
-from v41.ops.operands import DECODE_ROWS
+from v41.ops.operands import SEQUENCE_ROWS
+from v41.ops.rounds import ROUND_ROWS
 
 _CROWDED = Tiling(deep_blocks=0, wide_blocks=0, small_tile_blocks=0)
 _LARGE = 1024.0  # as the size of both inputs and gain: each fits FP16, and their product does not
@@ -195,7 +196,7 @@ _ENGRAM_ROW = 6144
 _DENSE_TYPES = (Type.Q8_0, Type.Q5_K)
 _LINEAR_TYPES = (*SUPPORTED_TYPES, MXFP8)
 _ONE_SIZE_A_TILE = (3, 67)
-_TILE_EDGES = (1, DECODE_ROWS, 7, 8, 9, 16, 17, 32, 33, 64, 65, 97, 128, 129, 257)
+_TILE_EDGES = (1, SEQUENCE_ROWS, 7, 8, 9, 16, 17, 32, 33, 64, 65, 97, 128, 129, 257)
 _OTHER_RELEASE_MATRICES = (
     (Type.Q8_0, (1280, 5120)),  # wq_a
     (Type.Q8_0, (512, 5120)),  # wkv
@@ -248,7 +249,7 @@ CASES: list[Case] = [
     *(
         Linear(type=type, shape=shape, tokens=tokens, cost=release_cost(tokens), timed=True)
         for type, shape in _OTHER_RELEASE_MATRICES
-        for tokens in (DECODE_ROWS, CHUNK)
+        for tokens in (SEQUENCE_ROWS, CHUNK)
     ),
     *(Linear(type=Type.Q8_0, shape=(512, 5120), tokens=tokens) for tokens in (33, 130)),
     *(
@@ -259,21 +260,21 @@ CASES: list[Case] = [
     *(
         Linear(type=Type.Q5_K, shape=shape, tokens=tokens, cost=Cost.GPU)
         for shape in ((25600, _ENGRAM_ROW // RANKS), (32768, 1280), (5120, 8192))
-        for tokens in (DECODE_ROWS, 40, 1000)
+        for tokens in (SEQUENCE_ROWS, 40, 1000)
     ),
-    *(Linear(type=MXFP8, shape=shape, tokens=DECODE_ROWS, cost=Cost.GPU, timed=True) for shape in (_QUERY, _OUTPUT)),
+    *(Linear(type=MXFP8, shape=shape, tokens=SEQUENCE_ROWS, cost=Cost.GPU, timed=True) for shape in (_QUERY, _OUTPUT)),
     *(
         Linear(type=MXFP8, shape=_TAPS, tokens=tokens, cost=Cost.GPU, timed=True)
-        for tokens in (DECODE_ROWS, 48, RELEASE.window, 2048)
+        for tokens in (SEQUENCE_ROWS, 48, RELEASE.window, 2048)
     ),
     Linear(type=Type.Q5_K, shape=_WHOLE_HEAD, tokens=2, cost=Cost.GPU),
     LinearPair(type=Type.Q8_0, shape=(37, 288), second=(Type.Q8_0, 21), tokens=3, cost=Cost.QUICK),
     *(
         LinearPair(type=Type.Q5_K, shape=(32, 256), second=(other, 40), tokens=tokens)
         for other in (Type.Q5_K, Type.BF16)
-        for tokens in (DECODE_ROWS, 9, 65)
+        for tokens in (SEQUENCE_ROWS, 9, 65)
     ),
-    LinearPair(type=Type.Q8_0, shape=(37, 1056), second=(Type.Q8_0, 70), tokens=DECODE_ROWS),
+    LinearPair(type=Type.Q8_0, shape=(37, 1056), second=(Type.Q8_0, 70), tokens=SEQUENCE_ROWS),
     LinearPair(type=Type.Q8_0, shape=(1280, 5120), second=(Type.Q8_0, 512), tokens=6, cost=Cost.GPU, timed=True),
     *(GroupedLinear(type=type, shape=(3 * 40, 512), groups=3, tokens=3, cost=Cost.QUICK) for type in _LINEAR_TYPES),
     *(
@@ -290,7 +291,7 @@ CASES: list[Case] = [
     ),
     *(
         GroupedLinear(type=Type.Q5_K, shape=(8192, 4096), groups=8, tokens=tokens, cost=Cost.GPU)
-        for tokens in (DECODE_ROWS, 40, 1000)
+        for tokens in (SEQUENCE_ROWS, 40, 1000)
     ),
     *(Dequantize(type=type, shape=(37, _ragged_columns(type)), cost=Cost.QUICK) for type in SUPPORTED_TYPES),
     *(
@@ -304,7 +305,15 @@ CASES: list[Case] = [
     Embed(type=Type.Q8_0, shape=(37, 32), tokens=131),
     *(
         Embed(type=Type.Q5_K, shape=_HEAD, tokens=tokens, first_token=_HEAD[0], cost=release_cost(tokens), timed=True)
-        for tokens in (DECODE_ROWS, CHUNK)
+        for tokens in (SEQUENCE_ROWS, CHUNK)
     ),
     Embed(type=Type.F32, shape=_WHOLE_HEAD, tokens=40, cost=Cost.GPU),  # its last rows lie past 2³¹ bytes
+    Linear(type=Type.Q8_0, shape=(37, 1056), tokens=17, in_round=True, cost=Cost.QUICK),
+    Linear(type=Type.Q5_K, shape=(4100, 256), tokens=17, in_round=True, crowded=True),
+    LinearPair(type=Type.Q8_0, shape=(37, 1056), second=(Type.Q8_0, 70), tokens=ROUND_ROWS, in_round=True),
+    GroupedLinear(type=Type.Q5_K, shape=(3 * 40, 1024), groups=3, tokens=17, in_round=True),
+    *(
+        Linear(type=type, shape=shape, tokens=BATCH_ROWS, in_round=True, cost=Cost.GPU, timed=True)
+        for type, shape in (*_OTHER_RELEASE_MATRICES, (Type.Q8_0, _QUERY), (Type.Q8_0, _OUTPUT), (Type.Q5_K, _HEAD))
+    ),
 ]

@@ -10,11 +10,11 @@ from v41.checkpoint.synth import RELEASE
 from v41.checks.selftest.ops.case import Case, Cost, Operands, Work
 from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import EXACT, Rule
-from v41.checks.selftest.ops.table.sizes import CHUNK, DECODE, MIXED_DECODE
+from v41.checks.selftest.ops.table.sizes import BATCH, CHUNK, DECODE, MIXED_DECODE
 from v41.checks.selftest.ops.tokens import Tokens, at, ending
 from v41.memory.kv.pages import pages_for
 from v41.ops.interface import Ops
-from v41.ops.operands import DECODE_ROWS, PAGE_TOKENS, HotLatents, PagedPool, Rounding, RowCache, Strip, packed_bytes
+from v41.ops.operands import PAGE_TOKENS, SEQUENCE_ROWS, HotLatents, PagedPool, Rounding, RowCache, Strip, packed_bytes
 
 _LATENT_BYTES = packed_bytes(RELEASE.head_dim, Rounding.LATENT)
 _KEY_BYTES = packed_bytes(RELEASE.index_head_dim, Rounding.INDEX)
@@ -42,12 +42,12 @@ class MoveRows(Case):
     outward: bool = False
     row_bytes: tuple[int, ...] = (_LATENT_BYTES, _KEY_BYTES)  # the first kind of row is in a ring
     ring_pages: int = 2
-    shifted: bool = False  # the positions come from the device, as in a round
+    shifted: bool = False  # each position comes from the device, as in a round, and the second slot's are one later
     short_of: str = ""  # "table", "pool" or "memory"
 
     @property
     def token_count(self) -> int:
-        return 1 if self.shifted else DECODE_ROWS + 1  # only shifted cases are replayed, and no token runs alone
+        return 1 if self.shifted else SEQUENCE_ROWS + 1  # only shifted cases are replayed, and no token runs alone
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -59,6 +59,8 @@ class MoveRows(Case):
 
     def operands(self, draw: Draw) -> Operands:
         tokens = at(self.positions.start, len(self.positions))
+        if self.shifted:
+            tokens = at(self.positions.start + 1, len(self.positions), slot=1) + tokens
         strips, memory_bytes, page_bytes = [], 0, 0
         for ratio in (2, 1):
             for kind, row_bytes in enumerate(self.row_bytes):
@@ -67,7 +69,7 @@ class MoveRows(Case):
                 strips.append(Strip(memory_bytes, capacity, row_bytes, ratio, page_bytes))
                 memory_bytes += capacity * row_bytes
                 page_bytes += page_rows * row_bytes
-        pool = _pool(draw, 1, tokens.max_seq_len, page_bytes)
+        pool = _pool(draw, tokens.slot_count, tokens.max_seq_len, page_bytes)
         if self.short_of == "table":
             pool = replace(pool, pages=pool.pages[:, :-1].contiguous())
         elif self.short_of == "pool":
@@ -75,11 +77,11 @@ class MoveRows(Case):
         elif self.short_of == "memory":
             memory_bytes -= PAGE_TOKENS * self.row_bytes[-1]
         return {
-            "memory": _noise(draw, memory_bytes),
+            "memory": _noise(draw, tokens.slot_count, memory_bytes),
             "strips": torch.tensor(strips, device=draw.device),
             "pool": pool,
-            "positions": range(len(self.positions)) if self.shifted else self.positions,
-            "origin": draw.rows(tokens).positions if self.shifted else None,
+            "positions": range(1) if self.shifted else self.positions,
+            "origins": draw.rows(tokens) if self.shifted else None,
             "outward": self.outward,
         }
 
@@ -122,7 +124,7 @@ class GatherLatents(Case):
             torch.full((self.lines,), -1, dtype=torch.int32, device=draw.device),
             torch.zeros(2, dtype=torch.int64, device=draw.device),
         )
-        ring = _noise(draw, slots, pages_for(self.hot + DECODE_ROWS) * PAGE_TOKENS // self.ratio, _LATENT_BYTES)
+        ring = _noise(draw, slots, pages_for(self.hot + SEQUENCE_ROWS) * PAGE_TOKENS // self.ratio, _LATENT_BYTES)
         pool, page_offset = _pool(draw, slots, length, page_bytes), PAGE_TOKENS // self.ratio * _KEY_BYTES
         return {
             "latents": HotLatents(ring, self.hot // self.ratio, cache, pool, page_offset),
@@ -162,8 +164,12 @@ CASES: list[Case] = [
     MoveRows(positions=range(5, 5)),
     MoveRows(positions=range(CHUNK, 2 * CHUNK), outward=True, ring_pages=64, cost=Cost.GPU, timed=True),
     *(GatherLatents(tokens=MIXED_DECODE, ratio=ratio, top_k=40, lines=7, cost=Cost.QUICK) for ratio in (1, 2)),
-    *(GatherLatents(tokens=at(2000, DECODE_ROWS), ratio=ratio, lines=2048, then_without_pool=True) for ratio in (1, 2)),
-    *(GatherLatents(tokens=at(start, DECODE_ROWS), hot=300) for start in (0, 298, 1021)),
+    *(
+        GatherLatents(tokens=at(2000, SEQUENCE_ROWS), ratio=ratio, lines=2048, then_without_pool=True)
+        for ratio in (1, 2)
+    ),
+    GatherLatents(tokens=BATCH, top_k=40, lines=7, in_round=True),
+    *(GatherLatents(tokens=at(start, SEQUENCE_ROWS), hot=300) for start in (0, 298, 1021)),
     *(
         GatherLatents(tokens=ending(_DEPTH, count), hot=32768, lines=_DEPTH, cost=Cost.GPU, timed=True)
         for count in DECODE

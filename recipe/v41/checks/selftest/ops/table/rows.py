@@ -10,7 +10,15 @@ from v41.checkpoint.synth import RELEASE
 from v41.checks.selftest.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Operands, Work
 from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import EXACT, FP16, FP32, ROUNDED, Rule
-from v41.checks.selftest.ops.table.sizes import CHUNK, LAST_DECODE, MIXED_DECODE, MIXED_PREFILL, TIMED, release_cost
+from v41.checks.selftest.ops.table.sizes import (
+    BATCH,
+    CHUNK,
+    LAST_DECODE,
+    MIXED_DECODE,
+    MIXED_PREFILL,
+    TIMED,
+    release_cost,
+)
 from v41.checks.selftest.ops.tokens import Tokens, at
 from v41.memory.kv.global_rows import WAITING_ROWS
 from v41.model.rope import compressed_frequencies, window_frequencies
@@ -267,4 +275,6 @@ CASES: list[Case] = [
         for count in (1, 2, *range(WAITING_ROWS - 1, WAITING_ROWS + 2))
     ),
     *(PoolPairs(tokens=at(CHUNK + 1, tokens), cost=release_cost(tokens), timed=True) for tokens in TIMED),
+    PoolPairs(tokens=BATCH, in_round=True),
+    StoreRows(tokens=BATCH, rounding=Rounding.LATENT, ratio=2, packed=True, in_round=True),
 ]

@@ -12,7 +12,7 @@ from v41.checks.selftest.ops.case import FP32_BYTES, Case, Cost, Operands, Work
 from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import EXACT, Rule
 from v41.checks.selftest.ops.table.sizes import CONTEXT, DECODE
-from v41.ops.operands import DECODE_ROWS, Draws
+from v41.ops.operands import SEQUENCE_ROWS, Draws, Rows
 from v41.ops.sampling import BROKEN_LOGITS, MOST_DRAFTS, Constraints, SamplingParameters, mask_words
 
 _SMALL_VOCABULARY = 4999  # several chunks, and a last word of the mask that is not full
@@ -45,9 +45,9 @@ class Sample(Case):
     """Samples tokens. The backends' masses differ by about 1e-7, which is the chance that their tokens do."""
 
     op = "sample"
-    per_token = ("logits", "positions", "constraints")
+    per_token = ("logits", "rows", "constraints")
 
-    rows: int = DECODE_ROWS
+    rows: int = SEQUENCE_ROWS
     vocab_size: int = _SMALL_VOCABULARY
     logits: Logits = Logits.NORMAL
     temperature: float = 1.0
@@ -56,6 +56,7 @@ class Sample(Case):
     top_p: float = 1.0
     masked: bool = False  # the second row allows nothing
     penalised: bool = False
+    slots: int = 1  # the rows take turns. Only the last slot has the options above; those before it are hotter
 
     @property
     def token_count(self) -> int:
@@ -72,8 +73,10 @@ class Sample(Case):
     def operands(self, draw: Draw) -> Operands:
         rows, vocab_size = self.rows, self.vocab_size
 
-        def floats(*values: float) -> Tensor:
-            return torch.tensor(values, dtype=torch.float32, device=draw.device)
+        slots = self.slots
+
+        def last_slot(value: float, others: float) -> Tensor:
+            return torch.tensor([*[others] * (slots - 1), value], dtype=torch.float32, device=draw.device)
 
         logits = self.logits.drawn(draw, rows, vocab_size)
         if self.penalised:  # the drafts are among these, so that their penalties decide
@@ -81,18 +84,19 @@ class Sample(Case):
         masks = draw.integers(-(2**31), 2**31, rows, mask_words(vocab_size)).int()
         masks[1:2] = 0
         drafts = draw.integers(0, _FAVOURITES, rows, MOST_DRAFTS).int()
+        penalties = zip((1.1, 0.7, 0.4) if self.penalised else (1.0, 0.0, 0.0), (1.0, 0.0, 0.0), strict=True)
         parameters = SamplingParameters(
-            Draws(seed=draw.integers(-(2**63), 2**63 - 1, 1), temperature=floats(self.temperature)),
-            bias=draw.normal(vocab_size, std=0.3 * self.penalised),
-            uses=draw.integers(0, 6, vocab_size).int(),
-            penalties=floats(1.1, 0.7, 0.4) if self.penalised else floats(1.0, 0.0, 0.0),
-            log_min_p=floats(self.min_p).log(),
-            top_k=torch.tensor([self.top_k], dtype=torch.int32, device=draw.device),
-            top_p=floats(self.top_p),
+            Draws(draw.integers(-(2**63), 2**63 - 1, slots), last_slot(self.temperature, self.temperature + 1)),
+            bias=draw.normal(slots, vocab_size, std=0.3 * self.penalised),
+            uses=draw.integers(0, 6, slots, vocab_size).int(),
+            penalties=torch.stack([last_slot(*pair) for pair in penalties], dim=1),
+            log_min_p=last_slot(self.min_p, 0).log(),
+            top_k=last_slot(self.top_k, 0).int(),
+            top_p=last_slot(self.top_p, 1),
         )
         return {
             "logits": logits,
-            "positions": draw.integers(0, CONTEXT, rows).int(),
+            "rows": Rows(draw.integers(0, CONTEXT, rows).int(), (draw.arange(rows) % slots).int(), CONTEXT),
             "parameters": parameters,
             "constraints": Constraints(
                 masks if self.masked else torch.full_like(masks, -1),
@@ -106,9 +110,10 @@ class AcceptDrafts(Case):
     op = "accept_drafts"
     per_token = ()
 
-    rows: int = DECODE_ROWS
+    rows: int = SEQUENCE_ROWS
     wrong: int | None = None  # the one row whose choice is not the next draft
     broken: int | None = None
+    runs: tuple[int, ...] = ()  # the rows of each sequence before the last
 
     @property
     def token_count(self) -> int:
@@ -116,7 +121,9 @@ class AcceptDrafts(Case):
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return {f"result.{name}": EXACT for name in ("accepted", "anchor", "position")}
+        return {
+            f"result.{name}": EXACT for name in ("accepted", "anchors.tokens", "anchors.positions", "anchors.slots")
+        }
 
     @property
     def work(self) -> Work:
@@ -130,7 +137,10 @@ class AcceptDrafts(Case):
         if self.broken is not None:
             choices[self.broken] = BROKEN_LOGITS
         positions = (draw.integers(0, CONTEXT - self.rows, 1) + draw.arange(self.rows)).int()
-        return {"choices": choices, "tokens": tokens[:-1], "positions": positions}
+        counts = torch.tensor([*self.runs, self.rows - sum(self.runs)])
+        slots = torch.arange(len(counts)).flip(0).repeat_interleave(counts).to(positions)
+        rows = Rows(positions, slots, CONTEXT)
+        return {"choices": choices, "tokens": tokens[:-1], "rows": rows, "sequences": len(counts)}
 
 
 _TRUNCATIONS = ((0, 1.0), (0, 0.95), (0, 1e-30), (3, 1.0), (700, 1.0), (40, 0.5), (10**6, 0.3))
@@ -158,4 +168,6 @@ CASES: list[Case] = [
     *(AcceptDrafts(broken=row) for row in (0, 3)),
     AcceptDrafts(wrong=1, broken=4),
     AcceptDrafts(rows=1),
+    AcceptDrafts(rows=17, runs=(6, 1, 4), wrong=2, broken=7, cost=Cost.QUICK),
+    Sample(rows=17, slots=3, temperature=0.5, min_p=0.01, top_k=5, top_p=0.8, penalised=True, in_round=True),
 ]

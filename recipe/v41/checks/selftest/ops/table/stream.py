@@ -174,6 +174,7 @@ CASES: list[Case] = [
     for case in (
         *(kind(tokens=tokens, width=256, extreme=True, cost=Cost.QUICK) for tokens in (4, 19)),
         *(kind(tokens=tokens, width=1056) for tokens in (1, 7, 64, 131)),
+        kind(tokens=17, width=1056, in_round=True),
         *(kind(tokens=tokens, extreme=True) for tokens in (5, 33)),
         *(kind(tokens=tokens, cost=release_cost(tokens), timed=True) for tokens in TIMED),
     )

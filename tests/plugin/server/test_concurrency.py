@@ -1,0 +1,123 @@
+"""Several requests at once through the real server, with offload, the drafter, packed KV and grammars."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from random import Random
+
+import pytest
+
+from tests.plugin.server.faults import NAN_PROMPT, fault_environment
+from tests.plugin.server.harness import MODEL, serving, wait_until
+from tests.plugin.server.logprobs import uncached
+
+SETUPS = [("cpu", 1), ("cpu", 4), *(pytest.param(("cuda", tp), marks=pytest.mark.gpu) for tp in (1, 4))]
+SWITCHES = {"VLLM_V41_PACKED_KV": "1", "VLLM_V41_KV_HOT_POSITIONS": "256"}
+MAX_MODEL_LEN = 4096
+TOKENS = range(3, 200)
+STYLES = [
+    {},
+    {"temperature": 1, "seed": 5, "top_p": 0.9},
+    {"temperature": 0.7, "seed": 6, "presence_penalty": 0.4, "priority": -1},
+    {"structured_outputs": {"regex": "(ab|c[0-9]){40}"}, "ignore_eos": False},
+    {"prompt_logprobs": 1, "priority": 1},
+]
+DEAD_GRAMMAR = {"structured_outputs": {"regex": "abc"}, "allowed_token_ids": [0], "ignore_eos": False}
+
+at_tp_1 = pytest.mark.parametrize("setup", [SETUPS[0], SETUPS[2]], indirect=True, ids=["cpu-tp1", "cuda-tp1"])
+
+
+@pytest.fixture(scope="module", params=SETUPS, ids=lambda setup: "{}-tp{}".format(*setup))
+def setup(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(setup, tiny_dir, tiny_drafters, tmp_path_factory):
+    device, tp = setup
+    flags = "--model", tiny_dir, "--draft", tiny_drafters["gguf"], "--device", device, "--tp", tp, "--offload", 0.4
+    sizes = "--max-model-len", MAX_MODEL_LEN, "--chunk", 128 if device == "cpu" else 1024
+    with serving(*flags, *sizes, env=SWITCHES | fault_environment(tmp_path_factory.mktemp("faults"))) as server:
+        yield server
+
+
+def status(server):
+    return server.http.get("/v41/status").json()
+
+
+def bits(server, prompt, **fields):
+    choice = server.complete(prompt, logprobs=3, return_tokens_as_token_ids=True, **uncached() | fields)
+    return choice["token_ids"], choice["logprobs"]["top_logprobs"], choice["prompt_logprobs"]
+
+
+@contextmanager
+def endless_reply(server, prompt):
+    """A request that runs until its client hangs up, on leaving the context."""
+    body = {"model": MODEL, "prompt": prompt, "max_tokens": MAX_MODEL_LEN - len(prompt), "ignore_eos": True}
+    with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+        assert response.status_code == 200
+        yield
+
+
+def test_random_mixes_give_each_request_the_bits_that_it_gets_alone(server, setup):
+    on_gpu = setup[0] == "cuda"
+    for seed in range(6 if on_gpu else 1):
+        random = Random(seed)
+        lengths = [1, 9, 30, 150, 20, *([random.randrange(2, 3000) for _ in range(5)] if on_gpu else [])]
+        requests = [
+            (random.choices(TOKENS, k=length), {"max_tokens": random.randint(3, 60 if on_gpu else 6), **style})
+            for length, style in zip(lengths, STYLES * 2, strict=False)
+        ]
+        assert mixed_bits(server, requests, random) == [bits(server, prompt, **fields) for prompt, fields in requests]
+    assert status(server)["experts"]["hit_rate"] < 1
+    assert status(server)["drafter"]["tokens_per_round"] is not None
+
+
+def mixed_bits(server, requests, random):
+    """Sends `requests` at random times, among others that are cancelled or fail."""
+
+    def after(seconds, send, *arguments, **fields):
+        time.sleep(seconds)
+        return send(server, *arguments, **fields)
+
+    def cancel(server, prompt, seconds):
+        with endless_reply(server, prompt):
+            time.sleep(seconds)
+
+    with ThreadPoolExecutor(len(requests) + 4) as clients, endless_reply(server, [5, 6]):
+
+        def send(*arguments, **fields):
+            return clients.submit(after, random.random(), *arguments, **fields)
+
+        replies = [send(bits, prompt, **fields) for prompt, fields in requests]
+        cancels = [send(cancel, random.choices(TOKENS, k=length), random.random()) for length in (4, 1500)]
+        post = type(server).post_completion
+        failures = [send(post, NAN_PROMPT), send(post, [7, 8], **DEAD_GRAMMAR)]
+        assert [failure.result().status_code for failure in failures] == [500, 400]
+        for cancelled in cancels:
+            cancelled.result()
+        found = [reply.result() for reply in replies]
+        assert status(server)["running_requests"], "the endless reply ran beside all the others"
+    wait_until(lambda: status(server)["state"] == "idle")
+    return found
+
+
+@at_tp_1
+def test_a_short_request_overtakes_a_long_prompt_and_the_status_shows_both(server):
+    long = Random(1).choices(TOKENS, k=MAX_MODEL_LEN - 1000)
+    with endless_reply(server, [5, 6]), endless_reply(server, long):
+        wait_until(lambda: len(status(server)["running_requests"]) == 2)
+        assert server.metric("vllm:num_requests_running") >= 1
+        server.complete([9, 10, 11], max_tokens=2)
+        assert [record["prompt_tokens"] for record in status(server)["running_requests"]][:2] == [2, len(long)]
+    wait_until(lambda: status(server)["state"] == "idle")
+    assert [record["end"] for record in status(server)["recent_requests"][:3]] == ["abort", "abort", "length"]
+
+
+@at_tp_1
+def test_the_replies_of_one_request_share_its_prompt(server):
+    prompt, sampled = Random(2).choices(TOKENS, k=140), {"temperature": 1, "max_tokens": 3}
+    choices = server.post_completion(prompt, n=3, seed=11, **sampled).json()["choices"]
+    assert sorted(record["cached_tokens"] for record in status(server)["recent_requests"][:3]) == [0, 139, 139]
+    alone = [server.complete(prompt, seed=11 + index, **sampled)["token_ids"] for index in range(3)]
+    assert [choice["token_ids"] for choice in sorted(choices, key=lambda choice: choice["index"])] == alone
