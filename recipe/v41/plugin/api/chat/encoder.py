@@ -2,7 +2,6 @@
 
 import random
 import sys
-from array import array
 from threading import Lock
 
 from cachetools import LRUCache
@@ -17,6 +16,8 @@ _ENTRY_BYTES = 320  # the objects round an entry's text and ids
 _SAMPLES, _SAMPLE_CHARACTERS, _MARGIN_CHARACTERS = 64, 1024, 128
 _FAR_TOO_LONG = 1.5  # times the limit, which leaves room for an estimate's error
 
+_Ids = tuple[int, ...]
+
 
 class PromptEncoder:
     """No token spans a special one, so the text between two of them has the same ids in every prompt."""
@@ -26,7 +27,9 @@ class PromptEncoder:
         # Without the added vocabulary, a special token's spelling in a message stays text.
         self._plain = Tokenizer(tokenizer.model)
         self._plain.normalizer, self._plain.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
-        self._cache: LRUCache[tuple[str | None, str], tuple[array[int], int]] = LRUCache(
+        # All texts share one object for each id, so a long prompt is put together without making any.
+        self._numbers = list(range(max(tokenizer.get_vocab().values()) + 1))
+        self._cache: LRUCache[tuple[str | None, str], tuple[_Ids, int]] = LRUCache(
             capacity_bytes, getsizeof=lambda entry: entry[1]
         )
         self._lock = Lock()
@@ -43,14 +46,14 @@ class PromptEncoder:
         ids |= self._encoded([text for text in {*texts, *unknown_specials} if text not in ids], salt)
         if (length := len(specials) + sum(len(ids[text]) for text in texts)) > limit:
             raise PromptTooLongError(length, limit)
-        tokens = array("I", ids[texts[0]])
+        tokens = list(ids[texts[0]])
         for special, text in zip(specials, texts[1:], strict=True):
             if special in unknown_specials:
                 tokens += ids[special]
             else:
                 tokens.append(self._special[special])
             tokens += ids[text]
-        return tokens.tolist()
+        return tokens
 
     def refuse_far_too_long(self, texts: list[str], limit: int, other_tokens: int = 0) -> None:
         """Encoding all that a body can hold takes a minute and gigabytes, so a long text is judged by samples."""
@@ -66,15 +69,18 @@ class PromptEncoder:
         if tokens > _FAR_TOO_LONG * limit:
             raise PromptTooLongError(tokens, limit, is_estimate=True)
 
-    def _cached(self, texts: set[str], salt: str | None) -> "dict[str, array[int]]":
+    def _cached(self, texts: set[str], salt: str | None) -> dict[str, _Ids]:
         with self._lock:
             return {text: entry[0] for text in texts if (entry := self._cache.get((salt, text))) is not None}
 
-    def _encoded(self, texts: list[str], salt: str | None) -> "dict[str, array[int]]":
+    def _encoded(self, texts: list[str], salt: str | None) -> dict[str, _Ids]:
         encodings = self._plain.encode_batch_fast(texts)
-        encoded = {text: array("I", encoding.ids) for text, encoding in zip(texts, encodings, strict=True)}
+        encoded = {
+            text: tuple(map(self._numbers.__getitem__, encoding.ids))
+            for text, encoding in zip(texts, encodings, strict=True)
+        }
         with self._lock:
             for text, ids in encoded.items():
-                if (size := sys.getsizeof(text) + len(ids) * ids.itemsize + _ENTRY_BYTES) <= self._cache.maxsize:
+                if (size := sys.getsizeof(text) + sys.getsizeof(ids) + _ENTRY_BYTES) <= self._cache.maxsize:
                     self._cache[salt, text] = ids, size
         return encoded

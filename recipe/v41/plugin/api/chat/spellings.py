@@ -43,19 +43,19 @@ class Spellings:
             if not isinstance(given, dict):
                 return arguments
             meaning = tool, {name: value for name, value in given.items() if not _is_default(value, schemas.get(name))}
-            return self._first_seen(json.dumps(json.loads(arguments), allow_nan=False), meaning, salt)
+            return self._first_seen(_without_nan(json.loads(arguments)), meaning, salt)
         except (ValueError, RecursionError):
             return arguments
 
     def of_tools(self, tools: list[Json], salt: str | None = None) -> list[Json]:
         spelling = json.dumps(tools)
-        meaning = sorted(json.dumps(tool, sort_keys=True) for tool in _with_whole_numbers(spelling))
+        meaning = sorted(map(_sorted, _with_whole_numbers(spelling)))
         first = self._first_seen(spelling, meaning, salt)
         return tools if first == spelling else json.loads(first)
 
     def _first_seen(self, spelling: str, meaning: object, salt: str | None) -> str:
         # Each salt has its own spellings, or a prompt's length would show what another client has sent.
-        key = hashlib.sha256(json.dumps([salt, meaning] if salt else meaning, sort_keys=True).encode()).hexdigest()
+        key = hashlib.sha256(_sorted([salt, meaning] if salt else meaning).encode()).hexdigest()
         with self._lock:
             entry = self._first.get(key)
             if entry is None:
@@ -75,7 +75,7 @@ def _is_default(value: object, schema: object) -> bool:
     if not isinstance(schema, dict) or "default" not in schema:
         return False
     default = _with_whole_numbers(json.dumps(schema["default"]))
-    return json.dumps(default, sort_keys=True) == json.dumps(value, sort_keys=True)  # in Python, True equals 1
+    return _sorted(default) == _sorted(value)  # in Python, True equals 1
 
 
 def _number(text: str) -> float:
@@ -84,3 +84,5 @@ def _number(text: str) -> float:
 
 
 _with_whole_numbers = json.JSONDecoder(parse_float=_number).decode
+_sorted = json.JSONEncoder(sort_keys=True).encode
+_without_nan = json.JSONEncoder(allow_nan=False).encode
