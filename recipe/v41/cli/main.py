@@ -19,6 +19,7 @@ from v41.cli.plan import plan
 from v41.cli.report import report
 from v41.cli.selftest import selftest
 from v41.cli.serve import serve
+from v41.cli.status import status
 from v41.cli.switches import switches
 from v41.cli.synth import synth
 from v41.cli.validate import validate
@@ -42,6 +43,7 @@ app.command()(fetch)
 app.command()(verify)
 app.command()(validate)
 app.command()(report)
+app.command()(status)
 app.command()(chat)
 app.command()(connect)
 app.command()(switches)

@@ -49,6 +49,14 @@ def free_bytes(uuids: Sequence[str]) -> list[int]:
         raise FaultError(f"the NVIDIA driver cannot tell the free memory of {', '.join(uuids)}: {error}") from None
 
 
+def card_names(uuids: Sequence[str]) -> list[str]:
+    try:
+        with nvml():
+            return [pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByUUID(uuid)) for uuid in uuids]
+    except pynvml.NVMLError as error:
+        raise FaultError(f"the NVIDIA driver cannot tell the names of {', '.join(uuids)}: {error}") from None
+
+
 @contextmanager
 def nvml() -> Iterator[None]:
     """A context in which NVML is initialised. NVML counts its starts, so these can nest."""

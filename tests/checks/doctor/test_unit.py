@@ -56,7 +56,8 @@ def test_systemd_accepts_the_unit(unit, tmp_path):
 def test_the_greeting_has_a_request_that_a_shell_can_run(options, url, reachable):
     fixed = {"model": "m", "device": "cpu", "tp": 1, "max_model_len": 9, "state_dir": "s", "served_model_name": "it's"}
     text = greeting(ServeSettings(**fixed, **options), SimpleNamespace(summary=lambda: "all resident"))
-    where, plan, request = text.splitlines()
+    where, plan, page, request = text.splitlines()
+    assert page.endswith(f" {reachable.removesuffix('v1')}")
     assert (where, plan) == (f"v41 is serving it's at {url}", "Plan: all resident.")
     words = shlex.split(request.removeprefix("Try: "))
     assert words[:2] == ["curl", f"{reachable}/chat/completions"] and json.loads(words[-1])["model"] == "it's"

@@ -96,7 +96,7 @@ def test_no_process_listens_beyond_loopback(keyless):
 
 def test_without_a_key_only_loopbacks_names_are_answered(either):
     def statuses(host):
-        paths = "/health", "/metrics", "/v41/status"
+        paths = "/health", "/metrics", "/v41/status", "/", "/v41/page/main.js"
         return {either.http.get(path, headers={"Host": host}).status_code for path in paths}
 
     for host in ("localhost:8000", "127.0.0.1", "[::1]:80"):

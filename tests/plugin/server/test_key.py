@@ -17,19 +17,23 @@ def stranger(server):
         yield client
 
 
-def test_every_route_but_two_needs_the_key(server, stranger):
+def test_every_route_that_holds_data_needs_the_key(server, stranger):
     paths = server.http.get("/openapi.json").json()["paths"]
     routes = [(method, re.sub(r"\{.*?\}", "x", path)) for path, methods in paths.items() for method in methods]
     assert ("post", "/tokenize") in routes
     routes += [
         ("get", "/v41/status"),
+        ("get", "/"),
+        ("get", "/v41/page/main.js"),
+        ("get", "/v41/page/__init__.py"),
+        ("get", "/v41/page/%2e%2e/status"),
         ("get", "/docs"),
         ("get", "/openapi.json"),
         ("post", "/invocations"),
         ("options", "/v1/models"),
     ]
     unguarded = {path for method, path in routes if stranger.request(method, path).status_code != 401}
-    assert unguarded == {"/health", "/metrics"}
+    assert unguarded == {"/health", "/metrics", "/", "/v41/page/main.js"}
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,9 @@ def test_a_request_has_one_line_with_the_figures_of_the_status(server):
     assert cache["conversations"][0]["tokens"] == 53
     assert 0 < cache["ram_bytes"] < cache["ram_limit_bytes"] and cache["disk_bytes"] > 0 and 0 < cache["hit_rate"] < 1
     assert found["experts"] == {"resident_fraction": 1, "hit_rate": 1}
+    assert (found["server"]["model"], found["server"]["full_size"]) == (MODEL, False)
+    assert re.fullmatch(r".+ \(no GPU\), \d+ GiB of RAM, TP 2", found["server"]["hardware"])
+    wait_until(lambda: all(any(status(server)["throughput"][kind]) for kind in ("prompt", "reply")))
 
 
 def test_a_prefill_and_the_queue_show_and_each_cancelled_request_has_its_line(server):
@@ -52,6 +55,7 @@ def test_a_prefill_and_the_queue_show_and_each_cancelled_request_has_its_line(se
             wait_until(lambda: status(server)["queued"] == 1)
             found = status(server)
         wait_until(lambda: status(server)["queued"] == 0)
+    assert [request["queue_seconds"] >= 0 for request in found["waiting_requests"]] == [True]
     assert (found["state"], found["running"]["prompt_tokens"]) == ("prefill", 10_001)
     wait_until(lambda: status(server)["state"] == "idle")
     assert re.search(r"the-waiter.* ended \(abort\): [\d.]+ s in the queue\.\n", server.log)
@@ -70,6 +74,7 @@ def test_the_port_answers_while_the_model_loads(synth_dir, tmp_path):
         wait_until(lambda: status(server)["loading"]["done_bytes"] == status(server)["loading"]["total_bytes"] > 0)
         assert status(server)["state"] == "loading"
         assert server.http.get("/health").status_code == 503
+        assert server.http.get("/").status_code == 200
         for host, code in (("box.lan", 503), ("rebound.example", 403)):
             assert server.http.get("/health", headers={"Host": host}).status_code == code
         refusal = server.post_completion([0] * 200_000)

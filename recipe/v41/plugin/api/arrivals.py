@@ -9,9 +9,10 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import WAITING_REASON_CAPACITY, WAITING_REASON_DEFERRED, PrometheusStatLogger
 
-from v41.plugin.common.status import Status, StatusFile
+from v41.plugin.common.status import REFRESH_SECONDS, Status, StatusFile, WaitingRequest
 
 _GENERATING_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses")
+_LISTED_WAITING = 20
 
 
 @dataclass(eq=False)
@@ -44,7 +45,16 @@ class RequestQueue:
     def status(self) -> Status:
         status = Status.model_validate_json(self._file.read())
         begun = {record.id for record in (*status.running_requests, *status.recent_requests)}
-        status.queued = len(self.preparing) + len(self._outputs.request_states.keys() - begun)
+        handed_over = [state for name, state in self._outputs.request_states.items() if name not in begun]
+        status.queued, now = len(handed_over) + len(self.preparing), time.time()
+        listed = status.waiting_requests
+        for state in handed_over[:_LISTED_WAITING]:
+            seconds = now - state.stats.arrival_time if state.stats else None
+            listed.append(WaitingRequest(id=state.request_id, prompt_tokens=state.prompt_len, queue_seconds=seconds))
+        for arrived in sorted(each.time or now for each in self.preparing)[: _LISTED_WAITING - len(listed)]:
+            listed.append(WaitingRequest(queue_seconds=now - arrived))
+        if status.throughput is not None:
+            status.throughput.end_before(now - REFRESH_SECONDS)  # the file may lack the tokens since then
         return status
 
     def update_gauges(self) -> None:

@@ -29,8 +29,9 @@ from v41.plugin.api.handler import InFlightRequests, RequestHandler
 from v41.plugin.api.protocol import Json
 from v41.plugin.api.stopping import attach_stop
 from v41.plugin.api.tokenizing import Detokenize, Tokenize, count_tokens, detokenize, tokenize
+from v41.plugin.common.page import PAGE_FILES, page_response
 from v41.plugin.common.run_folder import RunFolder
-from v41.plugin.common.status import STATUS_PATH, Status
+from v41.plugin.common.status import STATUS_PATH, ServerDescription, Status
 from v41.plugin.common.vllm_flags import PLUGIN_NAME
 from v41.plugin.compat.patches import patch_figures
 
@@ -71,6 +72,7 @@ class Routes:
         # Ours come first, and so answer. vLLM's of the same paths only give /docs their schemas.
         kept = {*_VLLM_PATHS, *(route.path for route in ours)}
         app.router.routes[:] = [*ours, *(route for route in app.routes if getattr(route, "path", None) in kept)]
+        app.router.routes += [Route(path, partial(_page_file, path)) for path in PAGE_FILES]
         _attach_status(app, engine.queue, engine.run_folder)
         attach_stop(app, in_flight, engine.run_folder)
 
@@ -123,6 +125,10 @@ async def _list_models(engine: Engine, handler: RequestHandler) -> None:
     await handler.send_whole(to_json(next((card for card in cards if card["id"] == wanted), listing | {"data": cards})))
 
 
+async def _page_file(path: str, request: Request) -> Response:
+    return page_response(path)
+
+
 async def _not_found(request: Request, _: Exception) -> Response:
     """Most often a client's base URL has one /v1 too few or too many."""
     root, asked = str(request.base_url).rstrip("/"), request.url.path.rstrip("/")
@@ -143,10 +149,12 @@ def _attach_status(app: FastAPI, queue: RequestQueue, folder: RunFolder) -> None
         patch_figures(queue.prometheus, queue.count)
     app.router.middleware_stack = Arrivals(app.router.middleware_stack, queue)
     inner_lifespan = app.router.lifespan_context
+    description = ServerDescription.model_validate_json(folder.description.read_bytes())
 
     @app.get(STATUS_PATH, response_model=Status)
     async def status() -> Response:
-        return Response(queue.status().model_dump_json(), media_type="application/json")
+        found = queue.status().model_copy(update={"server": description})
+        return Response(found.model_dump_json(), media_type="application/json")
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[Any]:

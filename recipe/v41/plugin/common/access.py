@@ -9,10 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import JSONResponse
 from starlette.types import Scope
 
+from v41.plugin.common.page import PAGE_FILES
 from v41.settings.network import is_allowed_host
 from v41.settings.serve import ServeSettings
 
-_OPEN_PATHS = ("/health", "/metrics")
+_OPEN_PATHS = ("/health", "/metrics", *PAGE_FILES)
 _NO_KEY = "This server needs its API key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
 _WRONG_HOST = "This server does not answer to the name in the Host header. `v41 serve --allowed-hosts` adds names."
 

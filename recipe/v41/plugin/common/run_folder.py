@@ -42,6 +42,11 @@ class RunFolder:
         return self.path / "plan.json"
 
     @property
+    def description(self) -> Path:
+        """What the server serves, and on what. The launcher writes it before it starts the server."""
+        return self.path / "description.json"
+
+    @property
     def ready(self) -> Path:
         """A marker that the API server creates just before it takes its first connection."""
         return self.path / "ready"

@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, computed_field
 
 from v41.engine.prefix.usage import Usage
+from v41.plugin.common.throughput import Throughput
 from v41.settings.whole_file import replacing
 
 logger = logging.getLogger(__name__)
@@ -73,6 +74,19 @@ class RequestRecord(BaseModel):
         return "; ".join(parts) + "."
 
 
+class WaitingRequest(BaseModel):
+    id: str | None = None  # this and the next are None while its prompt is being made
+    prompt_tokens: int | None = None
+    queue_seconds: float | None  # None with --disable-log-stats
+
+
+class ServerDescription(BaseModel):
+    model: str  # its name in the API
+    weights: str
+    full_size: bool  # whether the model has the release's size, so that its speed compares with others' figures
+    hardware: str
+
+
 class Loading(BaseModel):
     """How far rank 0 has read its weights. Both fields are 0 until it begins."""
 
@@ -99,9 +113,12 @@ class Status(BaseModel):
 
     state: Literal["loading", "idle", "prefill", "decode"]
     loading: Loading | None = None
+    server: ServerDescription | None = None
     running: RequestRecord | None = None  # the first of `running_requests`
     running_requests: list[RequestRecord] = []
     queued: int = 0  # the API server counts these, as the scheduler hears of none during a step
+    waiting_requests: list[WaitingRequest] = []  # the first of those to arrive
+    throughput: Throughput | None = None
     prefix_cache: CacheStatus | None = None
     experts: ExpertStatus | None = None
     drafter: DrafterStatus | None = None

@@ -19,6 +19,7 @@ from v41.plugin.common.status import (
     StatusFile,
     ratio,
 )
+from v41.plugin.common.throughput import Throughput
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ class StatusBoard:
         self._queued: dict[str, tuple[RequestRecord, float]] = {}  # with the time of arrival
         self._running: dict[str, RequestRecord] = {}
         self._last_step: dict[str, float] = {}  # when each running request began or last took a step
+        self._last_gain: dict[str, float] = {}  # the same, for steps that gave tokens: a chunk takes several
+        self._throughput = Throughput()
         self._recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
         self._totals: Counter[str] = Counter()  # of the requests that have run
         self._expert_hits = self._expert_misses = 0
@@ -59,7 +62,7 @@ class StatusBoard:
 
     def started(self, request_id: str) -> None:
         self._running[request_id] = self._dequeue(request_id)
-        self._last_step[request_id] = time.monotonic()
+        self._last_step[request_id] = self._last_gain[request_id] = time.monotonic()
         self._publish()  # reading its conversation from the disk may take a while
 
     def looked_up(self, request_id: str, lookup: Lookup, usage: Usage | None) -> None:
@@ -71,10 +74,14 @@ class StatusBoard:
     def stepped(self, requests: Iterable[Progress], counters: Mapping[str, float]) -> None:
         """Records a step. `counters` are the engine's running totals; a round's experts count for all its requests."""
         hits, misses, now = int(counters["expert_hits"]), int(counters["expert_misses"]), time.monotonic()
-        is_news = False
+        is_news, clock = False, time.time()
         for request_id, computed, drafted, sampled in requests:
             record = self._running[request_id]
             seconds, self._last_step[request_id] = now - self._last_step[request_id], now
+            read = 0 if record.reply_tokens else computed - record.computed_tokens
+            if read > 0 or sampled:
+                since, self._last_gain[request_id] = now - self._last_gain[request_id], now
+                self._throughput.count(max(read, 0), sampled, clock - since, clock)
             if record.reply_tokens:
                 record.decode_seconds += seconds
                 record.rounds += 1
@@ -99,7 +106,7 @@ class StatusBoard:
     def ended(self, request_id: str, end: str, reply_tokens: int) -> None:
         """Records a running request's end. `reply_tokens` are those kept, as a stop may cut a round short."""
         record = self._running.pop(request_id)
-        del self._last_step[request_id]
+        del self._last_step[request_id], self._last_gain[request_id]
         record.reply_tokens = reply_tokens
         self._totals.update({name: getattr(record, name) for name in _SUMMED})
         self._close(record, end)
@@ -127,6 +134,7 @@ class StatusBoard:
             state="idle" if running is None else "decode" if running.reply_tokens else "prefill",
             running=running,
             running_requests=list(self._running.values()),
+            throughput=self._throughput,
             experts=ExpertStatus(resident_fraction=self._resident_fraction, hit_rate=expert_hit_rate),
             recent_requests=list(self._recent),
         )

@@ -39,6 +39,7 @@ from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.vllm_flags import CLOSE_SECONDS, DRAIN_SECONDS, check_user_flags, flag_names
 from v41.plugin.common.worker_config import WorkerConfig
 from v41.plugin.launcher.cache_config import cache_config
+from v41.plugin.launcher.description import describe_server
 from v41.plugin.launcher.environment import server_environment
 from v41.plugin.launcher.loading_server import LoadingServer
 from v41.plugin.launcher.model_folder import write_model_folder
@@ -101,6 +102,7 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
             stand_in if settings.dummy else nullcontext() as dummy_engram,
         ):
             write_model_folder(checkpoint, folder.model)
+            folder.description.write_bytes(describe_server(settings, checkpoint).model_dump_json().encode())
             logger.info("Starting the server: phase %d, TP %d on %s.", settings.phase, settings.tp, settings.device)
             worker = WorkerConfig(
                 model=settings.model,
@@ -203,6 +205,7 @@ def greeting(settings: ServeSettings, plan: Plan) -> str:
     return (
         f"v41 is serving {model_names(settings.served_model_name)[0]} at {_url(settings, settings.host)}\n"
         f"Plan: {plan.summary()}.\n"
+        f"Watch it, and chat, at {url.removesuffix('v1')}\n"
         f"{_DUMMY_NOTE if settings.dummy else ''}"
         f"Try: curl {shlex.quote(f'{url}/chat/completions')}{key} -H 'Content-Type: application/json' "
         f"-d {shlex.quote(json.dumps(body))}"

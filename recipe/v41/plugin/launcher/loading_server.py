@@ -1,4 +1,4 @@
-"""Answers on the port while the model loads: the progress at /v41/status, and 503 for all else."""
+"""Answers on the port while the model loads: the page, the progress at /v41/status, and 503 for all else."""
 
 import asyncio
 import socket
@@ -15,6 +15,7 @@ from uvicorn.server import ServerState
 
 from v41.plugin.common.access import Access, error_response
 from v41.plugin.common.connections import UVICORN_OPTIONS, TimedProtocol
+from v41.plugin.common.page import PAGE_FILES, page_response
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import STATUS_PATH, StatusFile
 
@@ -69,5 +70,7 @@ class LoadingServer:
     def _response_to(self, scope: Scope) -> Response:
         if (scope["method"], scope["path"]) == ("GET", STATUS_PATH):
             return Response(self._status.read(), media_type="application/json")
+        if scope["method"] in ("GET", "HEAD") and scope["path"] in PAGE_FILES:
+            return page_response(scope["path"])
         retry = {"Retry-After": str(_RETRY_SECONDS)}
         return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "overloaded_error", _STILL_LOADING, retry)
