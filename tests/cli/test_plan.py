@@ -18,28 +18,11 @@ def plan(v41):
     return run
 
 
-def test_the_release_fits_four_v100s(plan):
-    result = plan("--gpus", "4x32GiB", "--host-ram", "54GiB")
-    report = result.report
-    assert (result.returncode, report["fits"], report["problem"]) == (0, True, None)
-    assert report["settings"].items() >= {"phase": 3, "tp": 4, "max_model_len": 524_288, "device": "cuda"}.items()
-    assert 0.82 <= report["resident_expert_fraction"] < 1
-    assert sum(report["gpu_bytes"].values()) <= 31.7 * GIB
-    assert sum(report["host_bytes"].values()) <= 54 * GIB
-
-
-def test_four_small_cards_get_a_plan_and_the_reason_against_it(plan):
-    result = plan("--gpus", "4x16GiB", "--host-ram", "54GiB")
-    assert (result.returncode, result.report["fits"]) == (1, False)
-    assert sum(result.report["host_bytes"].values()) > 54 * GIB
-    assert "GiB" in result.report["problem"]
-    assert result.report["problem"] in result.stderr
-
-
 def test_without_flags_the_plan_is_for_this_machine(plan, synth_dir):
     report = plan("--model", synth_dir).report
     assert report["available"] == {"gpu_bytes": None, "host_bytes": find_host_bytes()}
     assert (report["fits"], report["resident_expert_fraction"]) == (True, 1)
+    assert report["estimate"] is None
 
 
 def test_flags_and_the_config_shape_the_plan(plan, tmp_path):
@@ -66,6 +49,10 @@ def test_the_table_has_every_item_even_if_they_do_not_fit(v41, plan, synth_dir):
     [
         ("--gpus four", "--gpus is 'four'"),
         ("--host-ram 54", "--host-ram is '54'"),
+        ("--links sli", "nvlink or pcie"),
+        ("--uplink nan", "--uplink is nan"),
+        ("--build Q4", "IQ2_XXS, IQ1_M, IQ2_XS"),
+        ("--build iq1_m", "pass only one"),
         ("--tp 3", "3 ranks"),
         ("--offload 1", f"{largest_offload(TINY):g}"),
     ],

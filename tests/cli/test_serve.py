@@ -31,6 +31,7 @@ def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
     expected |= {"max_model_len": 99, "chunk": 7, "max_num_seqs": 3, "offload": 0.5}
     flags = [f"{flag_name(name)}={value}" for name, value in expected.items()]
     flags += ["--state-dir=state", "--record-trace=trace", "--cache-ram=64MiB", "--cache-disk=1 GB"]
+    flags += ["--engram-ram=1MiB"]
     flags += ["--allowed-hosts=a.lan,B.lan", "--allowed-hosts=c.lan"]
     result = v41(
         "serve", *flags, "--model", model.name, "--thinking", "--api-key=k", "--offline", "--", "--root-path=/a"
@@ -43,6 +44,7 @@ def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
         "model": model,
         "draft": model / "dspark-Synth-Q8_0.gguf",
         "cache_ram": 64 * 2**20,
+        "engram_ram": 2**20,
         "cache_disk": 10**9,
         "state_dir": model.parent / "state",
         "record_trace": model.parent / "trace",

@@ -168,7 +168,13 @@ def _release(build: str, layout: Layout) -> Release:
     return Release(build, layout, shards, engram, official, converted)
 
 
+BUILDS = tuple(_SHARDS)
 RELEASES = [_release(build, layout) for build, layouts in _SHARDS.items() for layout in layouts]
+
+
+def weight_bytes(build: str) -> int:
+    """The size of a build's shards, without the Engram table."""
+    return sum(shard.nbytes for shard in _release(build, DEFAULT_LAYOUT).shards)
 
 
 def mixed_builds(hashes: Mapping[PublishedFile, str | None]) -> str | None:

@@ -21,6 +21,7 @@ from v41.cli.options import (
     ChunkOption,
     ConfigOption,
     DraftOption,
+    EngramRamOption,
     JsonOption,
     MaxModelLenOption,
     MaxNumSeqsOption,
@@ -63,11 +64,13 @@ def doctor(
     max_num_seqs: MaxNumSeqsOption = None,
     offload: OffloadOption = None,
     cache_ram: CacheRamOption = None,
+    engram_ram: EngramRamOption = None,
     json_output: JsonOption = False,
 ) -> None:
     """Check this machine for serving, and name the remedy for each fault. Exits 1 if a check fails."""
     flags = {"phase": phase, "model": model, "device": device, "tp": tp, "host": host, "port": port}
     flags |= {"max_model_len": max_model_len, "chunk": chunk, "offload": offload, "cache_ram": cache_ram}
+    flags |= {"engram_ram": engram_ram}
     flags |= {"max_num_seqs": max_num_seqs}
     choices = gather(flags | {"draft": draft}, config)
     scratch = None if disk is None else user_path(disk, "--disk")

@@ -1,6 +1,9 @@
 """What `serve` and `plan` both do with a checkpoint: fit the settings to it, and plan its memory."""
 
+import logging
+from dataclasses import fields
 from functools import partial
+from typing import Any
 
 from v41.checkpoint.drafter.discovery import find_drafter
 from v41.checkpoint.drafter.files import DrafterFiles, open_drafter
@@ -8,10 +11,21 @@ from v41.checkpoint.drafter.release import release_drafter
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.slices import check_world_size
 from v41.checkpoint.verify import warn_of_missing_drafter
-from v41.engine.plan.planner import Plan, make_plan
-from v41.settings.choices import Choice, Choices, to_switches
+from v41.engine.plan.footprint import Footprints
+from v41.engine.plan.planner import Plan
+from v41.engine.plan.search import AUTO_SEQUENCES, LOWERED_SETTINGS, Sizes, find_plan
+from v41.settings.choices import Choice, Choices, flag_name, to_switches
 from v41.settings.fit import fit_to_model
 from v41.settings.machine import Machine
+
+logger = logging.getLogger(__name__)
+
+_COSTS = {
+    "draft": "replies will come more slowly",
+    "max_model_len": "longer conversations will be refused",
+    "chunk": "long prompts will be read more slowly",
+    "max_num_seqs": "further requests will wait",
+}
 
 
 def fit_to_checkpoint(choices: Choices, checkpoint: Checkpoint, dummy: bool = False) -> Choices:
@@ -37,18 +51,36 @@ def drafter_of(choices: Choices, checkpoint: Checkpoint) -> DrafterFiles | None:
     return None if draft is None else open_drafter(draft, checkpoint.geometry, checkpoint.vocabulary)
 
 
-def plan_memory(choices: Choices, checkpoint: Checkpoint, machine: Machine) -> Plan:
-    """Makes the memory plan. `choices` must have been fitted to the machine and the checkpoint."""
-    offload, cache_ram = choices["offload"].value, choices["cache_ram"].value
-    return make_plan(
-        checkpoint,
-        machine,
-        world_size=choices["tp"].value,
-        max_model_len=choices["max_model_len"].value,
-        chunk=choices["chunk"].value,
-        offload=None if offload == "auto" else offload,
-        switches=to_switches(choices),
-        cache_bytes=None if cache_ram == "auto" else cache_ram,
-        drafter=drafter_of(choices, checkpoint),
-        sequences=choices["max_num_seqs"].value,
+def fit_to_memory(choices: Choices, checkpoint: Checkpoint, machine: Machine) -> tuple[Choices, Plan]:
+    """Makes the memory plan, and lowers the settings that the user left open until it fits.
+
+    `choices` must have been fitted to the machine and the checkpoint.
+    """
+    drafter = drafter_of(choices, checkpoint)
+    values: dict[str, Any] = {
+        name: None if choice.value == "auto" else choice.value for name, choice in choices.items()
+    }
+    values |= {"draft": drafter is not None, "max_num_seqs": values["max_num_seqs"] or AUTO_SEQUENCES}
+    wanted = Sizes(**{field.name: values[field.name] for field in fields(Sizes)})
+    unset = [name for name in LOWERED_SETTINGS if _is_unset(choices[name])]
+    footprints = Footprints(
+        checkpoint, drafter, choices["tp"].value, to_switches(choices), machine.gpu_bytes is not None
     )
+    plan, sizes = find_plan(footprints, machine, wanted, unset)
+
+    lowered = sizes.flags(wanted)
+    for name in unset:
+        if (flag := flag_name(name)) in lowered and plan.fits:
+            logger.warning("chose %s %s to fit this machine's memory: %s", flag, lowered[flag], _COSTS[name])
+        if flag in lowered or name == "max_num_seqs":
+            choices = choices | {name: Choice(getattr(sizes, name) or None, "machine", "what the memory plan allows")}
+    return choices, plan
+
+
+def plan_memory(choices: Choices, checkpoint: Checkpoint, machine: Machine) -> Plan:
+    """The plan of `fit_to_memory`."""
+    return fit_to_memory(choices, checkpoint, machine)[1]
+
+
+def _is_unset(choice: Choice) -> bool:
+    return choice.origin in ("default", "phase", "model") or choice.value == "auto"

@@ -61,7 +61,11 @@ DraftOption = Annotated[
 ]
 CacheRamOption = Annotated[
     str | None,
-    text_option("SIZE|auto", "RAM for earlier conversations, such as 4GiB.", "auto, what is left up to 8GiB"),
+    text_option("SIZE|auto", "RAM for earlier conversations, such as 4GiB.", "auto, from what is left"),
+]
+EngramRamOption = Annotated[
+    str | None,
+    text_option("SIZE|auto", "RAM for the Engram table, to spare the disk.", "auto, from what is left"),
 ]
 StateDirOption = Annotated[
     str | None, text_option("DIR", "Where conversations and the hot-expert profile are kept.", "$XDG_STATE_HOME/v41")

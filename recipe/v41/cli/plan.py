@@ -1,18 +1,22 @@
 """`v41 plan`."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
+import typer
 from rich.console import Console
 from rich.table import Column, Table
 
+from v41.checkpoint.published import BUILDS, DEFAULT_BUILD
 from v41.cli.options import (
     CacheRamOption,
     ChunkOption,
     ConfigOption,
     DraftOption,
+    EngramRamOption,
     JsonOption,
     MaxModelLenOption,
     MaxNumSeqsOption,
@@ -21,24 +25,39 @@ from v41.cli.options import (
     TpOption,
     text_option,
 )
-from v41.errors import FaultError
-from v41.settings.choices import gather
+from v41.errors import FaultError, InputError
+from v41.settings.choices import Choice, gather
 from v41.settings.fit import fit_to_cards, fit_to_machine
 from v41.settings.machine import GIB, Machine, find_machine, parse_cards, parse_host_ram, rank_share
 
 if TYPE_CHECKING:
     from v41.engine.plan.planner import Plan
 
-_SHAPING_SETTINGS = ("phase", "device", "tp", "max_model_len", "chunk", "offload")
+logger = logging.getLogger(__name__)
+
+_UPLINK_GB_PER_S = 0.1, 1000
+_SHAPING_SETTINGS = ("phase", "device", "tp", "max_model_len", "chunk", "offload", "max_num_seqs")
 
 
 def plan(
     model: Annotated[
         str | None, text_option("PATH", "The checkpoint's folder, or any of its shards.", "the IQ2_XXS release")
     ] = None,
+    build: Annotated[
+        str | None, text_option("|".join(BUILDS), "A published build, in place of --model.", DEFAULT_BUILD)
+    ] = None,
     draft: DraftOption = None,
     gpus: Annotated[str | None, text_option("4x32GiB", "How many cards, and of what size.", "this machine's")] = None,
     host_ram: Annotated[str | None, text_option("54GiB", "The RAM that the server may use.", "this machine's")] = None,
+    links: Annotated[str, typer.Option(metavar="nvlink|pcie", help="What joins the cards.")] = "nvlink",
+    uplink: Annotated[
+        float | None,
+        typer.Option(metavar="GB/S", help="From RAM to all cards at once, as `v41 doctor` measures it. Default: 12.5."),
+    ] = None,
+    disk_reads: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=10**9, help="The disk's reads a second, from `v41 bench engram`."),
+    ] = None,
     phase: PhaseOption = None,
     config: ConfigOption = None,
     tp: TpOption = None,
@@ -47,32 +66,56 @@ def plan(
     max_num_seqs: MaxNumSeqsOption = None,
     offload: OffloadOption = None,
     cache_ram: CacheRamOption = None,
+    engram_ram: EngramRamOption = None,
     json_output: JsonOption = False,
 ) -> None:
-    """Show where each byte would go, on the GPUs and in RAM. Exits 1 if the model does not fit."""
+    """Show where each byte would go, and estimate the speed. Exits 1 if the model does not fit."""
+    _check_box(links, uplink)
+    if build is not None and build.upper() not in BUILDS:
+        raise InputError(f"--build is {build!r}; it must be one of {', '.join(BUILDS)}. For any other, pass --model")
+    if build is not None and model is not None:
+        raise InputError("--build plans without files and --model with them; pass only one of them")
     cards = None if gpus is None else parse_cards(gpus)
     host_bytes = None if host_ram is None else parse_host_ram(host_ram)
     flags = {"phase": phase, "model": model, "tp": tp, "max_model_len": max_model_len, "chunk": chunk}
     flags |= {"max_num_seqs": max_num_seqs, "offload": offload, "draft": draft, "cache_ram": cache_ram}
-    choices = gather(flags, config)
+    choices = gather(flags | {"engram_ram": engram_ram}, config)
+    if build is not None:
+        choices |= {"model": Choice(None, "flag", "--build")}
     choices = fit_to_machine(choices) if cards is None else fit_to_cards(choices, len(cards))
+    logger.info("Running the model's passes without memory, to measure them; this takes some seconds")
 
-    from v41.checkpoint.release import open_or_release
-    from v41.cli.fitting import fit_to_checkpoint, plan_memory
+    from v41.checkpoint.release import build_checkpoint, has_release_shapes, open_or_release
+    from v41.cli.estimate import estimate, print_estimate, wiring_of
+    from v41.cli.fitting import fit_to_checkpoint, fit_to_memory
 
-    checkpoint = open_or_release(choices["model"].value)
+    checkpoint = open_or_release(choices["model"].value) if build is None else build_checkpoint(build.upper())
     choices = fit_to_checkpoint(choices, checkpoint)
     machine = _machine(choices["device"].value, choices["tp"].value, cards, host_bytes)
-    memory = plan_memory(choices, checkpoint, machine)
+    choices, memory = fit_to_memory(choices, checkpoint, machine)
 
     settings = {"model": str(checkpoint.path)} | {name: choices[name].value for name in _SHAPING_SETTINGS}
-    settings["max_num_seqs"] = memory.sequences
+    settings["draft"] = str(choices["draft"].value or "none")
+    has_estimate = memory.fits and machine.gpu_bytes is not None and has_release_shapes(checkpoint)
+    speed = estimate(memory, wiring_of(links, uplink, disk_reads)) if has_estimate else None
     if json_output:
-        print(json.dumps(_report(memory, machine) | {"settings": settings}, indent=2))
+        print(json.dumps(_report(memory, machine) | {"settings": settings, "estimate": speed}, indent=2))
     else:
         _print_plan(memory, machine, settings)
+        if speed is not None:
+            print_estimate(speed, len(memory.ranks))
+        elif memory.fits:
+            print("Speed is estimated only for models of the release's size on GPUs.")
     if not memory.fits:
         raise FaultError(memory.problem)
+
+
+def _check_box(links: str, uplink: float | None) -> None:
+    if links not in ("nvlink", "pcie"):
+        raise InputError(f"--links is {links!r}; it must be nvlink or pcie")
+    least, most = _UPLINK_GB_PER_S
+    if uplink is not None and not least <= uplink <= most:
+        raise InputError(f"--uplink is {uplink:g}; it must be from {least:g} to {most:g} GB/s")
 
 
 def _machine(device: str, ranks: int, cards: list[int] | None, host_bytes: int | None) -> Machine:
@@ -87,6 +130,8 @@ def _report(memory: "Plan", machine: Machine) -> dict[str, object]:
     return {
         "fits": memory.fits,
         "problem": memory.problem,
+        "advice": [advice.model_dump() for advice in memory.advice],
+        "engram_fraction": memory.engram_share,
         "resident_expert_fraction": memory.resident_expert_fraction,
         "gpu_bytes": memory.gpu_bytes,
         "host_bytes": memory.host_bytes,

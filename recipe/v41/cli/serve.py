@@ -16,6 +16,7 @@ from v41.cli.options import (
     ChunkOption,
     ConfigOption,
     DraftOption,
+    EngramRamOption,
     JsonOption,
     MaxModelLenOption,
     MaxNumSeqsOption,
@@ -77,6 +78,7 @@ def serve(
     offload: OffloadOption = None,
     state_dir: StateDirOption = None,
     cache_ram: CacheRamOption = None,
+    engram_ram: EngramRamOption = None,
     cache_disk: Annotated[
         str | None, text_option("SIZE", "Disk for earlier conversations. 0 writes no prompt to disk.", "16GiB")
     ] = None,
@@ -123,6 +125,7 @@ def serve(
         "offload": offload,
         "state_dir": state_dir,
         "cache_ram": cache_ram,
+        "engram_ram": engram_ram,
         "cache_disk": cache_disk,
         "record_trace": record_trace,
         "thinking": thinking,
@@ -196,13 +199,10 @@ def _open_model(path: Path | None, skip_checks: bool, dry_run: bool) -> "Checkpo
 
 
 def _fit_and_plan(choices: Choices, checkpoint: "Checkpoint", dummy: bool) -> tuple[Choices, "Plan"]:
-    from v41.cli.fitting import fit_to_checkpoint, plan_memory
+    from v41.cli.fitting import fit_to_checkpoint, fit_to_memory
 
     choices = fit_to_cpus(fit_to_checkpoint(choices, checkpoint, dummy))
-    plan = plan_memory(choices, checkpoint, find_machine(choices["device"].value, choices["tp"].value))
-    if choices["max_num_seqs"].value is None:
-        choices |= {"max_num_seqs": Choice(plan.sequences, "machine", "what the memory plan allows")}
-    return choices, plan
+    return fit_to_memory(choices, checkpoint, find_machine(choices["device"].value, choices["tp"].value))
 
 
 def _show(choices: Choices, json_output: bool) -> None:

@@ -1,6 +1,7 @@
 """Decode's collectives as single kernels over memory that the ranks share. peer.cu describes the protocol."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ def peer_kernels() -> dict[str, Kernel]:
     return {name: kernel for name, kernel in kernel_table().items() if kernel.unit.file_name == "peer.cu"}
 
 
+@cache
 def peer_memory_bytes(world_size: int, max_bytes: int) -> int:
     """The size of one rank's mailbox, if no rank's message is longer than `max_bytes`."""
     if world_size == 1:

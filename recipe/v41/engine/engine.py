@@ -98,7 +98,7 @@ class Engine:
                 stores.append(self.drafter.kv)
             self._slots = KvSlots(stores, plan.pool, pool, ops, group, self.experts.transfers)
             self.rounds = Rounds(self.model, self._inputs, self.experts.decode_memory, plan.max_model_len, self.drafter)
-        read_weights(loaders, progress, show_bar=group.rank == 0)
+        read_weights([*loaders, self._engram.hold(plan.engram_share)], progress, show_bar=group.rank == 0)
 
     @classmethod
     def load(

@@ -14,6 +14,7 @@ from v41.checkpoint.geometry import Geometry
 from v41.checkpoint.progress import loading_bar
 from v41.checkpoint.reader import Blocks
 from v41.checkpoint.slices import TensorSlice
+from v41.memory.engram.held import HeldRows
 from v41.memory.experts.store import ExpertSource
 from v41.model.rope import compressed_frequencies, window_frequencies
 from v41.model.weights import (
@@ -179,7 +180,7 @@ class WeightLoader:
         return Matrix(_layout(part), data, _inputs(part))
 
 
-def read_weights(loaders: Sequence[WeightLoader], progress: Progress | None, show_bar: bool) -> None:
+def read_weights(loaders: Sequence[WeightLoader | HeldRows], progress: Progress | None, show_bar: bool) -> None:
     done, total = 0, sum(loader.unread_bytes for loader in loaders)
     with loading_bar(total, "Loading weights", show_bar) as advance_bar:
         for nbytes in chain.from_iterable(loader.reading() for loader in loaders):

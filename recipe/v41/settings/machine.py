@@ -27,6 +27,10 @@ class Machine:
     host_bytes: int  # for all ranks together
     host_free_bytes: int | None = None  # how much of that no other program holds; None where that is not known
 
+    @property
+    def free_bytes(self) -> int:
+        return self.host_bytes if self.host_free_bytes is None else self.host_free_bytes
+
 
 def find_machine(device: str, ranks: int) -> Machine:
     """This machine as it is now. CUDA is not initialised."""

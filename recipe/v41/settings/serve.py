@@ -67,6 +67,7 @@ class ServeOptions(BaseModel):
     offload: FractionOrAuto = "auto"
     state_dir: UserPath | None = None
     cache_ram: SizeOrAuto = "auto"
+    engram_ram: SizeOrAuto = "auto"
     cache_disk: Size = 16 << 30
     record_trace: UserPath | None = None
     thinking: OnOff = True

@@ -21,8 +21,8 @@ COUNTS = (1, 6, 7, 25, 128, 129, 130, 513, 2049, 2054)
 )
 def test_no_depth_or_size_needs_more_than_the_plan_has(synth, world_size, length, chunk, switches):
     group = LoopbackGroup(META, world_size - 1, world_size)
-    rank = DryRank(synth, None, group, length, chunk, Switches(**switches), kernels=True)
-    footprint = rank.footprint()
+    rank = DryRank(synth, None, group, length, Switches(**switches), kernels=True)
+    footprint = rank.footprint(chunk, {})
     assert max(map(rank.round_bytes, range(1, 6))) <= footprint.decode_bytes
     for count in (*(count for count in COUNTS if count < chunk), chunk):
         for stop in (count, max(count, length // 31), length):

@@ -9,7 +9,7 @@ from v41.checkpoint.drafter.release import release_drafter
 from v41.checkpoint.release import release_checkpoint
 from v41.checkpoint.synth import TINY
 from v41.engine.plan.allowances import CONTEXT_BYTES
-from v41.engine.plan.planner import Plan, make_plan, replan
+from v41.engine.plan.planner import Plan, Planner, make_plan, replan
 from v41.errors import InputError
 from v41.ops.cuda.backend import check_geometry
 from v41.settings.machine import GIB, MIB, Machine
@@ -67,6 +67,22 @@ def test_the_prefix_cache_is_sized_from_the_ram_that_is_free(synth):
     assert host_bytes(needed + GIB)["prefix cache"] == 0
 
 
+@pytest.mark.parametrize(("gib", "cache_gib", "engram"), [(64, 9, 0), (128, 24, 0.525), (256, 29, 1)])
+def test_a_surplus_of_ram_goes_to_the_prefix_cache_and_the_engram_table(plan, gib, cache_gib, engram):
+    inputs = replace(plan.inputs, machine=Machine(BOX.gpu_bytes, gib * GIB), engram_bytes=None)
+    planner = Planner(release_checkpoint(), inputs, [rank.footprint for rank in plan.ranks])
+    roomy = planner.final()
+    assert roomy.host_bytes["prefix cache"] > cache_gib * GIB
+    assert roomy.engram_share == pytest.approx(engram, abs=0.03 if 0 < engram < 1 else 0)
+    assert roomy.host_bytes["Engram table"] == pytest.approx(roomy.engram_share * 110.6e9, rel=1e-3)
+    assert sum(roomy.host_bytes.values()) <= (0.95 * gib - 2) * GIB + 1
+    assert sum(roomy.gpu_bytes.values()) <= BOX.gpu_bytes
+    assert roomy.resident_expert_fraction > plan.resident_expert_fraction - 0.003
+    on_fuller_cards = replan(roomy, release_checkpoint(), free_after_connecting(roomy) - 100 * MIB)
+    assert on_fuller_cards.pool == roomy.pool
+    assert on_fuller_cards.engram_share == pytest.approx(roomy.engram_share, abs=0.01)
+
+
 def test_page_tables_are_planned_for_all_that_a_rank_pins(plan):
     pinned = plan.ranks[0].store.host_bytes + plan.ranks[0].footprint.embedding_bytes + plan.pool.nbytes
     assert pinned / 512 <= plan.gpu_bytes["page tables"] < 2 * pinned / 512
@@ -91,7 +107,7 @@ def test_a_given_offload_is_kept_or_refused_with_one_that_fits(plan):
     given, free = plan_of(offload=plan.offload), free_after_connecting(plan)
     assert replan(given, release_checkpoint(), free - 200 * MIB).ranks == given.ranks
     refused = replan(given, release_checkpoint(), free - 600 * MIB)
-    advised = float(re.search(r"--offload ([\d.]+) or auto would fit", refused.problem)[1])
+    advised = float(re.search(r"would fit with --offload ([\d.]+) or auto", refused.problem)[1])
     higher = given.model_copy(update={"inputs": replace(given.inputs, offload=advised)})
     assert replan(higher, release_checkpoint(), free - 600 * MIB).fits
 
@@ -126,7 +142,7 @@ def test_an_offload_that_is_too_small_or_too_large(synth):
     whole = sum(plan_of(synth, world_size=1, length=256, offload=0).gpu_bytes.values())
     tight = Machine(whole - 200_000, BOX.host_bytes)
     refused = plan_of(synth, tight, world_size=1, length=256, offload=0)
-    least = float(re.search(r"--offload ([\d.]+) or auto would fit", refused.problem)[1])
+    least = float(re.search(r"would fit with --offload ([\d.]+) or auto", refused.problem)[1])
     assert plan_of(synth, tight, world_size=1, length=256, offload=least).fits
     with pytest.raises(InputError, match=r"0 to 0\.833"):
         plan_of(synth, offload=0.9)

@@ -63,6 +63,25 @@ def either_way(request):
         request.getfixturevalue("no_direct_io")
 
 
+@pytest.mark.parametrize("share", [0, 0.4, 1])
+def test_rows_held_in_ram_are_the_same_and_spare_their_share_of_the_reads(stored, share):
+    source, tokens = (*stored, range(20, 24)), random_tokens(2000)
+    with closing(EngramReader(*source, cache_bytes=0)) as reader:
+        held = reader.hold(share)
+        assert held.unread_bytes == sum(held.reading()) == pytest.approx(share * FILE_BYTES * 4 / 24, rel=0.05)
+        assert np.array_equal(reader.read(tokens, 0, 2000), stored_blocks(*source, tokens, 0, 2000))
+        counts = reader.counters()
+    assert counts["engram_cache_hits"] / sum(counts.values()) == pytest.approx(share, abs=0.02)
+
+
+def test_a_table_that_is_cut_short_before_it_is_held_is_a_fault(stored):
+    with closing(EngramReader(*stored, COLUMN)) as reader:
+        held = reader.hold(1)
+        os.truncate(stored[1].path, FILE_BYTES // 2)
+        with pytest.raises(FaultError, match=f"{stored[1].path}: it was cut short"):
+            list(held.reading())
+
+
 @pytest.mark.parametrize(("readers", "cache_bytes"), [(1, 0), (64, 1 << 15)])
 def test_a_rank_gets_the_bytes_of_its_own_columns(synth_dir, either_way, readers, cache_bytes):
     checkpoint = open_checkpoint(synth_dir)

@@ -52,7 +52,7 @@ def observed_rows(server, goldens):
 
 def run_offloaded(flags, environment, geometry, goldens, folder):
     """Boots two offloading servers side by side. One finds a damaged expert profile, and the other a sound one."""
-    variants = {"some": (0.4, SWEEPING), "most": (largest_offload(geometry), FLIPPED)}
+    variants = {"some": (0.4, 0, SWEEPING), "most": (largest_offload(geometry), "0.05MiB", FLIPPED)}
     profiles = {name: profile_path(folder / name, geometry) for name in variants}
     for path in profiles.values():
         save_profile(path, np.random.default_rng(0).random((geometry.layers, geometry.experts)))
@@ -60,8 +60,9 @@ def run_offloaded(flags, environment, geometry, goldens, folder):
 
     with ExitStack() as stack:
         servers = {}
-        for name, (offload, switches) in variants.items():
+        for name, (offload, engram_ram, switches) in variants.items():
             own = "--offload", offload, "--state-dir", folder / name, "--record-trace", folder / name / "trace"
+            own += "--engram-ram", engram_ram  # none of the table, and a part
             env = environment | {variable_name(switch): str(value) for switch, value in switches.items()}
             servers[name] = stack.enter_context(launched(*flags, *own, env=env))
         seen = {}

@@ -10,7 +10,7 @@ PROMPT = list(range(300, 400))
 def test_it_serves_from_headers_alone_and_leaves_nothing_behind(synth_dir, tmp_path):
     model, state = shutil.copytree(synth_dir, tmp_path / "model"), tmp_path / "state"
     flags = ["--model", model, "--device", "cpu", "--tp", 2, "--offload", 0.4, "--max-model-len", 1024]
-    with serving("--dummy", *flags, "--state-dir", state) as server:
+    with serving("--dummy", *flags, "--engram-ram", 0, "--state-dir", state) as server:
         shutil.rmtree(model)
         first = server.complete(PROMPT, max_tokens=8, logprobs=1)
         again = server.post_completion(PROMPT, max_tokens=8, logprobs=1).json()

@@ -76,7 +76,7 @@ def read_and_follow_up(server, length):
 
 @pytest.mark.parametrize(("ranks", "length"), [(4, 512), (1, LONG_PROMPT_TOKENS)])
 def test_the_dummy_starts_reads_and_answers_from_the_cache(ranks, length):
-    with started("--dummy", ranks=ranks) as server:
+    with started("--dummy", "--engram-ram", 0, ranks=ranks) as server:
         reply = read_and_follow_up(server, length)
         assert len(set(reply["token_ids"])) > 32
         assert server.metrics()["v41_engram_reads_total"] > 8 * length

@@ -1,5 +1,6 @@
 #include "engram.h"
 
+#include <algorithm>
 #include <string>
 
 #include "buffered_source.h"
@@ -27,7 +28,7 @@ public:
         for (uint32_t index = 0; index < count; ++index) {
             throw_if_cancelled();
             if (first_use_[index] != index) continue;
-            if (const uint8_t* row = cache_.find(offsets[index])) {
+            if (const uint8_t* row = find_in_ram(offsets[index])) {
                 place(index, row);
                 ++counts.cache_hits;
             } else {
@@ -51,6 +52,7 @@ public:
     }
 
     std::atomic<bool> cancelled{false};
+    std::vector<EngramHeldRun> held;
 
 private:
     static constexpr size_t kBucketsPerRow = 2;
@@ -62,6 +64,11 @@ private:
 
     void throw_if_cancelled() const {
         if (cancelled) throw Cancelled();
+    }
+
+    const uint8_t* find_in_ram(int64_t offset) {
+        const auto run = std::partition_point(held.begin(), held.end(), [&](auto& run) { return run.stop <= offset; });
+        return run != held.end() && run->start <= offset ? run->rows + (offset - run->start) : cache_.find(offset);
     }
 
     void find_first_uses(const int64_t* offsets, size_t count) {
@@ -111,6 +118,10 @@ const char* engram_open(int descriptor, uint64_t row_bytes, uint64_t sector_byte
         }
         *reader = new EngramReader(std::move(source), row_bytes, cache_bytes, max_rows);
     });
+}
+
+const char* engram_hold(EngramReader* reader, const EngramHeldRun* runs, uint64_t count) {
+    return failure_of([&] { reader->held.assign(runs, runs + count); });
 }
 
 const char* engram_gather(EngramReader* reader, const int64_t* offsets, uint64_t count, uint8_t* rows,

@@ -1,5 +1,5 @@
-// Finds a rank's Engram rows, and gathers them from the file: each distinct row once, from a cache or with many reads
-// in flight.
+// Finds a rank's Engram rows, and gathers them from the file: each distinct row once, from RAM or with many reads in
+// flight.
 //
 // A function that can fail returns null, or a message that lasts until its thread's next failure.
 #pragma once
@@ -13,6 +13,12 @@ struct EngramReader;
 struct EngramCounts {
     uint64_t disk_reads;
     uint64_t cache_hits;
+};
+
+// A run of whole rows of the file, of which the caller keeps a copy in RAM.
+struct EngramHeldRun {
+    int64_t start, stop;  // in the file
+    const uint8_t* rows;
 };
 
 // A rank's columns of the hash. Products of a compressed id and a multiplier are from 0 to below 2^63.
@@ -32,6 +38,10 @@ bool engram_locate(const EngramColumns* columns, const int64_t* tokens, int64_t 
 // descriptor stays the caller's. All memory is allocated here.
 const char* engram_open(int descriptor, uint64_t row_bytes, uint64_t sector_bytes, uint64_t depth,
                         uint64_t cache_bytes, uint64_t max_rows, EngramReader** reader);
+
+// Later gathers take the rows of `runs` [count] from RAM. The runs are in rising order, and their rows must outlast
+// the reader. Not during a gather.
+const char* engram_hold(EngramReader* reader, const EngramHeldRun* runs, uint64_t count);
 
 // Fills `rows` [count, row_bytes] from `offsets` [count], and adds to `counts`. One call at a time, on any thread.
 const char* engram_gather(EngramReader* reader, const int64_t* offsets, uint64_t count, uint8_t* rows,

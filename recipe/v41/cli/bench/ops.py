@@ -8,6 +8,7 @@ import typer
 
 from v41.cli.bench.cache import cache
 from v41.cli.bench.engram import engram
+from v41.cli.bench.hardware import hardware
 from v41.cli.bench.kv import kv
 from v41.cli.bench.project import project
 from v41.cli.bench.rehearsal import rehearsal
@@ -22,6 +23,7 @@ app.command()(cache)
 app.command()(engram)
 app.command()(kv)
 app.command()(project)
+app.command()(hardware)
 app.command()(rehearsal)
 app.command()(speed)
 app.command()(tune)

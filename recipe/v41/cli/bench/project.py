@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from v41.checks.bench.speed.result import read_results
-from v41.checks.bench.speed.tables import Block, Table, number, render
+from v41.checks.bench.speed.tables import Block, Table, render, span
 from v41.cli.bench.speed import MarkdownOption, check_one_format
 from v41.cli.options import JsonOption
 from v41.errors import InputError
 
 if TYPE_CHECKING:
-    from v41.checks.bench.speed.projection import Estimate, Range
+    from v41.checks.bench.speed.projection import Estimate
 
 _CHECK = (
     "A check of the method: the same ESTIMATE for 1Cat-vLLM #1277's configuration, beside the times that its authors "
@@ -52,7 +52,7 @@ def project(
     ours, check = list(projection.ours()), list(projection.of_1277())
     caveat = (
         f"An ESTIMATE for four V100s behind one PCIe Gen3 uplink, not a measurement. It scales one rank's times on "
-        f"{result.card}, with synthetic routing and {_span(reads)} Engram reads a second."
+        f"{result.card}, with synthetic routing and {span(reads)} Engram reads a second."
     )
     if inputs:
         print(method.inputs_of(result).model_dump_json(indent=1))
@@ -70,15 +70,10 @@ def _table(estimates: Sequence["Estimate"], checked: bool) -> Table:
     rows = [
         [
             each.name,
-            f"{_span(each.total)} {each.unit}",
+            f"{span(each.total)} {each.unit}",
             *([f"{each.published:g} {each.unit}", each.verdict] if checked else []),
-            ", ".join(f"{term} {_span(share)}" for term, share in each.terms.items()),
+            ", ".join(f"{term} {span(share)}" for term, share in each.terms.items()),
         ]
         for each in estimates
     ]
     return Table([*heading, "From"], rows)
-
-
-def _span(each: "Range") -> str:
-    """Formats a range to two significant digits, as more would claim too much."""
-    return " to ".join(dict.fromkeys(number(float(f"{end:.2g}")) for end in each))

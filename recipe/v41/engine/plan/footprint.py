@@ -1,7 +1,9 @@
 """What a rank needs beside its experts, found by running the real passes on tensors that have shapes but no memory."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from v41.checkpoint.drafter.files import DrafterFiles
 from v41.checkpoint.drafter.reader import DrafterReader
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.reader import RankReader
-from v41.checkpoint.slices import share
+from v41.checkpoint.slices import rank_slices, share
 from v41.comm.group import LoopbackGroup
 from v41.engine.inputs import StepInputs
 from v41.engine.kv_slots import least_pool
@@ -24,7 +26,7 @@ from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.loading import WeightLoader, embedding_bytes, expert_layouts
 from v41.model.step import Tail, run_to_end, whole_pass
 from v41.model.transformer import Transformer
-from v41.ops.cuda.backend import CudaOps
+from v41.ops.cuda.backend import CudaOps, check_geometry
 from v41.ops.matrix import ExpertLayout, RoutedExperts
 from v41.ops.operands import SEQUENCE_ROWS, ExpertTile, Routing, SortedPicks
 from v41.ops.reference.backend import ReferenceOps
@@ -98,13 +100,13 @@ class DryRank:
         drafter_files: DrafterFiles | None,
         group: LoopbackGroup,
         max_model_len: int,
-        chunk: int,
         switches: Switches,
         kernels: bool,
         sequences: int = 1,
     ) -> None:
         geometry, rank, world_size = checkpoint.geometry, group.rank, group.world_size
-        self._max_model_len, self._chunk, self._kernels = max_model_len, chunk, kernels
+        self._max_model_len, self._kernels = max_model_len, kernels
+        self.round_bytes = cache(self._round_bytes)
         reader = RankReader(checkpoint, rank, world_size, down_rows=switches.down_rows)
         self._layouts = expert_layouts(reader.slices, geometry)
         experts = _WorstCaseExperts(self._layouts, geometry.experts)
@@ -127,14 +129,15 @@ class DryRank:
             out_of_bounds = torch.empty(1, dtype=torch.int32, device=META)
             kv.global_rows.attach(_bytes(self._pool.pages, self._pool.page_bytes), out_of_bounds, True, Transfers(META))
 
-    def footprint(self) -> Footprint:
+    def footprint(self, chunk: int, known: dict[range, int]) -> Footprint:
+        """`known` keeps the chunks' workspaces for the next rank that differs only in its context or slots."""
         deepest, sequences = self._max_model_len, self.kv.slots
         decode_bytes = self.round_bytes(SEQUENCE_ROWS)
+        sizes = *(size for size in SHORT_CHUNKS if size < chunk), chunk
+        passes = [range(deepest - tokens, deepest) for tokens in sizes]
+        known |= {each: self.chunk_bytes(each) for each in passes if each not in known}
         # A sum, because a chunk's last tile can be short enough for the decode kernels, which have their own scratch.
-        prefill_bytes = tuple(
-            (tokens, self.chunk_bytes(range(deepest - tokens, deepest)) + decode_bytes)
-            for tokens in (*(size for size in SHORT_CHUNKS if size < self._chunk), self._chunk)
-        )
+        prefill_bytes = tuple((len(each), known[each] + decode_bytes) for each in passes)
         return Footprint(
             expert_bytes=tuple(layout.nbytes for layout in self._layouts),
             dense_bytes=self._loader.dense_bytes,
@@ -145,11 +148,11 @@ class DryRank:
             decode_bytes=decode_bytes if sequences == 1 else self.round_bytes(sequences * SEQUENCE_ROWS, sequences),
             prefill_bytes=prefill_bytes,
             borrowed_kv_bytes=self.kv.global_rows.borrowed_bytes(deepest),
-            overtaking_tokens=0 if sequences == 1 else min(OVERTAKING_TOKENS, self._chunk),
+            overtaking_tokens=0 if sequences == 1 else min(OVERTAKING_TOKENS, chunk),
             least_pool=self._pool,
         )
 
-    def round_bytes(self, rows: int, sequences: int = 1) -> int:
+    def _round_bytes(self, rows: int, sequences: int = 1) -> int:
         if not self._kernels:
             return 0
         self._workspace.peak_bytes = 0
@@ -169,19 +172,34 @@ class DryRank:
         return self._workspace.peak_bytes - self.kv.global_rows.borrowed_bytes(positions.stop)
 
 
-def measure(
-    checkpoint: Checkpoint,
-    drafter_files: DrafterFiles | None,
-    rank: int,
-    world_size: int,
-    max_model_len: int,
-    chunk: int,
-    switches: Switches,
-    kernels: bool,
-    sequences: int,
-) -> Footprint:
-    group = LoopbackGroup(META, rank, world_size)
-    return DryRank(checkpoint, drafter_files, group, max_model_len, chunk, switches, kernels, sequences).footprint()
+class Footprints:
+    """Measures a model's ranks under one setting after another. A measurement takes a second, so none is repeated."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, drafter: DrafterFiles | None, world_size: int, switches: Switches, kernels: bool
+    ) -> None:
+        if kernels:
+            for geometry in (checkpoint.geometry, *([] if drafter is None else [drafter.geometry.stages])):
+                check_geometry(geometry, down_parts=1 if switches.down_rows else world_size)
+        self.checkpoint, self.drafter, self.switches, self._kernels = checkpoint, drafter, switches, kernels
+        self.world_size = world_size
+        slices = (rank_slices(checkpoint, rank, world_size, switches.down_rows).values() for rank in range(world_size))
+        shapes = [[(len(part.rows), len(part.columns), part.nbytes) for part in parts] for parts in slices]
+        self._twins = [shapes.index(own) for own in shapes]  # for each rank, the first whose slices have its shapes
+        self._chunks: dict[tuple[int, bool], dict[range, int]] = defaultdict(dict)
+        self._dry_rank = cache(self._make_dry_rank)
+
+    def of(self, max_model_len: int, chunk: int, sequences: int, drafts: bool = True) -> list[Footprint]:
+        """Each rank's footprint. Without `drafts` the drafter is left out."""
+        measured = {
+            rank: self._dry_rank(rank, max_model_len, sequences, drafts).footprint(chunk, self._chunks[rank, drafts])
+            for rank in set(self._twins)
+        }
+        return [measured[rank] for rank in self._twins]
+
+    def _make_dry_rank(self, rank: int, max_model_len: int, sequences: int, drafts: bool) -> DryRank:
+        group, drafter = LoopbackGroup(META, rank, self.world_size), self.drafter if drafts else None
+        return DryRank(self.checkpoint, drafter, group, max_model_len, self.switches, self._kernels, sequences)
 
 
 def _bytes(*shape: int) -> Tensor:

@@ -1,36 +1,38 @@
 """The memory plan: what each card and the host will hold. A rank allocates what its plan says, once."""
 
-import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from v41.checkpoint.drafter.files import DrafterFiles
 from v41.checkpoint.files import Checkpoint
-from v41.checkpoint.slices import rank_slices, share
+from v41.checkpoint.slices import share
 from v41.comm.peer import peer_memory_bytes
 from v41.engine.plan import allowances
-from v41.engine.plan.footprint import Footprint, measure
+from v41.engine.plan.advice import Advice, in_words, more_memory
+from v41.engine.plan.footprint import Footprint, Footprints
 from v41.engine.speculation.lookup import lookup_bytes
-from v41.errors import InputError
 from v41.memory.engram.reader import CACHE_BYTES, engram_host_bytes
 from v41.memory.experts.slots import SPARE_SHARE, StorePlan, largest_offload, plan_store, ring_size
 from v41.memory.kv.pages import PoolPlan
-from v41.ops.cuda.backend import check_geometry
-from v41.ops.operands import SEQUENCE_ROWS
-from v41.ops.toolchain.sources import kernel_table
 from v41.settings.machine import GIB, Machine
 from v41.settings.switches import Switches
 
 _OFFLOAD_STEPS = 1000  # an automatic offload is a multiple of a thousandth
 
 AUTO_CACHE_BYTES = 8 * GIB
-AUTO_CACHE_SEQUENCES = 64
-"""An automatic prefix cache takes the spare RAM, up to AUTO_CACHE_BYTES or this many sequences."""
+"""The spare RAM that an automatic prefix cache takes before the Engram table gets any."""
 
-AUTO_SEQUENCES = (4, 2, 1)
-"""An automatic --max-num-seqs is the first of these that fits."""
+AUTO_CACHE_SEQUENCES = 64
+"""An automatic prefix cache never grows past this many full contexts."""
+
+_CACHE_SHARE_OF_SURPLUS = 1 / 4  # the rest is the Engram table's
+_UNTOUCHED_SHARE = 0.05  # of the free RAM, which the surplus leaves to the system on top of SYSTEM_BYTES
+_LEAST_AUTO_ENGRAM_SHARE = 0.1  # less would save too few reads to be worth the RAM
 
 CONTEXT_ITEM = "context, NCCL and graphs"
 
@@ -46,6 +48,7 @@ class PlanInputs:
     cache_bytes: int | None
     switches: Switches
     sequences: int = 1
+    engram_bytes: int | None = 0
 
 
 class RankPlan(BaseModel):
@@ -64,7 +67,10 @@ class Plan(BaseModel):
     pool: PoolPlan
     gpu_bytes: dict[str, int]  # of the fullest card; empty on a CPU
     host_bytes: dict[str, int]  # of all ranks together
-    problem: str | None
+    least_host_bytes: int = 0  # their sum without what only takes spare RAM
+    engram_share: float = 0  # of the Engram table's rows, which the ranks hold in RAM
+    shortfall: str | None = None  # what does not fit
+    advice: tuple[Advice, ...] = ()
 
     @property
     def max_model_len(self) -> int:
@@ -84,7 +90,12 @@ class Plan(BaseModel):
 
     @property
     def fits(self) -> bool:
-        return self.problem is None
+        return self.shortfall is None
+
+    @property
+    def problem(self) -> str | None:
+        """Why it does not fit, and what would."""
+        return self.shortfall and self.shortfall + in_words(self.advice)
 
     @property
     def resident_expert_fraction(self) -> float:
@@ -93,9 +104,11 @@ class Plan(BaseModel):
 
     def summary(self) -> str:
         card = f"{_gib(sum(self.gpu_bytes.values()))} on each card, " if self.gpu_bytes else ""
+        engram = f"{self.engram_share:.0%} of the Engram table in RAM, " if self.engram_share else ""
         return (
             f"{self.resident_expert_fraction:.1%} of the routed experts resident, {card}"
-            f"{_gib(sum(self.host_bytes.values()))} of host memory, {self.max_model_len:,} tokens of context, "
+            f"{_gib(sum(self.host_bytes.values()))} of host memory, {engram}"
+            f"{self.max_model_len:,} tokens of context, "
             f"{self.sequences} request{'s' * (self.sequences > 1)} at once"
         )
 
@@ -111,28 +124,17 @@ def make_plan(
     switches: Switches,
     cache_bytes: int | None = None,
     drafter: DrafterFiles | None = None,
-    sequences: int | None = 1,
+    sequences: int = 1,
+    engram_bytes: int | None = 0,
 ) -> Plan:
-    """Plans memory without using CUDA.
+    """Plans memory for these very settings, without using CUDA.
 
-    `offload` defaults to the least that fits the cards, `cache_bytes` to what RAM allows, and `sequences`, if None,
-    to the most of AUTO_SEQUENCES that fit.
+    If None, `offload` is the least that fits the cards, and `cache_bytes` and `engram_bytes` are what RAM allows.
     """
-    geometry = checkpoint.geometry
-    most = kernel_table()["fetch_experts"].constants["MAX_PICKS"] // (SEQUENCE_ROWS * geometry.experts_per_token)
-    if sequences is not None and sequences > most:
-        raise InputError(f"--max-num-seqs is {sequences}, but this model takes up to {most}")
-    possible = (
-        count for count in AUTO_SEQUENCES if count <= most and (offload or 0) <= largest_offload(geometry, count)
-    )
-    for count in [sequences] if sequences else [*possible] or [1]:
-        inputs = PlanInputs(machine, max_model_len, min(chunk, max_model_len), offload, cache_bytes, switches, count)
-        plan = _Planner(
-            checkpoint, inputs, _footprints(checkpoint, drafter, world_size, inputs), AUTO_CACHE_BYTES
-        ).best()
-        if plan.fits:
-            break
-    return plan
+    chunk = min(chunk, max_model_len)
+    inputs = PlanInputs(machine, max_model_len, chunk, offload, cache_bytes, switches, sequences, engram_bytes)
+    footprints = Footprints(checkpoint, drafter, world_size, switches, machine.gpu_bytes is not None)
+    return Planner(checkpoint, inputs, footprints.of(max_model_len, chunk, sequences)).final()
 
 
 def replan(plan: Plan, checkpoint: Checkpoint, free_bytes: int) -> Plan:
@@ -144,41 +146,19 @@ def replan(plan: Plan, checkpoint: Checkpoint, free_bytes: int) -> Plan:
     if plan.inputs.offload is not None:  # the user's figure may use up the margin
         card_bytes += allowances.MARGIN_BYTES
     inputs = replace(plan.inputs, machine=replace(plan.inputs.machine, gpu_bytes=card_bytes))
-    return _Planner(checkpoint, inputs, [rank.footprint for rank in plan.ranks], plan.host_bytes["prefix cache"]).best()
+    footprints = [rank.footprint for rank in plan.ranks]
+    return Planner(checkpoint, inputs, footprints, plan.host_bytes["prefix cache"]).advised()
 
 
-def _footprints(
-    checkpoint: Checkpoint, drafter: DrafterFiles | None, world_size: int, inputs: PlanInputs
-) -> list[Footprint]:
-    on_gpus, switches = inputs.machine.gpu_bytes is not None, inputs.switches
-    if on_gpus:
-        for geometry in (checkpoint.geometry, *([] if drafter is None else [drafter.geometry.stages])):
-            check_geometry(geometry, down_parts=1 if switches.down_rows else world_size)
-    # Ranks usually hold slices of the same shapes, and measuring takes a second.
-    by_shapes: dict[object, Footprint] = {}
-    footprints = []
-    for rank in range(world_size):
-        slices = rank_slices(checkpoint, rank, world_size, switches.down_rows).values()
-        shapes = tuple((len(part.rows), len(part.columns), part.nbytes) for part in slices)
-        if shapes not in by_shapes:
-            by_shapes[shapes] = measure(
-                checkpoint,
-                drafter,
-                rank,
-                world_size,
-                inputs.max_model_len,
-                inputs.chunk,
-                switches,
-                on_gpus,
-                inputs.sequences,
-            )
-        footprints.append(by_shapes[shapes])
-    return footprints
+class Planner:
+    """Divides a machine's memory, given what the ranks need beside their experts."""
 
-
-class _Planner:
     def __init__(
-        self, checkpoint: Checkpoint, inputs: PlanInputs, footprints: Sequence[Footprint], most_auto_cache_bytes: int
+        self,
+        checkpoint: Checkpoint,
+        inputs: PlanInputs,
+        footprints: Sequence[Footprint],
+        most_auto_cache_bytes: int = AUTO_CACHE_BYTES,
     ) -> None:
         self._checkpoint = checkpoint
         self._geometry = checkpoint.geometry
@@ -187,6 +167,9 @@ class _Planner:
         self._switches = inputs.switches
         self._footprints = footprints
         self._on_gpus = inputs.machine.gpu_bytes is not None
+        self._table_bytes = checkpoint.engram_table.rows * checkpoint.engram_table.row_bytes
+        self._at = cache(lambda step: self._plan(step / _OFFLOAD_STEPS))
+        self._most_steps = round(largest_offload(self._geometry, inputs.sequences) * _OFFLOAD_STEPS)
         self._cache_bytes = inputs.cache_bytes if inputs.switches.session_prefix else 0
         self._most_cache_bytes = self._cache_bytes or 0
         if self._cache_bytes is None:
@@ -194,73 +177,112 @@ class _Planner:
                 most_auto_cache_bytes, AUTO_CACHE_SEQUENCES * footprints[0].least_pool.nbytes // inputs.sequences
             )
 
-    def best(self) -> Plan:
-        least = self.least_offload()
-        plan = self.plan(least if self._inputs.offload is None else self._inputs.offload)
-        problems = []
-        if self.card_excess(plan) > 0:
-            problems.append(self.card_problem(plan, least))
-        if self.host_excess(plan) > 0:
-            problems.append(self.host_problem(plan, least))
-        return plan.model_copy(update={"problem": " ".join(problems) or None})
+    def least(self) -> Plan:
+        """The plan that takes no spare RAM. It tells whether these settings fit."""
+        offload = self._inputs.offload
+        plan = self._plan(self._least_offload() if offload is None else offload)
+        shortfalls = []
+        if self._card_excess(plan) > 0:
+            has = f"has {_gib(self._machine.gpu_bytes or 0)}"
+            hopeless = " No offload is enough." if offload is None else ""
+            shortfalls.append(f"A card needs {_itemised(plan.gpu_bytes)} and {has}.{hopeless}")
+        if self._host_excess(plan) > 0:
+            allows = f"allows {_gib(self._machine.host_bytes)}"
+            shortfalls.append(f"The host needs {_itemised(plan.host_bytes)} and {allows}.")
+        return plan.model_copy(
+            update={"shortfall": " ".join(shortfalls) or None, "least_host_bytes": sum(plan.host_bytes.values())}
+        )
 
-    def plan(self, offload: float) -> Plan:
-        """The plan for `offload`. Spare RAM goes first to spare host slots, then to an automatic prefix cache."""
+    def advised(self) -> Plan:
+        """The plan with its spare RAM in use, or else with advice."""
+        plan = self.least()
+        if not plan.fits:
+            return plan.model_copy(update={"advice": (*self._other_settings(), *self.more_memory(plan))})
+        return self._with_spare_ram(plan)
+
+    def final(self) -> Plan:
+        """As `advised`, but on a machine with a surplus of RAM an automatic prefix cache grows further."""
+        plan = self.advised()
+        if not plan.fits or self._cache_bytes is not None:
+            return plan
+        held = plan.host_bytes["Engram table"] if self._inputs.engram_bytes is None else 0
+        if (surplus := self._surplus(plan) + held) <= 0:
+            return plan
+        # A GiB to spare, so that the table stays whole if the real cards hold a little less than planned.
+        for_table = self._table_bytes + GIB if self._inputs.engram_bytes is None else 0
+        most = AUTO_CACHE_BYTES + max(int(_CACHE_SHARE_OF_SURPLUS * surplus), surplus - for_table)
+        # The cards are planned again, as a larger pool takes more of their page tables.
+        planner = Planner(self._checkpoint, self._inputs, self._footprints, most)
+        grown = planner.least()
+        return planner._with_spare_ram(grown) if grown.fits else plan
+
+    def more_memory(self, plan: Plan) -> Iterator[Advice]:
+        """The additions to the cards or the RAM with which the refused `plan` fits."""
+        additions = [(max(0, self._card_excess(plan)), max(0, self._host_excess(plan)))]
+        if self._on_gpus and self._inputs.offload is None and self._host_excess(plan) > 0:
+            steps = range(round(plan.offload * _OFFLOAD_STEPS))
+            too_many = bisect_left(steps, True, key=lambda step: self._host_excess(self._at(step)) > 0)
+            if too_many:
+                additions.append((self._card_excess(self._at(too_many - 1)), 0))
+        for advice in (more_memory(*addition) for addition in additions):
+            if self._changed(machine=advice.applied_to(self._machine)).least().fits:
+                yield advice
+
+    def _other_settings(self) -> Iterator[Advice]:
+        """The changes that make it fit and leave the footprints as they are."""
+        if self._inputs.offload is not None and (plan := self._changed(offload=None).least()).fits:
+            yield Advice(text=f"--offload {plan.offload:g} or auto", flags={"--offload": f"{plan.offload:g}"})
+        for flag, name in {"--cache-ram": "cache_bytes", "--engram-ram": "engram_bytes"}.items():
+            if getattr(self._inputs, name) and self._changed(**{name: None}).least().fits:
+                yield Advice.of({flag: "auto"})
+
+    def _changed(self, **changes: Any) -> "Planner":
+        inputs = replace(self._inputs, **changes)
+        most = self._most_cache_bytes if self._cache_bytes is None else AUTO_CACHE_BYTES
+        return Planner(self._checkpoint, inputs, self._footprints, most)
+
+    def _with_spare_ram(self, least: Plan) -> Plan:
+        """Spare RAM goes to spare host slots, then to an automatic prefix cache, and then to the Engram table."""
+        offload = least.offload
         plan = self._plan(offload, spare_share := SPARE_SHARE)
         if self._ram_to_spare(plan) < 0:
             plan = self._plan(offload, spare_share := 0)
-        if self._cache_bytes is not None:
-            return plan
-        return self._plan(offload, spare_share, max(0, min(self._ram_to_spare(plan), self._most_cache_bytes)))
+        cache_bytes = max(0, min(self._ram_to_spare(plan), self._most_cache_bytes))
+        plan = self._plan(offload, spare_share, cache_bytes)
+        if self._surplus(plan) >= _LEAST_AUTO_ENGRAM_SHARE * self._table_bytes:
+            plan = self._plan(offload, spare_share, cache_bytes, self._surplus(plan))
+        return plan.model_copy(update={"least_host_bytes": least.least_host_bytes})
 
-    def least_offload(self) -> float:
+    def _least_offload(self) -> float:
         """The least offload that fits the cards, or the largest possible if none does."""
-        low, high = 0, round(largest_offload(self._geometry, self._inputs.sequences) * _OFFLOAD_STEPS)
-        if self.card_excess(self._plan(0, 0)) <= 0:
+        if self._card_excess(self._at(0)) <= 0:
             return 0
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (
-                (middle, high) if self.card_excess(self._plan(middle / _OFFLOAD_STEPS, 0)) > 0 else (low, middle)
-            )
-        return high / _OFFLOAD_STEPS
+        steps = range(self._most_steps)
+        return bisect_left(steps, True, lo=1, key=lambda step: self._card_excess(self._at(step)) <= 0) / _OFFLOAD_STEPS
 
-    def card_excess(self, plan: Plan) -> int:
+    def _card_excess(self, plan: Plan) -> int:
         return sum(plan.gpu_bytes.values()) - (self._machine.gpu_bytes or 0)
 
-    def host_excess(self, plan: Plan) -> int:
+    def _host_excess(self, plan: Plan) -> int:
         return sum(plan.host_bytes.values()) - self._machine.host_bytes
 
     def _ram_to_spare(self, plan: Plan) -> int:
-        machine = self._machine
-        free_bytes = machine.host_bytes if machine.host_free_bytes is None else machine.host_free_bytes
-        return free_bytes - allowances.SYSTEM_BYTES - sum(plan.host_bytes.values())
+        return self._machine.free_bytes - allowances.SYSTEM_BYTES - sum(plan.host_bytes.values())
 
-    def card_problem(self, plan: Plan, least: float) -> str:
-        remedy = f"--offload {least:g} or auto would fit"
-        if self.card_excess(self._plan(least, 0)) > 0:
-            remedy = (
-                "No offload is enough: use more or larger cards, or lower --max-model-len (KV) or --chunk (workspace)"
-            )
-        return f"A card needs {_itemised(plan.gpu_bytes)} and has {_gib(self._machine.gpu_bytes or 0)}. {remedy}."
+    def _surplus(self, plan: Plan) -> int:
+        """The spare RAM that may go to the Engram table, or to the prefix cache beyond AUTO_CACHE_BYTES."""
+        return self._ram_to_spare(plan) - int(_UNTOUCHED_SHARE * self._machine.free_bytes)
 
-    def host_problem(self, plan: Plan, least: float) -> str:
-        excess = self.host_excess(plan)
-        remedy = f"It would fit with {_gib(excess)} more RAM"
-        if plan.offload > least and self.host_excess(self.plan(least)) <= 0:
-            remedy += f", or with --offload {least:g} or auto"
-        elif excess <= plan.host_bytes["prefix cache"]:
-            remedy += ", or with a smaller --cache-ram"
-        elif self._on_gpus and excess < sum(rank.store.host_bytes for rank in plan.ranks):
-            remedy += f", or about {_gib(math.ceil(excess / len(plan.ranks)))} more on each card"
-        return f"The host needs {_itemised(plan.host_bytes)} and allows {_gib(self._machine.host_bytes)}. {remedy}."
-
-    def _plan(self, offload: float, spare_share: float, auto_cache_bytes: int = 0) -> Plan:
+    def _plan(
+        self, offload: float, spare_share: float = 0, auto_cache_bytes: int = 0, auto_engram_bytes: int = 0
+    ) -> Plan:
+        engram_bytes = auto_engram_bytes if self._inputs.engram_bytes is None else self._inputs.engram_bytes
+        engram_bytes = min(engram_bytes, self._table_bytes)
         least_pool = self._footprints[0].least_pool
-        cache_pages = (self._cache_bytes or auto_cache_bytes) // least_pool.page_bytes
+        cache_pages = (auto_cache_bytes if self._cache_bytes is None else self._cache_bytes) // least_pool.page_bytes
         pool = replace(least_pool, pages=least_pool.pages + cache_pages)
-        ranks = tuple(
-            RankPlan(
+        by_footprint = {
+            footprint: RankPlan(
                 footprint=footprint,
                 store=plan_store(
                     self._geometry,
@@ -274,8 +296,9 @@ class _Planner:
                     spare_share=spare_share,
                 ),
             )
-            for footprint in self._footprints
-        )
+            for footprint in set(self._footprints)
+        }
+        ranks = tuple(by_footprint[footprint] for footprint in self._footprints)
         held = [_held_by(rank) for rank in ranks]
         host = {
             "offloaded experts": sum(rank.store.host_bytes for rank in ranks),
@@ -283,6 +306,7 @@ class _Planner:
             "KV pool": least_pool.nbytes + len(ranks) * pool.snapshot_pages * pool.page_bytes * bool(pool.pages),
             "prefix cache": pool.nbytes - least_pool.nbytes,
             "Engram readers": sum(self._engram_bytes(rank) for rank in range(len(ranks))),
+            "Engram table": engram_bytes,
             "drafts from the context": self._inputs.sequences
             * lookup_bytes(self._inputs.max_model_len)
             * bool(ranks[0].footprint.drafter_bytes),
@@ -295,7 +319,13 @@ class _Planner:
         else:
             host = {item: sum(items[item] for items in held) for item in held[0]} | host
         return Plan(
-            inputs=self._inputs, offload=offload, ranks=ranks, pool=pool, gpu_bytes=gpu, host_bytes=host, problem=None
+            inputs=self._inputs,
+            offload=offload,
+            ranks=ranks,
+            pool=pool,
+            gpu_bytes=gpu,
+            host_bytes=host,
+            engram_share=engram_bytes / self._table_bytes,
         )
 
     def _card_allowances(self, offload: float) -> dict[str, int]:

@@ -11,6 +11,7 @@ from v41.settings.machine import GIB
 
 _SETTING_OF_ITEM = {
     "prefix cache": "--cache-ram",
+    "Engram table": "--engram-ram",
     "KV pool": "--max-model-len",
     "KV": "--max-model-len",
     "offloaded experts": "--offload",

@@ -1,1 +1,1 @@
-"""The Engram table, which stays on disk and is read a few rows at a time."""
+"""The Engram table, which is read from the disk a few rows at a time, or held in RAM."""

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from v41.checkpoint.engram import EngramHash, EngramTable
+from v41.memory.engram.held import HeldRows
 from v41.memory.engram.row_file import RowFile, row_file_bytes
 from v41.ops.rounds import ROUND_ROWS
 from v41.ops.toolchain.host import host_library
@@ -50,10 +51,16 @@ class EngramColumns:
         starts = table.byte_offsets(first_rows)
         if (table.byte_offsets(first_rows + primes - 1) != starts + (primes - 1) * table.row_bytes).any():
             raise ValueError(f"a column of the Engram table is not in one piece in {table.path}")
+        self._table, self._primes, self._starts = table, primes, starts
         arrays = hashing.token_map, hashing.multipliers, [2 + column // heads for column in columns], primes, starts
         self._arrays = [np.ascontiguousarray(array, dtype=np.int64) for array in arrays]
         sizes = self.layers, self.count, self.max_ngram, len(hashing.token_map), hashing.pad_token_id, table.row_bytes
         self._native = _Columns(*sizes, *(array.ctypes.data for array in self._arrays))
+
+    def first_rows(self, share: float) -> HeldRows:
+        """Room for that share of each column. The hash spreads n-grams evenly, so it takes that share of the reads."""
+        rows = (share * self._primes).astype(np.int64)
+        return HeldRows(self._table.path, self._starts.ravel(), rows.ravel() * self._table.row_bytes)
 
     def offsets(self, tokens: Sequence[int], start: int) -> NDArray[np.int64]:
         """The file offsets of the rows, [layers, tokens from `start` on, columns]. N-grams are padded on the left."""
@@ -179,6 +186,13 @@ class EngramReader:
             logger.warning("Reading %s through the page cache, which is slower: %s", table.path, refusal)
         elif columns.start == 0:  # only one rank logs this
             logger.info("Reading Engram rows with O_DIRECT, in sectors of %d bytes", self.file.block_bytes)
+
+    def hold(self, share: float) -> HeldRows:
+        """Takes that share of the rank's rows from RAM from now on. The caller must load them before any read."""
+        held = self._columns.first_rows(share)
+        for queue in (self._chunks, self._rounds):
+            queue.file.hold(held)
+        return held
 
     def read(self, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.uint8]:
         """ggml blocks [Engram layers, stop - start, bytes], each token's rows joined in column order.

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from v41.errors import FaultError
+from v41.memory.engram.held import HeldRows
 from v41.ops.toolchain.host import host_library
 
 SECTOR_SIZES = (512, 1024, 2048, 4096)
@@ -45,6 +46,7 @@ class RowFile:
         self._row_bytes = row_bytes
         self._limits = depth, cache_bytes, max_rows
         self._handle = ctypes.c_void_p()
+        self._held: HeldRows | None = None
         self.counts = _Counts()
         self.refusal: str | None = None
         try:
@@ -71,12 +73,19 @@ class RowFile:
             raise self._fault(failure.decode())
         return rows
 
+    def hold(self, held: HeldRows) -> None:
+        """Later gathers take these rows from RAM."""
+        self._held = held  # the native reader points into it
+        if failure := _library().engram_hold(self._open_handle(), held.runs.ctypes.data, len(held.runs)):
+            raise self._fault(failure.decode())
+
     def set_cancelled(self, cancelled: bool) -> None:
         """While `cancelled` is true, a gather on another thread gives up with a FaultError."""
         _library().engram_set_cancelled(self._open_handle(), cancelled)
 
     def close(self) -> None:
         self._release()
+        self._held = None
 
     def _open(self, direct: bool) -> None:
         library = _library()
@@ -138,8 +147,9 @@ def _library() -> ctypes.CDLL:
     pointer, size = ctypes.c_void_p, ctypes.c_uint64
     library.engram_open.argtypes = (ctypes.c_int, size, size, size, size, size, pointer)
     library.engram_gather.argtypes = (pointer, pointer, size, pointer, ctypes.POINTER(_Counts))
+    library.engram_hold.argtypes = (pointer, pointer, size)
     library.engram_set_cancelled.argtypes = (pointer, ctypes.c_bool)
     library.engram_close.argtypes = (pointer,)
-    library.engram_open.restype = library.engram_gather.restype = ctypes.c_char_p
+    library.engram_open.restype = library.engram_gather.restype = library.engram_hold.restype = ctypes.c_char_p
     library.engram_set_cancelled.restype = library.engram_close.restype = None
     return library

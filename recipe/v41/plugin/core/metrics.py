@@ -38,7 +38,7 @@ _OF_ALL_RANKS = {
     "transfer_outward_bytes": "Bytes that the transfer engine copied from the GPUs.",
     "transfer_outward_seconds": "Seconds that those copies took.",
     "engram_reads": "Reads of the Engram file.",
-    "engram_cache_hits": "Engram rows found in the row cache.",
+    "engram_cache_hits": "Engram rows found in RAM: in the row cache, or in the part of the table that is held there.",
 }
 
 

@@ -24,12 +24,12 @@ class Range(NamedTuple):
 
 
 _HOPPERS = ("H100", "H200", "H800")
-_ISSUE_RATIO = 2.1  # a V100's time over Hopper's, where instructions bound it (est.)
+ISSUE_RATIO = 2.1  # a V100's time over Hopper's, where instructions bound it (est.)
 _HBM_BYTES = Range(290 * GIGA, 879 * GIGA)  # the slowest of the tuned IQ GEMVs; a plain read
 _FLOPS = Range(33 * TERA, 94.4 * TERA)  # the slowest of the tuned IQ GEMMs; cuBLAS
-_UPLINK_BYTES = Range(12.2 * GIGA, 12.9 * GIGA)
-_NVLINK_BYTES = Range(40 * GIGA, 120 * GIGA)  # from one peer at a time; from three at once (est.)
-_COLLECTIVE_SECONDS = Range(0, 5.3e-6)  # beyond the launch that stood in for it
+UPLINK_BYTES = Range(12.2 * GIGA, 12.9 * GIGA)
+NVLINK_BYTES = Range(40 * GIGA, 120 * GIGA)  # from one peer at a time; from three at once (est.)
+COLLECTIVE_SECONDS = Range(0, 5.3e-6)  # beyond the launch that stood in for it
 _HOST_SECONDS = Range(1e-3, 2e-3)  # our target; the best V100 port
 DISK_READS = Range(90e3, 500e3)  # reads a second: another port's cold rows; a good NVMe disk (assumed)
 
@@ -103,56 +103,60 @@ class Projection:
         host, miss = self._result.row("host"), self._result.row("miss")
         beyond_wire = 0 if miss is None else max(0, miss.median) / MS_PER_SECOND
         warm = {
-            "kernels": self._kernels(round.warm_ms / MS_PER_SECOND, round.work),
-            "NVLink": _times(_COLLECTIVE_SECONDS, round.work.collectives),
-            "host": _HOST_SECONDS if host is None else _times(Range(1, 2), host.median / MS_PER_SECOND),
+            "kernels": self.kernels(round.warm_ms / MS_PER_SECOND, round.work),
+            "NVLink": times(COLLECTIVE_SECONDS, round.work.collectives),
+            "host": _HOST_SECONDS if host is None else times(Range(1, 2), host.median / MS_PER_SECOND),
         }
         fresh = warm | {
-            "uplink": _at(_UPLINK_BYTES, misses * miss_bytes),
-            "lane": _times(Range(1, _ISSUE_RATIO), misses * beyond_wire),
-            "disk": _at(self._disk_reads, self._result.ranks * round.engram_rows),
+            "uplink": seconds_for(UPLINK_BYTES, misses * miss_bytes),
+            "lane": times(Range(1, ISSUE_RATIO), misses * beyond_wire),
+            "disk": seconds_for(self._disk_reads, self._result.ranks * round.engram_rows),
         }
         names = "a warm round", f"a round on fresh text, with {misses:.1f} misses"
         for name, terms, theirs in zip(names, (warm, fresh), known, strict=True):
-            in_ms = {term: _times(seconds, MS_PER_SECOND) for term, seconds in terms.items()}
+            in_ms = {term: times(seconds, MS_PER_SECOND) for term, seconds in terms.items()}
             yield Estimate(name, "ms", Range(*map(sum, zip(*in_ms.values(), strict=True))), in_ms, theirs)
 
     def _first_token(self, prefill: Prefill, work: float, uplink_bytes: float, theirs: float | None = None) -> Estimate:
-        """Estimates a first token for `work` times the measured work. Engram reads overlap all chunks but the first."""
+        """Estimates a first token for `work` times the measured work."""
         assert prefill.gpu_seconds is not None
-        kernels = _times(self._kernels(prefill.gpu_seconds, prefill.work), work)
-        nvlink = _at(_NVLINK_BYTES, work * prefill.work.received_bytes)
-        uplink = _at(_UPLINK_BYTES, uplink_bytes)
-        disk = _at(self._disk_reads, self._result.ranks * prefill.engram_rows)
+        kernels = times(self.kernels(prefill.gpu_seconds, prefill.work), work)
+        nvlink = seconds_for(NVLINK_BYTES, work * prefill.work.received_bytes)
+        uplink = seconds_for(UPLINK_BYTES, uplink_bytes)
+        disk = seconds_for(self._disk_reads, self._result.ranks * prefill.engram_rows)
         host = Range(0, work * max(0, prefill.wall_seconds - prefill.gpu_seconds))
-        first = 1 / len(_chunks(prefill.tokens))
-        overlapping = max(kernels.low + nvlink.low, uplink.low)
-        in_turn = kernels.high + nvlink.high + uplink.high + host.high
-        low, high = (
-            first * d + max(rest, (1 - first) * d) for d, rest in zip(disk, (overlapping, in_turn), strict=True)
-        )
+        low, high = first_token_seconds(kernels, nvlink, uplink, host, disk, len(_chunks(prefill.tokens)))
         # The measured wall time, which includes the measuring machine's own disk, is a lower bound.
         total = Range(max(low, prefill.wall_seconds), max(high, prefill.wall_seconds))
         name = f"first token after {prefill.tokens:,} {'new ' * prefill.follows}tokens"
         terms = {"kernels": kernels, "NVLink": nvlink, "host": host, "uplink": uplink, "disk": disk}
         return Estimate(name, "s", total, terms, theirs)
 
-    def _kernels(self, seconds: float, work: Work) -> Range:
+    def kernels(self, seconds: float, work: Work) -> Range:
         """Scales kernel time to a V100. At best products hide behind other instructions; at worst they add to them."""
         if self._on_volta:
             return Range(seconds, seconds)
-        products = Range(*map(max, _at(_HBM_BYTES, work.weight_bytes), _at(_FLOPS, work.flops)))
+        products = Range(*map(max, seconds_for(_HBM_BYTES, work.weight_bytes), seconds_for(_FLOPS, work.flops)))
         rest = max(0, seconds - self._ceilings.least_seconds(work.weight_bytes, work.flops))
-        return Range(max(_ISSUE_RATIO * seconds, products.low), products.high + _ISSUE_RATIO * rest)
+        return Range(max(ISSUE_RATIO * seconds, products.low), products.high + ISSUE_RATIO * rest)
+
+
+def first_token_seconds(kernels: Range, links: Range, uplink: Range, host: Range, disk: Range, chunks: int) -> Range:
+    """Joins a prefill's terms. At best the uplink runs beside the kernels. Only the first chunk's reads never do."""
+    overlapping = max(kernels.low + links.low, uplink.low)
+    in_turn = kernels.high + links.high + uplink.high + host.high
+    return Range(
+        *(d / chunks + max(rest, d - d / chunks) for d, rest in zip(disk, (overlapping, in_turn), strict=True))
+    )
 
 
 def _chunks(tokens: int) -> list[range]:
     return [range(start, min(start + _CHUNK, tokens)) for start in range(0, tokens, _CHUNK)]
 
 
-def _at(rate: Range, amount: float) -> Range:
+def seconds_for(rate: Range, amount: float) -> Range:
     return Range(amount / rate.high, amount / rate.low)
 
 
-def _times(each: Range, factor: float) -> Range:
+def times(each: Range, factor: float) -> Range:
     return Range(factor * each.low, factor * each.high)

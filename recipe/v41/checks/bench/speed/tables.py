@@ -27,6 +27,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def span(ends: Sequence[float]) -> str:
+    """Formats a range to two significant digits, as more would claim too much."""
+    return " to ".join(dict.fromkeys(number(float(f"{end:.2g}")) for end in ends))
+
+
 def speed_blocks(result: Result) -> list[Block]:
     blocks: list[Block] = []
     if result.card:
