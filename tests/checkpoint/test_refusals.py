@@ -113,7 +113,7 @@ def test_a_supported_type_is_accepted_for_every_matrix(editable, type):
 
 
 @pytest.mark.parametrize(
-    ("name", "type"), [("blk.2.ffn_down_exps.weight", Type.MXFP4), ("output.weight", Type.Q6_K), (TABLE, Type.Q4_0)]
+    ("name", "type"), [("blk.2.ffn_down_exps.weight", Type.MXFP4), ("output.weight", Type.Q4_K), (TABLE, Type.Q4_0)]
 )
 def test_another_type(editable, name, type):
     model = editable("B")

@@ -55,7 +55,7 @@ def test_random_blocks_have_the_asked_moments(type, std):
 def test_random_blocks_refuse_what_they_cannot_make():
     rng = np.random.default_rng(0)
     for type, columns, std, cause in [
-        (Type.Q6_K, 256, 1.0, "cannot make Q6_K"),
+        (Type.Q4_K, 256, 1.0, "cannot make Q4_K"),
         (Type.Q5_K, 100, 1.0, "not whole Q5_K blocks"),
         (Type.IQ1_M, 256, 1e9, "does not fit FP16"),
     ]:
@@ -134,7 +134,7 @@ def test_types_are_replaced_by_kind_or_by_name(tmp_path):
     ("types", "cause"),
     [
         ({"attn_qkv": Type.F16}, "no tensor or kind"),
-        ({"attn_kv": Type.Q6_K}, "is Q6_K; v41 reads"),
+        ({"attn_kv": Type.Q4_K}, "is Q4_K; v41 reads"),
         ({"attn_norm": Type.Q8_0}, "only as F32, F16 or BF16"),
         ({"per_layer_token_embd": Type.Q5_K}, "rows of 64 are not whole blocks of 256"),
     ],

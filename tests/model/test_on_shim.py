@@ -1,6 +1,7 @@
 """The whole model on the kernels, run on the CPU."""
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from tests.conformance_rule import FP16, assert_conforms, position_errors
 from tests.engine.engines import (
@@ -12,6 +13,9 @@ from tests.engine.engines import (
     reference_engine,
     shim_engine,
 )
+from v41.checkpoint.discovery import shard_names
+from v41.checkpoint.files import open_checkpoint
+from v41.checkpoint.synth import TINY, write_checkpoint
 from v41.comm.group import LoopbackGroup
 
 
@@ -31,6 +35,22 @@ def test_one_rank_of_four_agrees_with_the_reference(synth):
         )
 
     errors = position_errors(run(shim_engine(synth, 135, group)), run(reference_engine(synth, group=group)))
+    assert np.median(errors) <= FP16.median
+
+
+def test_a_build_with_unsloths_types_agrees_with_the_reference(tmp_path):
+    """Its dense matrices are Q6_K or Q8_0 and its router is F32, and the Engram table is named as its last shard."""
+    q6_k = "token_embd output attn_q_a attn_q_b attn_output_a attn_output_b ffn_gate_shexp ffn_up_shexp engram_kv"
+    types = dict.fromkeys(q6_k.split(), Type.Q6_K) | {"ffn_down_shexp": Type.Q8_0, "ffn_gate_inp": Type.F32}
+    first = write_checkpoint(tmp_path, TINY, types=types)
+    open_checkpoint(first).engram_table.path.rename(shard_names(first)[-1])
+    checkpoint = open_checkpoint(tmp_path)
+    tokens = random_tokens(checkpoint, 12)
+
+    def run(engine):
+        return np.concatenate([prompt_logits(engine, tokens[:9], 9), decode_logits(engine, tokens, 9, rows=3)])
+
+    errors = position_errors(run(shim_engine(checkpoint, 9)), run(reference_engine(checkpoint)))
     assert np.median(errors) <= FP16.median
 
 

@@ -175,7 +175,7 @@ def test_a_fault_is_raised_and_the_next_launch_works(shim, name, arguments, mess
 
 def test_each_format_is_its_own_build(tmp_path):
     source = """// One build for each weight format.
-enum { Q8_0, Q5_K, IQ4_NL, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, F32, F16, BF16 };
+enum { Q8_0, Q5_K, IQ4_NL, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, F32, F16, BF16, Q6_K };
 KERNEL(which, 1, 1)(int* out) { out[FORMAT] = 1; }"""
     shim, out = ShimLauncher(write_kernels(tmp_path, which=source)), integers(9)
     shim.launch("which_q5_k", (1,), out=out)

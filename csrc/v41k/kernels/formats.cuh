@@ -160,6 +160,34 @@ struct Q5_K : IntegerFormat<0, true> {
   }
 };
 
+// A weight is a 6-bit code less 32, and each 16 weights have a signed byte that scales d.
+struct Q6_K : IntegerFormat<0> {
+  struct Raw { Words<4> nibbles; uint2 high_bits; uint16_t scales, d; };
+
+  static DEVICE Raw load(const Planes& planes, int group) {
+    Raw raw;
+    raw.nibbles.load(planes, group);
+    raw.high_bits = planes.at<uint2>(16, group);
+    raw.scales = planes.at<uint16_t>(24, group);
+    raw.d = planes.at<uint16_t>(26, block_of(group));
+    return raw;
+  }
+
+  static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t*) {
+    Unpacked out;
+#pragma unroll
+    for (int i = 0; i < GROUP_WORDS; ++i) {
+      const uint32_t pairs = i < 4 ? raw.high_bits.x : raw.high_bits.y;
+      const uint32_t high_bits = i % 4 < 3 ? pairs << (4 - 2 * (i % 4)) : pairs >> 2;
+      const uint32_t codes = (raw.nibbles.word[i / 2] >> 4 * (i % 2) & 0x0f0f0f0fu) | (high_bits & 0x30303030u);
+      out.codes[i] = (codes + 0x60606060u) ^ 0x80808080u;  // takes 32 from each byte, with no borrow between them
+    }
+    out.scales[0] = half_bits(raw.d) * static_cast<int8_t>(raw.scales);
+    out.scales[1] = half_bits(raw.d) * static_cast<int8_t>(raw.scales >> 8);
+    return out;
+  }
+};
+
 struct IQ4_NL : IntegerFormat<4> {
   struct Raw { Words<4> nibbles; uint16_t d; };
 

@@ -14,6 +14,7 @@ SUPPORTED_TYPES = (
     GGMLQuantizationType.IQ3_XXS,
     GGMLQuantizationType.IQ4_NL,
     GGMLQuantizationType.Q5_K,
+    GGMLQuantizationType.Q6_K,
     GGMLQuantizationType.Q8_0,
     GGMLQuantizationType.BF16,
     GGMLQuantizationType.F16,

@@ -47,7 +47,36 @@ def _q5_k() -> list[int]:
     return [*range(8 * 16), *fifth_bits, *nibbles]
 
 
-_ORDERS: dict[Type, Callable[[], list[int]]] = {Type.IQ2_XXS: _iq2_xxs, Type.IQ2_XS: _iq2_xs, Type.Q5_K: _q5_k}
+def _q6_k() -> list[int]:
+    """Each group gets its own four words of nibbles, ordered as Q5_K's, and its own two of high bits.
+
+    Weight 4i + b has pair i % 4 of byte b in word i // 4 of those.
+    """
+    nibbles = [
+        8 * (64 * (group // 4) + 32 * (group % 2) + 4 * (2 * word + half) + b) + 4 * (group // 2 % 2) + bit
+        for group in range(_GROUPS)
+        for word in range(4)
+        for b in range(4)
+        for half in range(2)
+        for bit in range(4)
+    ]
+    high_bits = [
+        8 * (128 + 32 * (group // 4) + 4 * (4 * word + pair) + b) + 2 * (group % 4) + bit
+        for group in range(_GROUPS)
+        for word in range(2)
+        for b in range(4)
+        for pair in range(4)
+        for bit in range(2)
+    ]
+    return [*nibbles, *high_bits, *range(8 * 192, 8 * 210)]
+
+
+_ORDERS: dict[Type, Callable[[], list[int]]] = {
+    Type.IQ2_XXS: _iq2_xxs,
+    Type.IQ2_XS: _iq2_xs,
+    Type.Q5_K: _q5_k,
+    Type.Q6_K: _q6_k,
+}
 
 
 def is_reordered(weight_type: Type) -> bool:

@@ -27,6 +27,7 @@ _FIELDS = {
     Type.F16: [slice(0, 2)],
     Type.BF16: [slice(0, 2)],
     Type.Q5_K: [slice(48, 176), slice(0, 16), slice(16, 48)],
+    Type.Q6_K: [slice(0, 128), slice(128, 192), slice(192, 208), slice(208, 210)],
     Type.Q8_0: [slice(2, 34), _SCALE],
     Type.IQ4_NL: [slice(2, 18), _SCALE],
     Type.IQ1_S: [slice(2, 34), slice(34, 50), _SCALE],

@@ -78,7 +78,8 @@ def _scaled_blocks(type: GGMLQuantizationType, count: int, rng: np.random.Genera
     words = _random_words(rng, count * GGML_QUANT_SIZES[type][1] // 2).reshape(count, GGML_QUANT_SIZES[type][1] // 2)
     sizes = scale * np.array([0.8, 0.9, 1.05, 1.2])
     choices = np.concatenate([sizes, -sizes])
-    choice = words[:, -1 if type == GGMLQuantizationType.IQ1_M else 0] >> _IQ1_M_SCALE_SHIFT & len(choices) - 1
+    scale_word = -1 if type in (GGMLQuantizationType.IQ1_M, GGMLQuantizationType.Q6_K) else 0
+    choice = words[:, scale_word] >> _IQ1_M_SCALE_SHIFT & len(choices) - 1
     scales = _fp16_bits(choices)[choice]
     if type == GGMLQuantizationType.IQ1_M:
         for nibble in range(_IQ1_M_SCALE_WORDS):
@@ -86,7 +87,7 @@ def _scaled_blocks(type: GGMLQuantizationType, count: int, rng: np.random.Genera
             word &= (1 << _IQ1_M_SCALE_SHIFT) - 1
             word |= scales >> nibble * _NIBBLE_BITS << _IQ1_M_SCALE_SHIFT
     else:
-        words[:, 0] = scales
+        words[:, scale_word] = scales
     if type == GGMLQuantizationType.Q5_K:
         words[:, 1] = _fp16_bits(choices * _Q5_K_MINIMUM_RATIO)[choice]
         words[:, _Q5_K_SCALE_WORDS] = _q5_k_scales()[words[:, _Q5_K_SCALE_WORDS.start] % _Q5_K_SCALE_PATTERNS]

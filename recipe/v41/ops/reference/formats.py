@@ -83,6 +83,13 @@ def _q5_k(nibbles: Tensor, header: Tensor, fifth_bits: Tensor) -> Tensor:
     return _scaled(codes.float(), d * scales).sub_((d_min * minima)[..., None])
 
 
+def _q6_k(nibbles: Tensor, high_bits: Tensor, scales: Tensor, d: Tensor) -> Tensor:
+    nibbles = nibbles.unflatten(1, (2, 64))  # a block is two halves of 128 weights
+    low = torch.cat([nibbles & 15, nibbles >> 4], dim=2)
+    high = _fields(high_bits.unflatten(1, (2, 32)), 2, 4).transpose(2, 3).flatten(2)
+    return _scaled((low | high << 4).flatten(1).float() - 32, _half(d) * scales.view(torch.int8))
+
+
 def _iq4_nl(nibbles: Tensor, d: Tensor) -> Tensor:
     return _entries(Type.IQ4_NL, torch.cat([nibbles & 15, nibbles >> 4], dim=1)) * _half(d)
 
@@ -157,6 +164,7 @@ def _mxfp8(codes: Tensor, exponents: Tensor) -> Tensor:
 _DECODERS: dict[Type, Callable[..., Tensor]] = {
     Type.Q8_0: _q8_0,
     Type.Q5_K: _q5_k,
+    Type.Q6_K: _q6_k,
     Type.IQ4_NL: _iq4_nl,
     Type.IQ1_S: _iq1_s,
     Type.IQ1_M: _iq1_m,

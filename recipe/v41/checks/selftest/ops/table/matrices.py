@@ -267,6 +267,15 @@ CASES: list[Case] = [
         Linear(type=MXFP8, shape=_TAPS, tokens=tokens, cost=Cost.GPU, timed=True)
         for tokens in (SEQUENCE_ROWS, 48, RELEASE.window, 2048)
     ),
+    # Unsloth's builds have Q6_K matrices and an F32 router.
+    *(Linear(type=Type.Q6_K, shape=(259, 512), tokens=tokens) for tokens in (SEQUENCE_ROWS, 17, 129)),
+    Linear(type=Type.Q6_K, shape=(128, 256), tokens=SEQUENCE_ROWS, inputs=range(64, 128)),
+    Linear(type=Type.F32, shape=(384, 512), tokens=17, in_round=True),
+    *(
+        Linear(type=type, shape=shape, tokens=tokens, cost=Cost.GPU)
+        for type, shape in ((Type.F32, (384, 5120)), (Type.Q6_K, _QUERY), (Type.Q6_K, _OUTPUT), (Type.Q6_K, _HEAD))
+        for tokens in (SEQUENCE_ROWS, 40, 1000)
+    ),
     Linear(type=Type.Q5_K, shape=_WHOLE_HEAD, tokens=2, cost=Cost.GPU),
     LinearPair(type=Type.Q8_0, shape=(37, 288), second=(Type.Q8_0, 21), tokens=3, cost=Cost.QUICK),
     *(
