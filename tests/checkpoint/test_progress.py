@@ -6,15 +6,15 @@ from v41.checkpoint import progress
 from v41.checkpoint.progress import loading_bar
 
 
-def test_a_log_gets_an_occasional_line(capsys, monkeypatch):
+def test_a_log_gets_an_occasional_line(capsys, caplog, monkeypatch):
+    caplog.set_level("INFO", "v41")
     seconds = iter([0, 4, 10, 15, 20, 20])
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(seconds)))
     with loading_bar(4 * 10**9, "Loading", enabled=True) as advance:
         for _ in range(4):
             advance(10**9)
-    output = capsys.readouterr()
-    assert output.out == ""
-    assert output.err.splitlines() == [
+    assert capsys.readouterr().out == ""
+    assert caplog.messages == [
         "Loading: 2.0 GB of 4.0 GB, 200.0 MB/s, 0:00:10 left",
         "Loading: 4.0 GB of 4.0 GB, 200.0 MB/s, 0:00:00 left",
         "Loading: 4.0 GB in 20.0 s",

@@ -16,7 +16,9 @@ def mock():
 @pytest.fixture
 def chat(v41, mock, monkeypatch):
     def run(*arguments, typed="", terminal=False):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        monkeypatch.setattr(
+            sys, "stdin", io.TextIOWrapper(io.BytesIO(typed if isinstance(typed, bytes) else typed.encode()))
+        )
         for stream in (sys.stdin, sys.stderr):
             monkeypatch.setattr(stream, "isatty", lambda: terminal)
         return v41("chat", "--url", mock.url, *arguments)
@@ -88,6 +90,20 @@ def test_input_that_is_not_text(v41, mock, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xff\n"), encoding="utf-8"))
     result = v41("chat", "--url", mock.url)
     assert (result.returncode, result.stderr) == (2, "v41: error: the input is not utf-8 text\n")
+
+
+@pytest.mark.parametrize("piped", ["  é\n\n/exit\n", "\ufeff  é\r\n\r\n/exit\r\n"])
+def test_piped_text_and_a_question_are_one_message(chat, mock, piped):
+    assert chat("Why?", typed=piped).returncode == 0
+    assert list(map(said, mock.chats)) == [["  é\n\n/exit\n\nWhy?"]]
+
+
+def test_a_question_reads_no_terminal_and_no_bytes_that_are_not_text(chat, mock):
+    chat("Why?", typed="typed ahead", terminal=True)
+    chat("Why?", typed="\n")
+    assert list(map(said, mock.chats)) == [["Why?"]] * 2
+    refused = chat("Why?", typed="é".encode("utf-16"))
+    assert (refused.returncode, refused.stderr) == (2, "v41: error: the piped input is not UTF-8 text\n")
 
 
 def test_the_key(chat, mock, monkeypatch):

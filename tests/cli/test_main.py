@@ -1,11 +1,14 @@
 import io
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+from typer.main import get_command
 
 from v41 import __version__
+from v41.cli.main import app
 
 
 def test_version(v41):
@@ -27,6 +30,19 @@ def test_cuda_numbers_the_cards_as_nvml_does_unless_told_otherwise(v41, monkeypa
     monkeypatch.setenv("CUDA_DEVICE_ORDER", given)
     v41("--version")
     assert os.environ["CUDA_DEVICE_ORDER"] == used
+
+
+def test_help_names_no_python_type_and_cuts_nothing(v41, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    commands = [((), get_command(app))]
+    for words, command in commands:
+        children = getattr(command, "commands", {})
+        commands += [((*words, name), child) for name, child in children.items()]
+        shown = v41(*words, "--help").stdout
+        assert not re.search(r"<(bool|str|int|float|list|path|choice)|…", shown, re.IGNORECASE), shown
+        texts = [each.help.partition("\n\n")[0] for each in (*command.params, *children.values()) if each.help]
+        assert [text for text in texts if "".join(text.split()) not in "".join(shown.split())] == []
+    assert len(commands) > 20
 
 
 def test_wrong_input_exits_2_with_one_line(v41):

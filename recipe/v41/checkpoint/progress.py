@@ -1,5 +1,6 @@
 """Shows on stderr how far a long read or write has come."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
+
+logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10.0
 
@@ -54,10 +57,10 @@ class _LogLines:
             self._last_line = now
             speed = self._done_bytes / (now - self._started)
             left = timedelta(seconds=round(max(self._total_bytes - self._done_bytes, 0) / speed))
-            self._print(f"of {decimal(self._total_bytes)}, {decimal(round(speed))}/s, {left} left")
+            self._log(f"of {decimal(self._total_bytes)}, {decimal(round(speed))}/s, {left} left")
 
     def finish(self) -> None:
-        self._print(f"in {time.monotonic() - self._started:.1f} s")
+        self._log(f"in {time.monotonic() - self._started:.1f} s")
 
-    def _print(self, detail: str) -> None:
-        print(f"{self._description}: {decimal(self._done_bytes)} {detail}", file=sys.stderr, flush=True)
+    def _log(self, detail: str) -> None:
+        logger.info("%s: %s %s", self._description, decimal(self._done_bytes), detail)

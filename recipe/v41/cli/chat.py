@@ -28,7 +28,9 @@ _THINKING_COMMANDS = {"/think": True, "/nothink": False}
 
 
 def chat(
-    message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="Answer only this, and exit.")] = None,
+    message: Annotated[
+        str | None, typer.Argument(metavar="MESSAGE", help="Answer only this, after any piped text, and exit.")
+    ] = None,
     url: UrlOption = DEFAULT_URL,
     key: ApiKeyOption = None,
     model: ModelNameOption = None,
@@ -60,6 +62,8 @@ def chat(
         async with connect(root, secret, timeout) as client:
             return await Server(client, name, context=None).chat(messages, screen.show, **fields)
 
+    if message is not None and (piped := _piped_text()):
+        message = f"{piped}\n\n{message}"  # the text first, so that the next question about it finds it cached
     name, shown_name = asyncio.run(find_model())
     interactive = message is None and sys.stdin.isatty()
     if interactive:
@@ -87,6 +91,17 @@ def chat(
             history = [*history, user(line), reply.as_message()]
             screen.end_line()
             screen.aside(f"{_speed(reply)}\n")
+
+
+def _piped_text() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip()
+    except UnicodeDecodeError:
+        raise InputError("the piped input is not UTF-8 text") from None
+    except OSError:  # nohup leaves it open for writing only
+        return ""
 
 
 def _lines(interactive: bool) -> Iterator[str]:

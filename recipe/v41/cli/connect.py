@@ -32,6 +32,7 @@ class Client(StrEnum):
     claude = "claude"
     codex = "codex"
     opencode = "opencode"
+    openai = "openai"
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ class Served:
 
 
 def connect(
-    client: Annotated[Client, typer.Argument(metavar="claude|codex|opencode", help="The coding agent.")],
+    client: Annotated[
+        Client, typer.Argument(metavar="CLIENT", help="claude, codex or opencode; or openai, for any other.")
+    ],
     url: Annotated[
         str | None, text_option("URL", "The server, as the agent reaches it.", "where `v41 serve` listens")
     ] = None,
@@ -118,8 +121,18 @@ def _claude(served: Served) -> str:
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": 1,
         "API_TIMEOUT_MS": _REQUEST_TIMEOUT_MS,
     }
-    # Without a token of some kind, Claude Code asks for a login.
-    lines = [f'export ANTHROPIC_AUTH_TOKEN="${{{_KEY_VARIABLE}:-unused}}"']
+    return _exports("ANTHROPIC_AUTH_TOKEN", variables)
+
+
+def _openai(served: Served) -> str:
+    url = f"{served.url}/v1"  # OpenAI's libraries read the first variable, and aider the second
+    exports = _exports("OPENAI_API_KEY", {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_MODEL": served.model})
+    return f"{exports}\n# Context: {served.context} tokens. Longest reply: {served.longest_reply} tokens."
+
+
+def _exports(key_name: str, variables: Mapping[str, object]) -> str:
+    # Without a key of some kind, Claude Code asks for a login, and OpenAI's libraries refuse to start.
+    lines = [f'export {key_name}="${{{_KEY_VARIABLE}:-unused}}"']
     return "\n".join(lines + [f"export {name}={shlex.quote(str(value))}" for name, value in variables.items()])
 
 
@@ -166,4 +179,5 @@ _CLIENTS: dict[Client, tuple[Callable[[Served], str], str]] = {
     ),
     Client.codex: (_codex, "Save this as ~/.codex/config.toml, or merge it in. Then start `codex`."),
     Client.opencode: (_opencode, "Save this as ~/.config/opencode/opencode.json. Then start `opencode`."),
+    Client.openai: (_openai, 'Run these lines, as with eval "$(v41 connect openai)", or enter them in the client.'),
 }

@@ -15,6 +15,7 @@ from v41.cli.chat import chat
 from v41.cli.connect import connect
 from v41.cli.doctor import doctor
 from v41.cli.fetch import fetch
+from v41.cli.help import use_plain_help
 from v41.cli.plan import plan
 from v41.cli.report import report
 from v41.cli.selftest import selftest
@@ -26,6 +27,7 @@ from v41.cli.validate import validate
 from v41.cli.verify import verify
 from v41.errors import FaultError, InputError
 from v41.settings.environment import number_gpus_by_bus
+from v41.settings.log import log_to_stderr
 
 EXIT_FAULT = 1
 EXIT_WRONG_INPUT = 2
@@ -34,7 +36,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command()(serve)
 app.command()(plan)
@@ -52,6 +54,7 @@ app.command()(synth)
 app.command()(selftest)
 app.add_typer(cache.app, name="cache")
 app.add_typer(bench.app, name="bench")
+use_plain_help(app)
 
 
 def _print_version(asked: bool) -> None:
@@ -72,7 +75,7 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as on stderr, for a locale that lacks a character
-    _log_to_stderr()
+    log_to_stderr(logging.getLogger("v41"), logging.INFO)
     number_gpus_by_bus()
     try:
         app(prog_name="v41")
@@ -80,15 +83,6 @@ def main() -> None:
         _fail(error, EXIT_WRONG_INPUT)
     except FaultError as error:
         _fail(error, EXIT_FAULT)
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [v41] %(message)s", "%m-%d %H:%M:%S"))
-    logger = logging.getLogger("v41")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False  # A library that sets up the root logger would otherwise double each line.
 
 
 def _fail(error: Exception, status: int) -> NoReturn:

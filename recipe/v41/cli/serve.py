@@ -100,7 +100,7 @@ def serve(
     ] = False,
     json_output: JsonOption = False,
 ) -> None:
-    """Serve a checkpoint over the OpenAI API."""
+    """Serve a checkpoint over OpenAI's and Anthropic's APIs."""
     if demo and model is not None:
         raise InputError("--demo serves its own model; pass either --demo or --model")
     if demo and dummy:

@@ -25,7 +25,10 @@ class LayoutName(StrEnum):
 def synth(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write. Existing files are never replaced.")],
     geometry: Annotated[
-        GeometryName, typer.Option(help="With the drafter, tiny is 26 MB, and release 146 GB at its full depth.")
+        GeometryName,
+        typer.Option(
+            metavar="tiny|release", help="With the drafter, tiny is 26 MB, and release 146 GB at its full depth."
+        ),
     ] = GeometryName.TINY,
     layers: Annotated[
         int | None, typer.Option(metavar="N", help="Another depth, of 5 or more. Every layer role is kept.")
@@ -35,10 +38,11 @@ def synth(
         bool, typer.Option("--full-engram", help="Give the Engram table the release's rows: 111 GB at its geometry.")
     ] = False,
     layout: Annotated[
-        LayoutName, typer.Option(case_sensitive=False, help="a has four shards; b has six, as llama.cpp reads.")
+        LayoutName,
+        typer.Option(metavar="a|b", case_sensitive=False, help="a has four shards; b has six, as llama.cpp reads."),
     ] = LayoutName.B,
     drafter: Annotated[bool, typer.Option(help="Write a drafter too: 8 GB at the release's geometry.")] = True,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same weights, in either layout.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same weights, in either layout.")] = 0,
     as_json: JsonOption = False,
 ) -> None:
     """Write a checkpoint of random weights in the release's format. Its text is nonsense."""

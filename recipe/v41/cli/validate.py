@@ -66,7 +66,7 @@ _quality = _panel(QUALITY)
 
 def validate(
     checks: Annotated[
-        list[str], typer.Argument(metavar="CHECK...", help=f"{', '.join(CHECKS)}, or all of those; and {QUALITY}.")
+        list[str], typer.Argument(metavar="CHECK", help=f"{', '.join(CHECKS)}, or all of those; and {QUALITY}.")
     ],
     url: UrlOption = DEFAULT_URL,
     key: ApiKeyOption = None,
@@ -143,6 +143,7 @@ def validate(
     async def run_checks() -> Run:
         async with connect(root, secret, timeout) as client:
             server = await discover(client, model, context)
+            await server.describe()
             with output.progress_on(console) as progress:
                 run = Run(server, names, options, progress)
                 output.print_heading(console, run)

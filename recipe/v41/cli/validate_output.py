@@ -37,6 +37,8 @@ def progress_on(console: Console) -> Iterator[Callable[[str], None]]:
 def print_heading(console: Console, run: Run) -> None:
     context = f"{run.server.context:,} tokens" if run.server.context else "unknown"
     console.print(f"{run.model} at {run.server.client.root}; context {context}; seed {run.options.seed}")
+    if described := run.server.description:
+        console.print(f"{described.weights}, on {described.hardware}")
 
 
 def print_check(console: Console, check: Check[Any]) -> None:
@@ -56,13 +58,13 @@ def print_check(console: Console, check: Check[Any]) -> None:
         console.print(f"FAILED {failure}", style="red", soft_wrap=True)
     for note in check.notes:
         console.print(note, style="dim", soft_wrap=True)
-    if check.published:
+    if check.published and check.server.is_comparable:
         console.print(f"#1277, as published: {check.published}", style="dim", soft_wrap=True)
 
 
 def print_summary(console: Console, run: Run) -> None:
     console.print()
-    for note in (*run.server.notes, published.SOURCE):
+    for note in [*run.server.notes, published.SOURCE] if run.server.is_comparable else run.server.notes:
         console.print(note, style="dim", soft_wrap=True)
     console.print()
     width = max(len(check.name) for check in run.checks) + 2

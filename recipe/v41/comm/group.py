@@ -1,6 +1,7 @@
 """The ranks that share one model, and their collectives over gloo, NCCL or peer memory."""
 
 import logging
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -155,7 +156,8 @@ class ProcessGroup(Group):
         self.capturable = self.nccl = False
         self.peer_link: PeerLink | None = None
         self.peer_failure: FaultError | None = None  # why `use_peer_memory` left the group without a link
-        dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size, timeout=_TIMEOUT)
+        with _without_stdout():  # gloo's C++ announces each rank there, and has no setting against it
+            dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size, timeout=_TIMEOUT)
         self._board = Board(rank, world_size, spin_waits and device.type == "cuda", _TIMEOUT.total_seconds())
         self._tensors = dist.group.WORLD
         if nccl:
@@ -292,3 +294,13 @@ def join(init_method: str, rank: int, world_size: int, device_type: str, spin_wa
     if rank == 0:
         logger.info("%d ranks communicate over %s", world_size, transport)
     return ProcessGroup(init_method, rank, world_size, device, nccl, spin_waits)
+
+
+@contextmanager
+def _without_stdout() -> Iterator[None]:
+    with open(os.devnull, "w") as nowhere, open(os.dup(1), "w") as saved:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(saved.fileno(), 1)

@@ -79,6 +79,9 @@ class Mock:
     calls: dict = field(default_factory=CALLS.copy)
     clock: Clock | None = None
     on_chat: object = None
+    description: dict = field(
+        default_factory=lambda: {"weights": "Mock-Q2", "hardware": "2 mock cards", "full_size": True}
+    )
     turnstile: AbstractContextManager = field(default_factory=nullcontext)
     """A lock here makes the server take one chat at a time."""
     start_seconds: float = 0.25
@@ -244,6 +247,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send(200, {"count": len(tokenize(json.loads(raw)["messages"]))})
             elif self.path == "/v1/completions":
                 self._send(200, {"choices": [mock.score(json.loads(raw))]})
+            elif self.path == "/v41/status":
+                self._send(200, {"server": mock.description})
             elif self.path == "/metrics":
                 self._send(200, mock.metrics())
             else:

@@ -178,6 +178,19 @@ def test_the_report_stands_alone_and_labels_the_published_figures(v41, mock, tmp
     for output in (page.text, result.stdout):
         assert "#1277, as published: 53.5 ms a round" in output
         assert "4 of 6 found" in output
+        assert "Mock-Q2" in output and "2 mock cards" in output
+    leads = re.findall(r"<b>[\d,.]+</b> tokens a second<br><span.*?>(\w+ \w+)", page.source.partition("<nav>")[0])
+    assert leads == ["writing fresh", "reading a", "writing for"]
+
+
+@pytest.mark.parametrize("is_v41", [True, False])
+def test_published_figures_stand_beside_no_small_or_unknown_model(v41, mock, tmp_path, is_v41):
+    mock.description["full_size"], mock.lacks = False, set() if is_v41 else {"/v41/status"}
+    flags = ("--lengths", "2K", "--prompts", 1, "--tokens", 20, "--html", tmp_path / "report.html")
+    result = v41("validate", "ttft", "decode", "turns", "--url", mock.url, *flags)
+    page = Page(tmp_path / "report.html")
+    assert result.returncode == 0 and "#1277" not in page.source + result.stdout
+    assert ("2 mock cards" if is_v41 else "does not tell its weights or its hardware") in page.text
 
 
 def test_a_models_words_stay_text(v41, mock, tmp_path):

@@ -1,9 +1,11 @@
 """`v41 connect`. The real clients' tests show that the settings work."""
 
 import json
+import os
 import subprocess
 import tomllib
 
+import openai
 import pytest
 from typer.testing import CliRunner
 
@@ -49,6 +51,16 @@ def test_each_client_gets_what_the_server_says_of_itself(agent_server):
         "{env:VLLM_API_KEY}",
     )
     assert provider["models"][MODEL]["limit"]["context"] == CONTEXT
+
+
+def test_the_generic_settings_are_all_that_openais_library_needs(agent_server, monkeypatch):
+    printed = connect("openai", "--url", agent_server.url, key=KEY)
+    for name, value in after_running(printed, KEY).items():
+        monkeypatch.setenv(name, value)
+    with openai.OpenAI(http_client=openai.DefaultHttpxClient(trust_env=False)) as client:
+        assert str(client.base_url) == f"{agent_server.url}/v1/" == f"{os.environ['OPENAI_API_BASE']}/"
+        assert client.models.retrieve(os.environ["OPENAI_MODEL"]).id == MODEL
+    assert f"Context: {CONTEXT} tokens" in printed
 
 
 @pytest.mark.parametrize(("key", "word"), [(None, "its key"), ("wrong", "another key")])

@@ -1,6 +1,7 @@
 """The routes, as clients use them."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -26,7 +27,32 @@ def rendered(server, **fields):
 def test_start_up_is_quiet_and_names_the_url(server):
     start_up, _, rest = server.log.partition(READY)
     assert rest.splitlines()[0] == f" {MODEL} at {server.url}/v1"
-    assert "Traceback" not in start_up
+    assert [line for line in start_up.splitlines() if not re.match(r"\w+ [\d-]+ [\d:]+ \[v41\] ", line)] == []
+    assert "Loading weights" in start_up
+
+
+def test_each_refusal_has_one_line_with_its_cause_and_a_poll_has_none(server):
+    logged = len(server.log)
+    for path in ("/health", "/metrics", "/v41/status", "/", "/v1/models"):
+        server.http.get(path).raise_for_status()
+    server.http.get("/v1/models?key=private", headers={"Authorization": "Bearer private"})
+    server.http.get("/nowhere%0AERROR")
+    server.http.put("/tokenize")
+    server.http.post("/v1/chat/completions", json={"messages": CHAT, "top_p": 7})
+    server.http.post("/v1/chat/completions", json={"messages": ["private words"]})
+    server.http.post("/v1/messages", json={"messages": CHAT, "max_tokens": 1, "tools": "private words"})
+    expected = (
+        r"INFO .* GET /v1/models from 127\.0\.0\.1: 200 OK\.",
+        r"WARNING .*: 401 Unauthorized\. This server needs its API key.*",
+        r"WARNING .* GET /nowhere\\nERROR .*: 404 Not Found\. There is no route.*",
+        r"WARNING .* PUT /tokenize .*: 405 Method Not Allowed\. \w.*",
+        r"WARNING .*: 400 Bad Request\. .*top_p.*",
+        r"WARNING .*: 400 Bad Request\. messages\[0\] is malformed.*",
+        r"WARNING .*: 400 Bad Request\. .*tools.*",
+    )
+    lines = [line for line in server.log[logged:].splitlines() if "127.0.0.1" in line]
+    assert all(re.fullmatch(*pair) for pair in zip(expected, lines, strict=True)), lines
+    assert "private" not in server.log[logged:]
 
 
 def test_models_and_health(server):

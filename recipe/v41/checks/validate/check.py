@@ -60,6 +60,10 @@ class Check(ABC, Generic[Row]):
     @abstractmethod
     def table(self) -> Table: ...
 
+    def lead(self) -> tuple[float, str] | None:
+        """Tokens a second, and of what, to head the report. Only asked for once there are rows."""
+        return None
+
     def further_tables(self) -> list[Table]:
         return []
 

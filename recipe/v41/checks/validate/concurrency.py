@@ -202,6 +202,10 @@ class Concurrency(Check[ConcurrencyRow]):
         total = "" if last.tokens_a_second is None else f"{last.tokens_a_second:,.1f} tokens a second, "
         return f"{_clients(last.clients)}: {total}gain {last.gain:.2f}, worst wait {last.worst_wait_seconds:,.2f} s"
 
+    def lead(self) -> tuple[float, str] | None:
+        speed, clients = self.loads[-1].tokens_a_second, self.loads[-1].clients
+        return None if speed is None else (speed, f"writing for {_clients(clients)}, in total")
+
     def summary(self) -> Json:
         identical = [row.bit_identical for row in self.rows if row.bit_identical is not None]
         return {

@@ -115,7 +115,12 @@ class Decode(Check[DecodeRow]):
 
     def headline(self) -> str:
         fresh = self.rates()["fresh"][ALL_KINDS]
-        return f"{fresh.ms_a_round:,.1f} ms a round on fresh text"
+        speed = "" if fresh.tokens_a_second is None else f"{fresh.tokens_a_second:,.1f} tokens a second, "
+        return f"{speed}{fresh.ms_a_round:,.1f} ms a round on fresh text"
+
+    def lead(self) -> tuple[float, str] | None:
+        speed = self.rates()["fresh"][ALL_KINDS].tokens_a_second
+        return None if speed is None else (speed, "writing fresh text")
 
     def summary(self) -> Json:
         return {text: {kind: asdict(rates) for kind, rates in kinds.items()} for text, kinds in self.rates().items()}

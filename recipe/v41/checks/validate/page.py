@@ -3,11 +3,13 @@
 import io
 import re
 from importlib.resources import files
+from operator import attrgetter
 from typing import Any
 
 import jinja2
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.container import BarContainer
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
@@ -77,7 +79,9 @@ def _has_chart(check: Check[Any]) -> bool:
 def _draw_ttft(axes: Axes, check: Ttft) -> None:
     points = sorted((row.tokens, row.first_token_seconds) for row in check.rows)
     axes.plot(*zip(*points, strict=True), "o-", color=_FIRST, label="this server")
-    axes.plot(*zip(*published.TTFT_SECONDS.items(), strict=True), "s--", color=_THEIRS, ms=4, label=_THEIR_LABEL)
+    if check.server.is_comparable:
+        theirs = published.TTFT_SECONDS
+        axes.plot(list(theirs), list(theirs.values()), "s--", color=_THEIRS, ms=4, label=_THEIR_LABEL)
     _seconds_by_tokens(axes)
 
 
@@ -86,22 +90,29 @@ def _draw_turns(axes: Axes, check: Turns) -> None:
     axes.plot(*zip(*cold, strict=True), "o-", color=_FIRST, label="cold")
     if later := [(row.length, row.first_token_seconds) for row in check.rows if row.turn]:
         axes.plot(*zip(*later, strict=True), "D", color=_SECOND, ms=5, label="follow-ups")
-    axes.axhspan(*published.FOLLOW_UP_SECONDS, color=_THEIRS, alpha=0.3, lw=0, label="#1277's, as published")
+    if check.server.is_comparable:
+        axes.axhspan(*published.FOLLOW_UP_SECONDS, color=_THEIRS, alpha=0.3, lw=0, label="#1277's, as published")
     _seconds_by_tokens(axes)
 
 
 def _draw_decode(axes: Axes, check: Decode) -> None:
+    """In tokens a second, or in ms a round for a server that counts no tokens."""
     rates = check.rates()
     kinds = [kind for kind in rates["fresh"] if kind != ALL_KINDS]
-    theirs = (published.FRESH_MS_A_ROUND, published.REPEATED_MS_A_ROUND)
-    for text, colour, shift, their_ms in zip(rates, (_FIRST, _SECOND), (-0.2, 0.2), theirs, strict=True):
-        ours = {place: rates[text][kind].ms_a_round for place, kind in enumerate(kinds) if kind in rates[text]}
-        our_bars = axes.bar([place + shift for place in ours], list(ours.values()), 0.38, color=colour, label=text)
-        their_bar = axes.bar(len(kinds) + shift, their_ms, 0.38, fill=False, edgecolor=colour, hatch="///")
-        for bars in (our_bars, their_bar):
-            axes.bar_label(bars, fmt=lambda ms: f"{ms:,.{1 if ms < 100 else 0}f}", padding=2, fontsize=9)
-    axes.set_xticks(range(len(kinds) + 1), [*kinds, _THEIR_LABEL.replace(" ", "\n", 1)])
-    axes.set_ylabel("ms a round")
+    has_tokens = all(row.tokens is not None for row in check.rows)
+    measure = attrgetter("tokens_a_second" if has_tokens else "ms_a_round")
+    for text, colour, shift in zip(rates, (_FIRST, _SECOND), (-0.2, 0.2), strict=True):
+        ours = {place + shift: measure(rates[text][kind]) for place, kind in enumerate(kinds) if kind in rates[text]}
+        axes.bar(list(ours), list(ours.values()), 0.38, color=colour, label=text)
+    if check.server.is_comparable:
+        theirs = published.FRESH_TOKENS_A_SECOND if has_tokens else published.FRESH_MS_A_ROUND
+        axes.bar(len(kinds), theirs, 0.38, fill=False, edgecolor=_FIRST, hatch="///")
+        kinds.append(_THEIR_LABEL.replace(" ", "\n", 1))
+    for bars in axes.containers:
+        assert isinstance(bars, BarContainer)
+        axes.bar_label(bars, fmt=lambda value: f"{value:,.{1 if value < 100 else 0}f}", padding=2, fontsize=9)
+    axes.set_xticks(range(len(kinds)), kinds)
+    axes.set_ylabel("tokens a second" if has_tokens else "ms a round")
     axes.margins(y=0.1)
 
 
@@ -141,6 +152,8 @@ def render(run: Run) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    checks = sorted((check for check in run.checks if check.rows), key=lambda check: not isinstance(check, Decode))
+    leads = [lead for check in checks if (lead := check.lead())]
     return template.render(
-        run=run, version=__version__, source=published.SOURCE, chart=chart, label=label, percent=percent
+        run=run, leads=leads, version=__version__, source=published.SOURCE, chart=chart, label=label, percent=percent
     )

@@ -68,6 +68,7 @@ class Run:
                 "model": self.model,
                 "context": server.context,
                 "notes": server.notes,
+                "description": server.description and server.description.model_dump(),
             },
             "options": asdict(self.options),
             "checks": {check.name: check.as_json() for check in self.checks},

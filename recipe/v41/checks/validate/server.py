@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import isfinite
 
@@ -9,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from v41.checks.validate.client import Client, OnOutput, RequestError
 from v41.checks.validate.reply import Json, Messages, Reply, user
-from v41.checks.validate.wire import ModelList, ScoredPrompt, TokenIds
+from v41.checks.validate.wire import DescribedStatus, Description, ModelList, ScoredPrompt, TokenIds
 from v41.errors import FaultError, InputError
 
 GREETING = [user("Hello")]
@@ -29,7 +30,20 @@ class Server:
     context: int | None
     notes: list[str] = field(default_factory=list)
     """What the server lacks, and what follows from that for the checks."""
+    description: Description | None = None
     _accepted: dict[str, bool] = field(default_factory=dict)
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether #1277's figures mean anything beside this server's."""
+        return self.description is not None and self.description.full_size
+
+    async def describe(self) -> None:
+        """Asks for the weights and the hardware, which only v41 tells."""
+        with suppress(RequestError):
+            told = (await self.client.fetch(DescribedStatus, "/v41/status")).server
+            quoted = {"weights": self.client.quote(told.weights), "hardware": self.client.quote(told.hardware)}
+            self.description = told.model_copy(update=quoted)
 
     async def chat(
         self, messages: Messages, on_output: OnOutput | None = None, *, stream: bool = True, **fields: object

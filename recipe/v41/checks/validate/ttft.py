@@ -47,6 +47,10 @@ class Ttft(Check[TtftRow]):
         longest = max(self.rows, key=lambda row: row.length)
         return f"{label(longest.length)} tokens in {longest.first_token_seconds:,.1f} s"
 
+    def lead(self) -> tuple[float, str]:
+        longest = max(self.rows, key=lambda row: row.length)
+        return longest.tokens / longest.first_token_seconds, f"reading a new prompt of {label(longest.length)}"
+
     def table(self) -> Table:
         rows: list[tuple[str, ...]] = [
             (
@@ -58,4 +62,5 @@ class Ttft(Check[TtftRow]):
             )
             for row in self.rows
         ]
-        return Table(("length", "tokens", "first token, s", "tokens a second", "#1277's own, s"), rows)
+        headings = ("length", "tokens", "first token, s", "tokens a second", "#1277's own, s")
+        return Table(headings, rows) if self.server.is_comparable else Table(headings[:-1], [row[:-1] for row in rows])

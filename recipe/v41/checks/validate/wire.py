@@ -37,6 +37,16 @@ class ModelList(BaseModel):
     data: list[ModelCard] = Field(min_length=1)
 
 
+class Description(BaseModel):
+    weights: str
+    hardware: str
+    full_size: bool
+
+
+class DescribedStatus(BaseModel):
+    server: Description
+
+
 class TokenCount(BaseModel):
     count: int = Field(gt=0)
 

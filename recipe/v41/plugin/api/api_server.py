@@ -15,6 +15,7 @@ from vllm.utils.system_utils import decorate_logs
 
 from v41.errors import InputError
 from v41.plugin.api.guard import Guard
+from v41.plugin.common.access_log import AccessLog
 from v41.plugin.common.connections import UVICORN_OPTIONS, TimedLoop, raise_descriptor_limit
 from v41.plugin.common.handover import Handover
 from v41.plugin.common.run_folder import RunFolder
@@ -55,9 +56,17 @@ def parse_arguments(handover: Handover) -> Namespace:
     # vLLM thinks if either key is true or neither is given, so saying nothing lets a request turn it off by either.
     if not handover.thinking and "thinking" not in chat_defaults:
         args.default_chat_template_kwargs = {"enable_thinking": False, **chat_defaults}
-    args.v41_access = handover.access
+    args.v41_access, args.v41_access_log = handover.access, _take_over_access_log(args)
     args.middleware = [*args.middleware, f"{Guard.__module__}.{Guard.__name__}"]  # the last is outermost
     return args
+
+
+def _take_over_access_log(args: Namespace) -> AccessLog:
+    """Gives the flags for uvicorn's access log to ours, and turns uvicorn's off."""
+    logs_all = not args.disable_uvicorn_access_log and args.uvicorn_log_level in ("info", "debug", "trace")
+    quiet_paths = frozenset(map(str.strip, (args.disable_access_log_for_endpoints or "").split(",")))
+    args.disable_uvicorn_access_log, args.disable_access_log_for_endpoints = True, None
+    return AccessLog(logs_all, quiet_paths)
 
 
 def _try_files_and_names(args: Namespace) -> None:

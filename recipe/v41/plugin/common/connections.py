@@ -113,7 +113,7 @@ class TimedProtocol(H11Protocol):
         self.transport.abort()
 
 
-UVICORN_OPTIONS: dict[str, Any] = {"http": TimedProtocol, "ws": "none"}
+UVICORN_OPTIONS: dict[str, Any] = {"http": TimedProtocol, "ws": "none", "log_config": None}
 
 
 class TimedLoop(uvloop.Loop):

@@ -1,16 +1,19 @@
 """The log of the server's processes: ours is shown, and what vLLM says that does not hold for v41 is not.
 
-Filters do this, not levels, because vLLM resets the levels of its loggers in each process.
+Filters do this, not levels, because vLLM and uvicorn set their loggers' levels again in each process.
 """
 
 import logging
-import re
+
+from v41.settings.environment import variable
+from v41.settings.log import log_to_stderr, one_line
 
 _MISLEADING = {
     "torch.utils.cpp_extension": ("No CUDA runtime is found",),  # only the workers open CUDA
     # We capture our own graphs, and drafts never share a step with a chunk.
     "vllm.config.vllm": ("Enforce eager set", "Inductor compilation was disabled", "max_num_scheduled_tokens is set"),
     "vllm.config.scheduler": ("Using custom scheduler class",),
+    "vllm.config.speculative": ("Using custom speculative method",),
     "vllm.entrypoints.launchers.launcher": ("is used by process",),  # at shutdown, about a forked worker
     "vllm.utils.import_utils": ("torchcodec",),  # a traceback about an optional video decoder
     "vllm.v1.engine.async_llm": ("Passing EngineCoreRequest",),  # so that it is made and checked in a thread
@@ -23,6 +26,8 @@ _CHATTY = (
     *("vllm.entrypoints.launchers.api_server.entry", "vllm.entrypoints.launchers.launcher"),
     *("vllm.entrypoints.scale_out.factories", "vllm.parser.parser_manager", "vllm.v1.attention.backends.utils"),
     *("vllm.v1.engine.core", "vllm.v1.engine.core_client", "vllm.v1.executor.multiproc_executor", "vllm.v1.utils"),
+    "vllm.platforms",
+    "uvicorn.error",  # despite its name, it narrates the start and the stop
 )
 """Their INFO lines narrate machinery that v41 does not use. VLLM_LOGGING_LEVEL=DEBUG brings them back."""
 
@@ -33,16 +38,15 @@ _ROUTE_LOGGERS = (
 )
 """They quote requests, and print a traceback for errors that the client has been told of."""
 
-_CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-
 
 def configure_logs() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [v41] %(message)s", "%m-%d %H:%M:%S"))
-    ours = logging.getLogger("v41")
-    ours.addHandler(handler)
-    ours.setLevel(logging.INFO)
-    ours.propagate = False
+    """vLLM and uvicorn are told to set up no handlers, so their records reach ours, on the root logger."""
+    log_to_stderr(logging.getLogger("v41"), logging.INFO)
+    log_to_stderr(logging.getLogger(), logging.WARNING)
+    logging.captureWarnings(True)
+    vllm = logging.getLogger("vllm")
+    vllm.handlers, vllm.propagate = [], True
+    vllm.setLevel((variable("VLLM_LOGGING_LEVEL") or "INFO").upper())
     for name in _MISLEADING:
         logging.getLogger(name).addFilter(_is_not_misleading)
     for name in _CHATTY:
@@ -52,14 +56,13 @@ def configure_logs() -> None:
 
 
 def _keep_to_one_line(record: logging.LogRecord) -> bool:
-    """So that no request can forge a line of the log, or send codes to a terminal."""
     message = record.getMessage()
     error = record.exc_info[1] if record.exc_info else None
     # By name, as vLLM cannot be imported yet.
     if {"VLLMError", "_StreamError", "ValueError"}.intersection(kind.__name__ for kind in type(error).__mro__):
         record.exc_info = None
         message = message if str(error) in message else f"{message} {error}"
-    record.msg, record.args = _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], message), None
+    record.msg, record.args = one_line(message), None
     return True
 
 

@@ -39,6 +39,8 @@ def server_environment(settings: ServeSettings, folder: RunFolder, inherited: Ma
     on_cpu = settings.device == "cpu"
     return {
         **_DEFAULTS,
+        # Its log then takes our format, unless the user has a logging config of their own.
+        **({} if inherited.get("VLLM_LOGGING_CONFIG_PATH") else {"VLLM_CONFIGURE_LOGGING": "0"}),
         **(_CPU_DEFAULTS if on_cpu else {}),
         **(_YIELDING_DEFAULTS if on_cpu or not settings.switches.spin_waits else {}),
         **{name: value for name, value in inherited.items() if name not in _WITHHELD},

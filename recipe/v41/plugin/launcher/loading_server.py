@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.server import ServerState
 
 from v41.plugin.common.access import Access, error_response
+from v41.plugin.common.access_log import AccessLog
 from v41.plugin.common.connections import UVICORN_OPTIONS, TimedProtocol
 from v41.plugin.common.page import PAGE_FILES, page_response
 from v41.plugin.common.run_folder import RunFolder
@@ -36,8 +37,7 @@ class LoadingServer:
         threading.Thread(target=lambda: asyncio.run(self._serve()), name="loading-server", daemon=True).start()
 
     async def _serve(self) -> None:
-        # No access log, as a health check every second would bury the progress lines.
-        quiet = {"log_config": None, "log_level": "error", "access_log": False}
+        quiet = {"log_level": "error", "access_log": False}
         config = uvicorn.Config(self._answer, interface="asgi3", **quiet, **UVICORN_OPTIONS)  # type: ignore[arg-type]
         loop, state, has_caller = asyncio.get_running_loop(), ServerState(), asyncio.Event()
         with self._listener as listener:
@@ -65,7 +65,7 @@ class LoadingServer:
         with suppress(ClientDisconnect):
             async for _ in Request(scope, receive).stream():  # or the client might see a reset in place of the answer
                 pass
-            await response(scope, receive, send)
+            await response(scope, receive, AccessLog().around(scope, send))
 
     def _response_to(self, scope: Scope) -> Response:
         if (scope["method"], scope["path"]) == ("GET", STATUS_PATH):

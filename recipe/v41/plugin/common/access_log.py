@@ -1,0 +1,66 @@
+"""The log's line for each HTTP request, in place of uvicorn's, which cannot say why one was refused."""
+
+import json
+import logging
+import re
+from dataclasses import dataclass
+from http.client import responses
+
+from starlette.types import Message, Scope, Send
+
+from v41.plugin.common.page import PAGE_FILES
+from v41.plugin.common.status import STATUS_PATH
+from v41.settings.log import one_line
+
+logger = logging.getLogger(__name__)
+
+_POLLED_PATHS = frozenset({"/health", "/metrics", STATUS_PATH, *PAGE_FILES})
+_LONGEST_PATH = 200
+_LONGEST_CAUSE = 300
+_QUOTATION = re.compile(r""""|(?<![\w\]])'(?![\w.\[\]/-]{1,64}')""")
+"""Where an error starts to quote something that is not a mere name. That may be a prompt, which no log may hold."""
+
+
+@dataclass(frozen=True)
+class AccessLog:
+    """A 4xx always gets its line. The options say which other answers do."""
+
+    logs_all: bool = False
+    quiet_paths: frozenset[str] = frozenset()
+
+    def around(self, scope: Scope, send: Send) -> Send:
+        """`send`, which also logs the answer that goes through it."""
+        path, refusal = scope["path"].removeprefix(scope.get("root_path") or ""), None
+
+        async def log_and_send(message: Message) -> None:
+            nonlocal refusal
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                if 400 <= status < 500:
+                    refusal = status
+                elif self.logs_all and path not in self.quiet_paths and (status >= 500 or path not in _POLLED_PATHS):
+                    logger.info("%s.", _describe(scope, status))
+            elif refusal is not None:
+                logger.warning("%s. %s", _describe(scope, refusal), _cause(message.get("body", b"")))
+                refusal = None
+            await send(message)
+
+        return log_and_send
+
+
+def _describe(scope: Scope, status: int) -> str:
+    """Without the query, where a client may have put its key."""
+    client = scope["client"][0] if scope.get("client") else "an unknown address"
+    request = f"{scope['method'][:_LONGEST_PATH]} {scope['path'][:_LONGEST_PATH]} from {client}"
+    return one_line(f"{request}: {status} {responses.get(status, '')}")
+
+
+def _cause(body: bytes) -> str:
+    try:
+        error = json.loads(body)
+        cause = str(error["error"]["message"] if "error" in error else error["detail"])
+    except (ValueError, LookupError, TypeError):  # as from the CORS middleware, which answers in plain text
+        cause = body.decode(errors="replace")
+    quotation = _QUOTATION.search(cause, endpos=_LONGEST_CAUSE)
+    end = quotation.start() if quotation else _LONGEST_CAUSE
+    return one_line(cause[:end]) + "…" * (len(cause) > end)
