@@ -30,7 +30,7 @@ KERNEL(norm, THREADS, blocks(2))(const float* __restrict__ x,  // [rows, columns
 
 def test_a_marked_file_has_a_unit_for_each_format(tmp_path):
     table = write_kernels(tmp_path, every="// One build for each weight format.\nKERNEL(every, 32, 1)() {}")
-    assert len(table) == 12
+    assert len(table) == 13
     assert {"every_bf16", "every_q8_0", "every_iq1_m"} < table.keys()
     assert "-DFORMAT=IQ2_XXS" in table["every_iq2_xxs"].unit.defines
 
