@@ -1,4 +1,4 @@
-"""pip, a new environment outside the checkout, then a chat. Run with `scripts/test --install -m install`."""
+"""pip, a new environment outside the checkout, then the page and a chat. These need `--install`."""
 
 import os
 import shutil
@@ -69,10 +69,12 @@ def test_pip_install_is_enough_to_chat(source, folder, pytestconfig):
     with client, subprocess.Popen(serve, **outside) as server:
         try:
             wait_until_healthy(server, client)
+            page = [client.get(path) for path in ("/", "/v41/page/main.js", "/v41/page/style.css")]
             chat = {"model": "deepseek-v4.1-flash", "messages": [{"role": "user", "content": "Hello"}]}
             reply = client.post("/v1/chat/completions", json=chat | {"max_tokens": REPLY_TOKENS, "ignore_eos": True})
         finally:
             server.send_signal(signal.SIGTERM)
+    assert all(file.is_success for file in page) and "<title>v41</title>" in page[0].text
     assert reply.status_code == 200, reply.text
     assert reply.json()["usage"]["completion_tokens"] == REPLY_TOKENS
     assert server.returncode == 0
