@@ -9,6 +9,7 @@ from tests.checkpoint.layout_b import complete_layout_b
 from tests.conformance_rule import load_goldens
 from tests.data_files import TINY_DIR
 from tests.model.drafter.forms import tiny_drafters  # noqa: F401 (a fixture)
+from tests.vision import seeing_dirs  # noqa: F401 (a fixture)
 from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.synth import TINY, write_checkpoint
 

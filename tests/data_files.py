@@ -10,6 +10,7 @@ from v41.settings.paths import cache_dir
 from v41.settings.whole_file import write_whole
 
 TINY_DIR = Path(__file__).resolve().parent / "data" / "tiny"
+VISION_DIR = TINY_DIR.with_name("vision")
 CASES_DIR = TINY_DIR.with_name("cases")
 SPELLINGS_V1 = TINY_DIR.with_name("spellings-v1.txt")
 RELEASE_DIR = TINY_DIR.with_name("release")

@@ -10,7 +10,7 @@ from tests.checkpoint.gguf_files import Tensor, read_gguf, write_gguf
 WEIGHT_SHARDS = range(1, 5)
 
 
-def complete_layout_b(tiny_dir, folder):
+def complete_layout_b(tiny_dir, folder, image_biases=None):
     for path in (tiny_dir / "layout-b").glob("*.gguf"):
         shutil.copyfile(path, folder / path.name)
     (first,) = folder.glob("*-00001-of-00006.gguf")
@@ -19,7 +19,10 @@ def complete_layout_b(tiny_dir, folder):
     for path in tiny_dir.glob("*-of-00004.gguf"):
         stored |= read_gguf(path)[1]
 
-    tensors = sorted(layout_b_tensors(stored).items())
+    tensors = layout_b_tensors(stored)
+    for layer, bias in enumerate(() if image_biases is None else image_biases):
+        tensors[f"blk.{layer}.exp_probs_b_vl.bias"] = Tensor(GGMLQuantizationType.F32, bias.shape, bias.tobytes())
+    tensors = sorted(tensors.items())
     split = {key: metadata[key] for key in ("split.count", "split.tensors.count")}
     for place, index in enumerate(WEIGHT_SHARDS):
         path = first.with_name(first.name.replace("-00001-", f"-{index + 1:05d}-"))

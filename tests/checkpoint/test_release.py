@@ -49,12 +49,12 @@ def test_every_listed_tensor_has_one_use(releases, layout):
     checkpoint = releases[layout]
     listed = {row["name"]: row for row in release_rows(layout)}
     used = [stored for tensor in checkpoint.tensors.values() for stored in stored_tensors(tensor)]
-    for tensor in (*used, *checkpoint.unused_tensors.values()):
+    for tensor in (*used, *checkpoint.image_biases.values()):
         row = listed.pop(tensor.name)
         assert (tensor.type.name, tensor.nbytes) == (row["type"], int(row["bytes"]))
         assert f"-0000{row['shard']}-of-" in tensor.path.name
-    assert len(checkpoint.unused_tensors) == {"A": 0, "B": 40}[layout]
-    assert all(name.endswith("exp_probs_b_vl.bias") for name in checkpoint.unused_tensors)
+    assert len(checkpoint.image_biases) == {"A": 0, "B": 40}[layout]
+    assert all(name.endswith("exp_probs_b_vl.bias") for name in checkpoint.image_biases)
 
     table = checkpoint.engram_table
     tables = [listed.pop(name) for name in list(listed) if name.endswith("_embd.weight")]

@@ -11,7 +11,7 @@ def test_it_has_the_tensors_of_the_published_files(releases):
     made, published = release_checkpoint(), releases["B"]
     assert made.geometry == published.geometry
     assert described(made.tensors) == described(published.tensors)
-    assert described(made.unused_tensors) == described(published.unused_tensors)
+    assert described(made.image_biases) == described(published.image_biases)
 
 
 def test_it_has_their_engram_table(releases):

@@ -5,6 +5,8 @@ import unittest.mock
 import pytest
 
 from tests.checks.validate.mock_server import Clock, Mock, Refusal, serving
+from tests.data_files import VISION_DIR
+from tests.vision import image_url
 
 
 @pytest.fixture
@@ -111,3 +113,14 @@ def test_the_key(chat, mock, monkeypatch):
     assert "wants a valid key" in chat("Hello").stderr
     monkeypatch.setenv("VLLM_API_KEY", mock.key)
     assert chat("Hello").returncode == 0
+
+
+def test_an_image_goes_with_the_first_message_and_a_bad_one_is_named(chat, mock, tmp_path):
+    image, sent = VISION_DIR / "small.png", []
+    mock.on_chat = lambda body: sent.append(said(body))
+    assert chat("--image", image, typed="What?\nWhy?\n").returncode == 0
+    assert sent[-1][::2] == [[image_url(image.name), {"type": "text", "text": "What?"}], "Why?"]
+    assert "cannot read the image" in chat("--image", tmp_path / "absent.png", "Hi").stderr
+    assert "is not a PNG" in chat("--image", __file__, "Hi").stderr
+    mock.modalities = ["text"]
+    assert "takes no images" in chat("--image", image, "Hi").stderr

@@ -47,7 +47,7 @@ def footprints():
 
 @pytest.fixture
 def plan(v41, footprints, monkeypatch):
-    def shared(checkpoint, drafter, world_size, switches, kernels):
+    def shared(checkpoint, drafter, world_size, switches, kernels, vision):
         assert (checkpoint, world_size, kernels) == (footprints.checkpoint, CARDS, True)
         assert switches == Switches(spin_waits=switches.spin_waits)
         return footprints
@@ -133,6 +133,16 @@ def test_the_release_fits_four_v100s(plan):
     assert sum(report["host_bytes"].values()) <= 54 * GIB
 
 
+def test_images_cost_no_resident_experts_and_give_way_before_the_drafter(plan):
+    seeing, blind = plan(*REFERENCE_BOX), plan(*REFERENCE_BOX, "--mmproj", "none")
+    assert seeing["gpu_bytes"] == blind["gpu_bytes"] and "vision" not in blind["host_bytes"]
+    assert f"take {seeing['host_bytes']['vision'] / GIB:.1f} GiB" in (ROOT / "docs/images.md").read_text()
+    reports = (plan("--gpus", "4x32GiB", "--host-ram", f"{gib}GiB") for gib in range(32, 24, -1))
+    tight = next(report for report in reports if report["settings"]["mmproj"] == "none")
+    assert (tight["settings"]["draft"], tight["settings"]["max_model_len"]) == ("auto", 524_288)
+    assert "the model will see no images" in tight["log"]
+
+
 def test_four_small_cards_get_a_plan_and_the_reason_against_it(plan):
     report = plan("--gpus", "4x16GiB", "--host-ram", "54GiB")
     assert (report["fits"], report["estimate"]) == (False, None)
@@ -154,7 +164,7 @@ def test_slots_give_way_to_other_programs_but_the_drafter_and_the_context_do_not
         return [settings[name] for name in ("draft", *CHOSEN)]
 
     assert started(60) == ["auto", 524_288, 8192, 4]
-    assert started(35) == ["auto", 524_288, 8192, 1]
+    assert started(37) == ["auto", 524_288, 8192, 1]
     assert started(10) == ["auto", 524_288, 2048, 1]
 
 

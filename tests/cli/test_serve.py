@@ -43,6 +43,7 @@ def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
     assert settings.model_dump() == expected | {
         "model": model,
         "draft": model / "dspark-Synth-Q8_0.gguf",
+        "mmproj": None,
         "cache_ram": 64 * 2**20,
         "engram_ram": 2**20,
         "cache_disk": 10**9,

@@ -24,7 +24,7 @@ MAX_LENGTH = 2048
 PLENTY = 1 << 50
 
 
-def plan_for(checkpoint, group, kernels, chunk, length, offload, switches, drafter=None, slots=1):
+def plan_for(checkpoint, group, kernels, chunk, length, offload, switches, drafter=None, slots=1, vision=None):
     machine = Machine(PLENTY if kernels else None, PLENTY)
     return make_plan(
         checkpoint,
@@ -36,6 +36,7 @@ def plan_for(checkpoint, group, kernels, chunk, length, offload, switches, draft
         switches=switches,
         drafter=drafter,
         sequences=slots,
+        vision=vision,
     )
 
 
@@ -44,14 +45,16 @@ def engine_on(ops, checkpoint, group, chunk, length, offload, switches, drafter=
     return engine_for(plan, ops, checkpoint, group, switches, drafter, pool)
 
 
-def engine_for(plan, ops, checkpoint, group, switches, drafter=None, pool=None, progress=None):
+def engine_for(plan, ops, checkpoint, group, switches, drafter=None, pool=None, progress=None, tower=None):
     part = group.rank, group.world_size, switches.down_rows
     with (
         RankReader(checkpoint, *part) as reader,
         DrafterReader(drafter, *part) if drafter else nullcontext() as weights,
     ):
         draft = drafter and DrafterSource(drafter.geometry, weights)
-        return Engine(checkpoint, reader, group, ops, plan, switches, pool=pool, drafter=draft, progress=progress)
+        return Engine(
+            checkpoint, reader, group, ops, plan, switches, pool=pool, drafter=draft, tower=tower, progress=progress
+        )
 
 
 def reference_engine(

@@ -40,8 +40,8 @@ def tensor_shapes(geometry: Geometry, layout: Layout = "B") -> dict[str, Shape]:
     return shapes
 
 
-def unused_shapes(geometry: Geometry) -> dict[str, Shape]:
-    """Tensors that a checkpoint may have and no rank reads: the routing bias of image tokens."""
+def image_bias_shapes(geometry: Geometry) -> dict[str, Shape]:
+    """The router's bias at image positions, which layout A lacks and text does not need."""
     return {f"blk.{layer}.exp_probs_b_vl.bias": (geometry.experts,) for layer in range(geometry.layers)}
 
 
@@ -68,7 +68,7 @@ def model_tensors(stored: Mapping[str, TensorInfo], geometry: Geometry, layout: 
     """Checks a backbone's tensors, and returns those the model uses under layout B's names and shapes."""
     check_types(stored.values())
     required = tensor_shapes(geometry, layout)
-    allowed = required | unused_shapes(geometry)
+    allowed = required | image_bias_shapes(geometry)
     if missing := [name for name in required if name not in stored]:
         raise InputError(f"the checkpoint lacks {_some(missing)}")
     if extra := [f"{name} (in {tensor.path})" for name, tensor in stored.items() if name not in allowed]:

@@ -20,14 +20,24 @@ from v41.checkpoint.header import TruncatedError, read_header
 from v41.checkpoint.hub import RemoteFile
 from v41.checkpoint.metadata import Layout
 from v41.checkpoint.progress import loading_bar
-from v41.checkpoint.published import DEFAULT_BUILD, DEFAULT_LAYOUT, RELEASES, PublishedFile, Release, mixed_builds
+from v41.checkpoint.projector import find_projector
+from v41.checkpoint.published import (
+    BIAS_FILE,
+    DEFAULT_BUILD,
+    DEFAULT_LAYOUT,
+    RELEASES,
+    UNSLOTH_PROJECTOR,
+    PublishedFile,
+    Release,
+    mixed_builds,
+)
 from v41.errors import FaultError, InputError
 
 logger = logging.getLogger(__name__)
 
 _LOCK_NAME = ".v41-fetch.lock"
 _GO_ON = "Run the same command again to go on from there"
-_LARGEST_ERROR_PAGE_BYTES = 1 << 20  # the smallest published file has 5.8 MB
+_LARGEST_ERROR_PAGE_BYTES = 1 << 20  # the smallest published GGUF has 5.8 MB
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,7 @@ def choose_release(folder: Path, build: str | None, layout: Layout | None) -> Re
     return max(fitting, key=preference)
 
 
-def survey(folder: Path, release: Release, drafter: bool, replace: bool) -> list[Item]:
+def survey(folder: Path, release: Release, drafter: bool, replace: bool, projector: bool = False) -> list[Item]:
     """Finds the state of each of the release's files. It hashes those of the right size, and changes nothing."""
     places = {shard: [folder / shard.name] for shard in release.shards}
     # In the order in which a checkpoint's reader looks: the last shard's name, beside the shards, one folder up.
@@ -88,6 +98,11 @@ def survey(folder: Path, release: Release, drafter: bool, replace: bool) -> list
         home, files = _drafter_in(folder, release)
         places |= {file: [home / file.name] for file in files}
         homes |= dict.fromkeys(files, home)
+    for file in _vision_files(folder, release) if projector else ():
+        places[file], homes[file] = (
+            [folder / file.name, *([folder.parent / file.name] * (file is release.projector))],
+            folder,
+        )
     found = {file: [path for path in paths if os.path.lexists(path)] for file, paths in places.items()}
     whole = {file: paths[0] for file, paths in found.items() if paths and _has_size_of(file, paths[0])}
     by_path = hash_files(whole.values())
@@ -163,6 +178,15 @@ def _drafter_in(folder: Path, release: Release) -> tuple[Path, tuple[PublishedFi
     return folder, ()
 
 
+def _vision_files(folder: Path, release: Release) -> list[PublishedFile]:
+    files = [file for file in (release.projector, release.image_bias) if file is not None]
+    found = find_projector(folder / release.shards[0].name)
+    if found is not None and found.is_file() and hash_files([found])[found].startswith(UNSLOTH_PROJECTOR):
+        logger.info("keeping the projector %s, which is Unsloth's", found)
+        return [file for file in files if file is not release.projector]
+    return files
+
+
 def _has_size_of(file: PublishedFile, path: Path) -> bool:
     return os.path.isfile(path) and file.has_size(path.stat().st_size)
 
@@ -191,7 +215,7 @@ def _may_be_complete(path: Path, file: PublishedFile) -> bool:
     if not os.path.exists(path) or _is_cut_short(path, file):  # a broken link, or an unfinished download
         return False
     is_small = path.is_file() and path.stat().st_size <= _LARGEST_ERROR_PAGE_BYTES and not _has_size_of(file, path)
-    return not (is_small and _structure_error(path))
+    return not (is_small and (path.name == BIAS_FILE or _structure_error(path)))
 
 
 def _is_cut_short(path: Path, file: PublishedFile) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gguf import Keys
 
-from v41.checkpoint.catalog import model_tensors, unused_shapes
+from v41.checkpoint.catalog import image_bias_shapes, model_tensors
 from v41.checkpoint.dialects import check_engram_dialect, identify_layout
 from v41.checkpoint.discovery import find_engram_file, find_shards, missing_shard
 from v41.checkpoint.engram import EngramHash, EngramTable
@@ -27,7 +27,7 @@ class Checkpoint:
     layout: Layout
     geometry: Geometry
     tensors: dict[str, TensorInfo] = field(repr=False)  # what the model uses, under layout B's names
-    unused_tensors: dict[str, TensorInfo] = field(repr=False)
+    image_biases: dict[str, TensorInfo] = field(repr=False)
     engram_hash: EngramHash = field(repr=False)
     engram_table: EngramTable
     vocabulary: Vocabulary
@@ -65,7 +65,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         layout=metadata.layout,
         geometry=geometry,
         tensors=tensors,
-        unused_tensors={name: stored[name] for name in unused_shapes(geometry) if name in stored},
+        image_biases={name: stored[name] for name in image_bias_shapes(geometry) if name in stored},
         engram_hash=engram_hash,
         engram_table=read_engram_table(engram_header, metadata, geometry, engram_hash),
         vocabulary=vocabulary,

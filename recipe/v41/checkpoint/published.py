@@ -93,6 +93,12 @@ _OFFICIAL_DRAFTER: dict[int, Versions] = {
     46: {"1dccc19a3741972c661de734572dc7d4b899e6e99bfbdf3ae4e057c707e5b339": 2_706_402_896},
 }
 
+_PROJECTOR_NAME = "mmproj-DeepSeek-V4.1-Flash-1017-BF16.gguf"
+_PROJECTOR: Versions = {"0fdc4b7693f287e9665940cf42bd39c546ffe4f0def89c569d7d0e45d60d2df1": 972_208_096}
+_IMAGE_BIAS: Versions = {"710b11267b4db392d1fdb558f36ba8e0e91a91f4e8180c953c912e18eacf843d": 61_440}
+BIAS_FILE = "exp_probs_b_vl.f32"
+UNSLOTH_PROJECTOR = "9a1ef7c4"  # how the hash of their conversion of the same weights begins
+
 # Other files that have a published one's name and size. We know only the first eight digits of their hashes.
 EARLIER_DRAFTER_SHARD = "9a6b39fb"  # of the release before 1017
 # AtomicChat's Uncensored builds load as ISTA's do, and differ from them in these shards alone.
@@ -137,6 +143,8 @@ class Release:
     engram: PublishedFile
     official_drafter: tuple[PublishedFile, ...]  # the form that fetch gets for a folder without a drafter
     converted_drafter: PublishedFile
+    projector: PublishedFile | None = None
+    image_bias: PublishedFile | None = None  # only for layout A, whose shards lack it
 
     def __str__(self) -> str:
         return f"the published {self.build} build in layout {self.layout}"
@@ -165,7 +173,9 @@ def _release(build: str, layout: Layout) -> Release:
         {"6ba6ac1b331c540691a209e7fc97dec2a24e295acb1e755c84c7d24a4373927a": 7_976_914_240},
     )
     engram = PublishedFile(_REPOSITORY, revision, _ENGRAM_NAME, _ENGRAM)
-    return Release(build, layout, shards, engram, official, converted)
+    projector = PublishedFile(_REPOSITORY, _REVISIONS["B"], _PROJECTOR_NAME, _PROJECTOR)
+    bias = PublishedFile(_REPOSITORY, _REVISIONS["B"], BIAS_FILE, _IMAGE_BIAS) if layout == "A" else None
+    return Release(build, layout, shards, engram, official, converted, projector, bias)
 
 
 BUILDS = tuple(_SHARDS)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
-from v41.checkpoint.catalog import kind_of, tensor_shapes, unused_shapes
+from v41.checkpoint.catalog import image_bias_shapes, kind_of, tensor_shapes
 from v41.checkpoint.engram import EngramTable
 from v41.checkpoint.files import Checkpoint, TensorInfo, open_checkpoint
 from v41.checkpoint.formats import row_bytes
@@ -61,7 +61,7 @@ def release_checkpoint() -> Checkpoint:
         tensor.name: TensorInfo(tensor.name, tensor.type, tensor.shape, _NO_FILE, offset=0, nbytes=tensor.nbytes)
         for tensor in weights.backbone("B")
     }
-    unused = {name: stored.pop(name) for name in unused_shapes(RELEASE)}
+    unused = {name: stored.pop(name) for name in image_bias_shapes(RELEASE)}
     vocabulary = make_vocabulary(RELEASE.vocab_size)
     engram_hash = make_engram_hash(RELEASE, fold_spellings(vocabulary.tokens), PAD_TOKEN_ID, RELEASE_BUCKETS)
     (table,) = weights.engram_tables("B", engram_hash.layer_rows)
@@ -71,7 +71,7 @@ def release_checkpoint() -> Checkpoint:
         layout="B",
         geometry=RELEASE,
         tensors=stored,
-        unused_tensors=unused,
+        image_biases=unused,
         engram_hash=engram_hash,
         engram_table=EngramTable(_NO_FILE, table.type, row_bytes(table.type, width), rows, parts=((0, 0),)),
         vocabulary=vocabulary,

@@ -68,7 +68,7 @@ def check_world_size(geometry: Geometry, world_size: int) -> None:
 
 
 def rank_slices(checkpoint: Checkpoint, rank: int, world_size: int, down_rows: bool = True) -> dict[str, TensorSlice]:
-    """A slice of each of `checkpoint.tensors`. No rank holds any of `checkpoint.unused_tensors`."""
+    """A slice of each of `checkpoint.tensors`. No rank holds any of `checkpoint.image_biases`."""
     return slice_tensors(checkpoint.tensors, checkpoint.geometry, rank, world_size, down_rows)
 
 

@@ -19,7 +19,16 @@ from v41.checkpoint.drafter.shard_header import read_shard_header
 from v41.checkpoint.files import Checkpoint, open_checkpoint
 from v41.checkpoint.hashes import has_changed_since_hashed, hash_files, remembered_hash
 from v41.checkpoint.header import read_header
-from v41.checkpoint.published import EARLIER_DRAFTER_SHARD, PublishedFile, Release, mixed_builds, release_of
+from v41.checkpoint.projector import Projector, open_projector
+from v41.checkpoint.published import (
+    BIAS_FILE,
+    EARLIER_DRAFTER_SHARD,
+    UNSLOTH_PROJECTOR,
+    PublishedFile,
+    Release,
+    mixed_builds,
+    release_of,
+)
 from v41.checkpoint.tokenizer import build_tokenizer
 from v41.errors import InputError
 
@@ -51,7 +60,9 @@ class VerifyReport:
         return [file.problem for file in self.files if file.problem] + self.joint_problems
 
 
-def verify_checkpoint(path: Path, drafter: Path | None, hashing: Hashing) -> VerifyReport:
+def verify_checkpoint(
+    path: Path, drafter: Path | None, hashing: Hashing, projector: Path | None = None
+) -> VerifyReport:
     """Checks every file, and reports the problems. It raises InputError only if `path` names no checkpoint at all."""
     shards = find_shards(path)
     release = release_of(shards[0].name)
@@ -71,8 +82,17 @@ def verify_checkpoint(path: Path, drafter: Path | None, hashing: Hashing) -> Ver
         except InputError as error:
             joint_problems.append(str(error))
         paths += drafter_files
+    vision_files: Sequence[Path] = ()
+    if projector is not None:
+        vision_files = [projector] if os.path.isfile(projector) else []
+        try:
+            if checkpoint is not None:
+                vision_files = open_projector(projector, checkpoint).files
+        except InputError as error:
+            joint_problems.append(str(error))
 
-    published = {} if release is None else _published_files(paths, release)
+    published = {} if release is None else _published_files(paths, release) | _published_vision(vision_files, release)
+    paths += vision_files
     files = [_check_file(path, published.get(path)) for path in paths]
     faulty = [file.path.name for file in files if file.problem]
     joint_problems = [problem for problem in joint_problems if not any(name in problem for name in faulty)]
@@ -103,6 +123,16 @@ def open_with_advice(path: Path, check_hashes: bool, *, rehash: bool = False) ->
             raise InputError(f"{error}. {advice}") from None
         raise
     return checkpoint
+
+
+def check_projector_hashes(projector: Projector, checkpoint: Checkpoint) -> None:
+    """Refuses other weights beside a published model. Only a hash tells the first release's tower from this one's."""
+    if release := release_of(checkpoint.path.name):
+        published = _published_vision(projector.files, release)
+        files = [FileReport(path) for path in published]
+        _check_hashes(files, published, "new")
+        if problem := next((file.problem for file in files if file.problem), None):
+            raise InputError(f"{problem}. --skip-checks serves it regardless")
 
 
 def remedy(first_shard: Path) -> str | None:
@@ -153,6 +183,12 @@ def _published_files(paths: Sequence[Path], release: Release) -> dict[Path, Publ
     return {path: by_name[path.name] for path in paths if path.name in by_name}
 
 
+def _published_vision(paths: Sequence[Path], release: Release) -> dict[Path, PublishedFile]:
+    """A projector is held to the published one whatever its name."""
+    files = {path: release.image_bias if path.name == BIAS_FILE else release.projector for path in paths}
+    return {path: file for path, file in files.items() if file is not None}
+
+
 def _check_file(path: Path, published: PublishedFile | None) -> FileReport:
     report = FileReport(path)
     try:
@@ -161,13 +197,18 @@ def _check_file(path: Path, published: PublishedFile | None) -> FileReport:
         report.nbytes = path.stat().st_size
         if path.suffix == ".safetensors":
             read_shard_header(path)
-        else:
+        elif path.name != BIAS_FILE:
             _check_gguf(path)
-        if published is not None and not published.has_size(report.nbytes):
+        if published is not None and not _is_projector(published) and not published.has_size(report.nbytes):
             raise InputError(f"{path} has {report.nbytes:,} bytes, and the published file {published.nbytes:,}")
     except InputError as error:
         report.problem = str(error)
     return report
+
+
+def _is_projector(file: PublishedFile) -> bool:
+    """Conversions of it differ in size, so it is judged by its hash alone."""
+    return file.name.startswith("mmproj")
 
 
 def _check_gguf(path: Path) -> None:
@@ -203,6 +244,13 @@ def _mixture(files: list[FileReport], published: Mapping[Path, PublishedFile]) -
 def _hash_problem(path: Path, sha256: str, published: PublishedFile) -> str | None:
     if published.has_hash(sha256):
         return None
+    if _is_projector(published):
+        if sha256.startswith(UNSLOTH_PROJECTOR):
+            return None
+        return (
+            f"{path} is damaged, or is the tower of another release: its SHA-256 is {sha256}, "
+            f"and that of {published.name} is {' or '.join(published.versions)}"
+        )
     if sha256.startswith(EARLIER_DRAFTER_SHARD):
         return f"{path} is of the release before 1017, whose drafter has the same names and sizes but other weights"
     return (

@@ -19,9 +19,10 @@ from v41.cli.options import (
     api_key,
 )
 from v41.errors import InputError
+from v41.settings.paths import user_path
 
 if TYPE_CHECKING:
-    from v41.checks.validate.reply import Reply
+    from v41.checks.validate.reply import Json, Reply
 
 _HELP = "/clear forgets the conversation, /think and /nothink switch thinking, /exit ends. A final \\ continues a line."
 _THINKING_COMMANDS = {"/think": True, "/nothink": False}
@@ -35,6 +36,9 @@ def chat(
     key: ApiKeyOption = None,
     model: ModelNameOption = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="An image to send with the first message; repeatable.")
+    ] = None,
     thinking: Annotated[bool | None, typer.Option(help="Default: the server's.", show_default=False)] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The most tokens in a reply.")] = None,
     temperature: Annotated[float | None, typer.Option(metavar="T", min=0, max=2, help="0 is greedy.")] = None,
@@ -43,11 +47,12 @@ def chat(
     """Talk to a running server. Replies go to stdout; thinking and speed go to stderr, dimmed."""
     # Imported here so that `v41 --help` does not wait for the openai library.
     from v41.checks.validate.client import RequestError, connect, server_root
-    from v41.checks.validate.reply import Json, Messages, user
+    from v41.checks.validate.reply import Messages, user
     from v41.checks.validate.server import Server, discover, thinking_field
     from v41.cli.chat_screen import Screen
 
     root, secret, screen = server_root(url), api_key(key), Screen()
+    attached = images = [_image_part(name) for name in image or ()]
     opening: Messages = [{"role": "system", "content": system}] if system else []
     given = {"max_tokens": max_tokens, "temperature": temperature}
     fields: Json = {name: value for name, value in given.items() if value is not None}
@@ -55,8 +60,10 @@ def chat(
 
     async def find_model() -> tuple[str, str]:
         async with connect(root, secret, timeout) as client:
-            name = (await discover(client, model)).model
-            return name, client.quote(name)
+            server = await discover(client, model)
+            if images and server.sees_images is False:
+                raise InputError(f"the server at {root} takes no images; serve with a projector, as --mmproj names one")
+            return server.model, client.quote(server.model)
 
     async def answer(messages: Messages) -> "Reply":
         async with connect(root, secret, timeout) as client:
@@ -81,14 +88,14 @@ def chat(
             fields |= thinking_field(_THINKING_COMMANDS[command])
         elif command != "":
             try:
-                reply = asyncio.run(answer([*history, user(line)]))
+                reply = asyncio.run(answer([*history, user(line, attached)]))
             except (KeyboardInterrupt, RequestError) as error:
                 screen.end_line()
                 if interactive:
                     screen.aside(f"{str(error) or 'Stopped'}\nThat turn is left out of the conversation.\n")
                     continue
                 raise error if isinstance(error, RequestError) else typer.Exit(EXIT_INTERRUPTED) from None
-            history = [*history, user(line), reply.as_message()]
+            history, attached = [*history, user(line, attached), reply.as_message()], []
             screen.end_line()
             screen.aside(f"{_speed(reply)}\n")
 
@@ -102,6 +109,20 @@ def _piped_text() -> str:
         raise InputError("the piped input is not UTF-8 text") from None
     except OSError:  # nohup leaves it open for writing only
         return ""
+
+
+def _image_part(name: str) -> "Json":
+    from v41.checks.validate.reply import image_part
+    from v41.model.image import open_image
+
+    path = user_path(name, "--image")
+    try:
+        data = path.read_bytes()
+        return image_part(data, f"image/{open_image(data).format}".lower().replace("mpo", "jpeg"))
+    except OSError as error:
+        raise InputError(f"cannot read the image {path}: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"the image {path} {error}") from None
 
 
 def _lines(interactive: bool) -> Iterator[str]:

@@ -41,6 +41,7 @@ class Served:
     model: str
     context: int
     needs_key: bool
+    sees_images: bool = False
 
     @property
     def longest_reply(self) -> int:
@@ -92,7 +93,7 @@ def _describe(url: str, choices: Choices) -> Served:
         name = model_names(choices["served_model_name"].value)[0]
         served = Served(url, name, choices["max_model_len"].value, key is not None)
         logger.warning(
-            "%s is not serving (%s), so these settings assume %s with %d tokens",
+            "%s is not serving (%s), so these settings assume %s with %d tokens and no images",
             *(url, getattr(error, "reason", error), served.model, served.context),
         )
         return served
@@ -106,8 +107,9 @@ def _ask(url: str, key: str | None) -> Served:
     try:
         with direct.open(request, timeout=_TIMEOUT_SECONDS) as reply:
             model = json.load(reply)["data"][0]
-        return Served(url, str(model["id"]), int(model["max_model_len"]), key is not None)
-    except (ValueError, LookupError, TypeError, HTTPException):
+        sees_images = "image" in model.get("input_modalities", ())
+        return Served(url, str(model["id"]), int(model["max_model_len"]), key is not None, sees_images)
+    except (ValueError, LookupError, TypeError, AttributeError, HTTPException):
         raise InputError(f"{url} answers, but not as a v41 server") from None
 
 
@@ -148,7 +150,11 @@ def _codex(served: Served) -> str:
     provider = {"name": "v41", "base_url": f"{served.url}/v1", "wire_api": "responses"}
     if served.needs_key:
         provider["env_key"] = _KEY_VARIABLE
-    tables = (_toml(top), "[features]\nview_image = false", f"[model_providers.v41]\n{_toml(provider)}")
+    tables = (
+        _toml(top),
+        f"[features]\n{_toml({'view_image': served.sees_images})}",
+        f"[model_providers.v41]\n{_toml(provider)}",
+    )
     return "\n\n".join(tables)
 
 
@@ -161,7 +167,8 @@ def _opencode(served: Served) -> str:
         "name": served.model,
         "reasoning": True,
         "tool_call": True,
-        "modalities": {"input": ["text"], "output": ["text"]},
+        "attachment": served.sees_images,
+        "modalities": {"input": ["text", "image"] if served.sees_images else ["text"], "output": ["text"]},
         "limit": {"context": served.context, "output": served.longest_reply},
     }
     options = {"baseURL": f"{served.url}/v1", "timeout": _REQUEST_TIMEOUT_MS}

@@ -23,12 +23,15 @@ _LAYOUTS: dict[str, "Layout"] = {"a": "A", "b": "B"}
 
 
 def fetch(
-    directory: Annotated[str, typer.Argument(metavar="DIR", help="A folder on an NVMe disk, with 257 GB free.")],
+    directory: Annotated[str, typer.Argument(metavar="DIR", help="A folder on an NVMe disk, with 258 GB free.")],
     build: Annotated[
         str | None, text_option("IQ2_XXS|IQ1_M|IQ2_XS", "The quantisation.", "the one in DIR, or IQ2_XXS")
     ] = None,
     layout: Annotated[str | None, text_option("a|b", "Four shards, or six.", "the one in DIR, or b")] = None,
     drafter: Annotated[bool, typer.Option("--drafter/--no-drafter", help="Also get the drafter, 7.9 GB.")] = True,
+    mmproj: Annotated[
+        bool, typer.Option("--mmproj/--no-mmproj", help="Also get the projector, 1 GB, which lets the model see.")
+    ] = True,
     replace: Annotated[
         bool,
         typer.Option("--replace", help="Also replace a complete file of unknown hash. It is renamed, not deleted."),
@@ -36,7 +39,7 @@ def fetch(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what is missing; download nothing.")] = False,
     json_output: JsonOption = False,
 ) -> None:
-    """Download the model, its Engram table and the drafter. Run it again to resume, or to get what is missing."""
+    """Download the model, its Engram table, drafter and projector. Run it again to resume, or to get what it lacks."""
     from v41.checkpoint.fetch import (
         check_folder,
         check_space,
@@ -53,7 +56,7 @@ def fetch(
     check_folder(folder)
     release = choose_release(folder, build, None if layout is None else _LAYOUTS[layout.lower()])
     with nullcontext() if dry_run else sole_writer(folder) as refusal:
-        items = survey(folder, release, drafter, replace)
+        items = survey(folder, release, drafter, replace, mmproj)
         conflicts = describe_conflicts(items)
         files = [_described(item) for item in items]
         missing = sum(item.missing_bytes for item in items)

@@ -11,6 +11,7 @@ from v41.checkpoint.drafter.release import release_drafter
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.slices import check_world_size
 from v41.checkpoint.verify import warn_of_missing_drafter
+from v41.cli.projector_choice import fit_projector, vision_of
 from v41.engine.plan.footprint import Footprints
 from v41.engine.plan.planner import Plan
 from v41.engine.plan.search import AUTO_SEQUENCES, LOWERED_SETTINGS, Sizes, find_plan
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _COSTS = {
     "draft": "replies will come more slowly",
+    "mmproj": "the model will see no images",
     "max_model_len": "longer conversations will be refused",
     "chunk": "long prompts will be read more slowly",
     "max_num_seqs": "further requests will wait",
@@ -41,6 +43,8 @@ def fit_to_checkpoint(choices: Choices, checkpoint: Checkpoint, dummy: bool = Fa
         choices = choices | {
             "draft": Choice(found, "model", "beside the model" if found else "none is beside the model")
         }
+    if model is not None and not dummy:
+        choices = fit_projector(choices, checkpoint)
     return fit_to_model(choices, geometry.context_length, partial(check_world_size, geometry))
 
 
@@ -56,15 +60,16 @@ def fit_to_memory(choices: Choices, checkpoint: Checkpoint, machine: Machine) ->
 
     `choices` must have been fitted to the machine and the checkpoint.
     """
-    drafter = drafter_of(choices, checkpoint)
+    drafter, vision = drafter_of(choices, checkpoint), vision_of(choices, checkpoint)
     values: dict[str, Any] = {
         name: None if choice.value == "auto" else choice.value for name, choice in choices.items()
     }
     values |= {"draft": drafter is not None, "max_num_seqs": values["max_num_seqs"] or AUTO_SEQUENCES}
+    values["mmproj"] = vision is not None
     wanted = Sizes(**{field.name: values[field.name] for field in fields(Sizes)})
     unset = [name for name in LOWERED_SETTINGS if _is_unset(choices[name])]
     footprints = Footprints(
-        checkpoint, drafter, choices["tp"].value, to_switches(choices), machine.gpu_bytes is not None
+        checkpoint, drafter, choices["tp"].value, to_switches(choices), machine.gpu_bytes is not None, vision
     )
     plan, sizes = find_plan(footprints, machine, wanted, unset)
 

@@ -59,6 +59,9 @@ DraftOption = Annotated[
     str | None,
     text_option("PATH|none", "The DSpark drafter's GGUF, or its shards' folder.", "the one beside the model"),
 ]
+MmprojOption = Annotated[
+    str | None, text_option("PATH|none", "The projector's GGUF, which lets the model see.", "the one beside the model")
+]
 CacheRamOption = Annotated[
     str | None,
     text_option("SIZE|auto", "RAM for earlier conversations, such as 4GiB.", "auto, from what is left"),

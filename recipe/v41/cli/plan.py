@@ -20,6 +20,7 @@ from v41.cli.options import (
     JsonOption,
     MaxModelLenOption,
     MaxNumSeqsOption,
+    MmprojOption,
     OffloadOption,
     PhaseOption,
     TpOption,
@@ -47,6 +48,7 @@ def plan(
         str | None, text_option("|".join(BUILDS), "A published build, in place of --model.", DEFAULT_BUILD)
     ] = None,
     draft: DraftOption = None,
+    mmproj: MmprojOption = None,
     gpus: Annotated[str | None, text_option("4x32GiB", "How many cards, and of what size.", "this machine's")] = None,
     host_ram: Annotated[str | None, text_option("54GiB", "The RAM that the server may use.", "this machine's")] = None,
     links: Annotated[str, typer.Option(metavar="nvlink|pcie", help="What joins the cards.")] = "nvlink",
@@ -79,7 +81,7 @@ def plan(
     host_bytes = None if host_ram is None else parse_host_ram(host_ram)
     flags = {"phase": phase, "model": model, "tp": tp, "max_model_len": max_model_len, "chunk": chunk}
     flags |= {"max_num_seqs": max_num_seqs, "offload": offload, "draft": draft, "cache_ram": cache_ram}
-    choices = gather(flags | {"engram_ram": engram_ram}, config)
+    choices = gather(flags | {"engram_ram": engram_ram, "mmproj": mmproj}, config)
     if build is not None:
         choices |= {"model": Choice(None, "flag", "--build")}
     choices = fit_to_machine(choices) if cards is None else fit_to_cards(choices, len(cards))
@@ -95,7 +97,7 @@ def plan(
     choices, memory = fit_to_memory(choices, checkpoint, machine)
 
     settings = {"model": str(checkpoint.path)} | {name: choices[name].value for name in _SHAPING_SETTINGS}
-    settings["draft"] = str(choices["draft"].value or "none")
+    settings |= {name: str(choices[name].value or "none") for name in ("draft", "mmproj")}
     has_estimate = memory.fits and machine.gpu_bytes is not None and has_release_shapes(checkpoint)
     speed = estimate(memory, wiring_of(links, uplink, disk_reads)) if has_estimate else None
     if json_output:

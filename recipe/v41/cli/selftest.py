@@ -33,13 +33,15 @@ def selftest(
     ranks: RanksOption = None,
     json_output: JsonOption = False,
 ) -> None:
-    """Check the kernels against plain torch, on each visible GPU, and the collectives between them."""
+    """Check the kernels and the vision tower on each visible GPU, and the collectives between the GPUs."""
     from v41.checks.selftest import collectives
     from v41.checks.selftest import run as checks
     from v41.checks.selftest.ops import gpu
     from v41.checks.selftest.ops.table import CASES, QUICK_CASES, matching
+    from v41.checks.selftest.tower import TOWER_CASE, tower_problems
 
-    cases = matching(QUICK_CASES if quick else CASES, pattern)
+    with_tower = pattern in ("", TOWER_CASE)
+    cases = [] if pattern == TOWER_CASE else matching(QUICK_CASES if quick else CASES, pattern)
     text = sys.stderr if json_output else sys.stdout
 
     def print_failure(name: str, problems: list[str]) -> None:
@@ -47,8 +49,14 @@ def selftest(
 
     reports = []
     for rig in gpu.visible_rigs():
-        print(f"{rig.device}: {rig.card}, running {rig.code}: {len(cases)} cases", file=text, flush=True)
+        print(f"{rig.device}: {rig.card}, running {rig.code}: {len(cases) + with_tower} cases", file=text, flush=True)
         report = checks.selftest(rig, cases, on_failure=print_failure)
+        if with_tower:
+            if problems := tower_problems(rig.device, quick):
+                report.failed[TOWER_CASE] = problems
+                print_failure(TOWER_CASE, problems)
+            else:
+                report.passed += 1
         reports.append(report)
         for reason in dict.fromkeys(report.skipped.values()):
             names = [name for name, why in report.skipped.items() if why == reason]

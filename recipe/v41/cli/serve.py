@@ -20,6 +20,7 @@ from v41.cli.options import (
     JsonOption,
     MaxModelLenOption,
     MaxNumSeqsOption,
+    MmprojOption,
     OffloadOption,
     PhaseOption,
     StateDirOption,
@@ -48,6 +49,7 @@ def serve(
     ] = None,
     model: Annotated[str | None, text_option("PATH", "The checkpoint's folder, or any of its shards.")] = None,
     draft: DraftOption = None,
+    mmproj: MmprojOption = None,
     demo: Annotated[bool, typer.Option("--demo", help="Serve the pocket model, a tiny built-in test model.")] = False,
     dummy: Annotated[
         bool,
@@ -111,6 +113,7 @@ def serve(
         "phase": phase,
         "model": model,
         "draft": draft,
+        "mmproj": mmproj,
         "device": device,
         "tp": tp,
         "host": host,
@@ -151,6 +154,8 @@ def serve(
         if not (dry_run or skip_checks):
             _check_machine(choices)
         checkpoint = _open_model(choices["model"].value, skip_checks or dummy, dry_run)
+        if not (dummy or dry_run or skip_checks):
+            choices = _check_projector(choices, checkpoint)
         choices, plan = _fit_and_plan(choices, checkpoint, dummy)
         if not dry_run:
             raise typer.Exit(_run(choices, plan, dummy=dummy, offline=offline))
@@ -177,10 +182,13 @@ def _dummy_choices(choices: Choices) -> Choices:
     model, draft = choices["model"], choices["draft"]
     if isinstance(draft.value, Path) and draft.origin == "flag":
         raise InputError("--dummy makes up its own drafter; --draft must be auto or none")
+    if isinstance((mmproj := choices["mmproj"]).value, Path) and mmproj.origin == "flag":
+        raise InputError("--dummy makes up its own vision tower; --mmproj must be auto or none")
     logger.warning("--dummy serves random weights: its text is nonsense, and only its memory and its speed are real")
     return {
         "model": model if model.origin == "flag" else Choice(None, "flag", "--dummy"),
         "draft": draft if draft.value is None else Choice("auto", "flag", "--dummy"),
+        "mmproj": mmproj if mmproj.value is None else Choice("auto", "flag", "--dummy"),
         "cache_disk": Choice(0, "flag", "--dummy"),
     }
 
@@ -196,6 +204,12 @@ def _open_model(path: Path | None, skip_checks: bool, dry_run: bool) -> "Checkpo
     from v41.checkpoint.verify import open_with_advice
 
     return release_checkpoint() if path is None else open_with_advice(path, not skip_checks, rehash=not dry_run)
+
+
+def _check_projector(choices: Choices, checkpoint: "Checkpoint") -> Choices:
+    from v41.cli.projector_choice import fit_projector
+
+    return fit_projector(choices, checkpoint, check_hash=True)
 
 
 def _fit_and_plan(choices: Choices, checkpoint: "Checkpoint", dummy: bool) -> tuple[Choices, "Plan"]:

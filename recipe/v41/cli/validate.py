@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import BaseModel, BeforeValidator
 
-from v41.checks.validate.options import CHECKS, QUALITY, TEXTS_URL, Options
+from v41.checks.validate.options import CHECKS, IMAGES, QUALITY, TEXTS_URL, Options
 from v41.cli.options import (
     DEFAULT_TIMEOUT_SECONDS,
     DEFAULT_URL,
@@ -66,7 +66,7 @@ _quality = _panel(QUALITY)
 
 def validate(
     checks: Annotated[
-        list[str], typer.Argument(metavar="CHECK", help=f"{', '.join(CHECKS)}, or all of those; and {QUALITY}.")
+        list[str], typer.Argument(metavar="CHECK", help=f"{', '.join(CHECKS)}, {IMAGES}, or all; and {QUALITY}.")
     ],
     url: UrlOption = DEFAULT_URL,
     key: ApiKeyOption = None,
@@ -145,7 +145,8 @@ def validate(
             server = await discover(client, model, context)
             await server.describe()
             with output.progress_on(console) as progress:
-                run = Run(server, names, options, progress)
+                with_images = "all" in checks and (IMAGES in checks or server.sees_images)
+                run = Run(server, [*names, IMAGES] if with_images else names, options, progress)
                 output.print_heading(console, run)
                 try:
                     await run.run(lambda check: output.print_check(console, check))
@@ -172,7 +173,7 @@ def validate(
 
 
 def _check_names(asked: list[str], has_texts: bool) -> list[str]:
-    known = (*CHECKS, QUALITY, "all")
+    known = (*CHECKS, IMAGES, QUALITY, "all")
     for name in asked:
         if name not in known:
             raise InputError(f"there is no check {name!r}; the nearest is {nearest(name, known)}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from v41.cli.options import DraftOption, JsonOption
+from v41.cli.options import DraftOption, JsonOption, MmprojOption
 from v41.errors import FaultError, InputError
 from v41.settings.paths import user_path
 from v41.settings.serve import ServeOptions
@@ -21,12 +21,14 @@ if TYPE_CHECKING:
 def verify(
     path: Annotated[str, typer.Argument(metavar="PATH", help="The checkpoint's folder, or any of its shards.")],
     draft: DraftOption = None,
+    mmproj: MmprojOption = None,
     quick: Annotated[bool, typer.Option("--quick", help="Read only the headers, which takes seconds.")] = False,
     rehash: Annotated[bool, typer.Option("--rehash", help="Hash also the files whose hash is remembered.")] = False,
     json_output: JsonOption = False,
 ) -> None:
     """Check a checkpoint's structure and sizes, and a published build's hashes. Exits 1 if a file is faulty."""
     from v41.checkpoint.drafter.discovery import find_drafter
+    from v41.checkpoint.projector import find_projector
     from v41.checkpoint.verify import remedy, verify_checkpoint, warn_of_missing_drafter
 
     if quick and rehash:
@@ -36,7 +38,11 @@ def verify(
     drafter = find_drafter(model) if chosen == "auto" else chosen and chosen.absolute()
     if drafter and not os.path.lexists(drafter):
         raise InputError(f"the drafter {drafter} does not exist")
-    report = verify_checkpoint(model, drafter, "remembered" if quick else "all" if rehash else "new")
+    given: Any = parse_field(ServeOptions, "mmproj", mmproj or "auto", "--mmproj")
+    projector = find_projector(model) if given == "auto" else given and given.absolute()
+    if projector and not os.path.lexists(projector):
+        raise InputError(f"the projector {projector} does not exist")
+    report = verify_checkpoint(model, drafter, "remembered" if quick else "all" if rehash else "new", projector)
     advice = remedy(report.files[0].path) if report.problems else None
     if json_output:
         release = report.release and {"build": report.release.build, "layout": report.release.layout}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from v41.checkpoint.reader import RankReader
 from v41.checkpoint.slices import share
 from v41.comm.group import Group
 from v41.engine.backend import choose_ops, lane_launcher
+from v41.engine.images import ImageEncoder, SharedTower
 from v41.engine.inputs import RoundPart, StepInputs
 from v41.engine.kv_slots import KvSlots
 from v41.engine.passes import Rounds, run_chunk
@@ -31,8 +33,9 @@ from v41.memory.kv.pages import Resume
 from v41.memory.kv.store import KvStore
 from v41.memory.kv.windows import Span
 from v41.model.drafter_loading import DrafterSource, place_drafter
+from v41.model.image import ImageSpan
 from v41.model.loading import Progress, WeightLoader, WeightSource, embedding_bytes, expert_layouts, read_weights
-from v41.model.step import Tail, run_to_end, skipping_pass, whole_pass
+from v41.model.step import ImageRows, Tail, run_to_end, skipping_pass, whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.interface import Ops
 from v41.ops.operands import SEQUENCE_ROWS
@@ -64,6 +67,7 @@ class Engine:
         *,
         pool: Path | None = None,
         drafter: DrafterSource | None = None,
+        tower: SharedTower | None = None,
         progress: Progress | None = None,
     ) -> None:
         """Takes all its memory and opens the Engram table before it reads a weight, so what can fail does so early."""
@@ -72,6 +76,7 @@ class Engine:
         self.plan = plan
         self._footprint = plan.ranks[group.rank].footprint
         self._switches = switches
+        self._pad_token = checkpoint.engram_hash.pad_token_id
         self.shared = False  # whether other requests are running, so that a chunk is likely to pause
         self._reading: set[int] = set()  # the slots whose prompts have begun, and have chunks to come
         self._token_layers = 0
@@ -98,6 +103,7 @@ class Engine:
                 stores.append(self.drafter.kv)
             self._slots = KvSlots(stores, plan.pool, pool, ops, group, self.experts.transfers)
             self.rounds = Rounds(self.model, self._inputs, self.experts.decode_memory, plan.max_model_len, self.drafter)
+            self.images = None if tower is None else ImageEncoder(tower, geometry, self.experts, group, plan.chunk)
         read_weights([*loaders, self._engram.hold(plan.engram_share)], progress, show_bar=group.rank == 0)
 
     @classmethod
@@ -111,6 +117,7 @@ class Engine:
         *,
         pool: Path | None = None,
         drafter: DrafterFiles | None = None,
+        tower: SharedTower | None = None,
         launcher: DriverLauncher | None = None,
         progress: Progress | None = None,
     ) -> "Engine":
@@ -126,7 +133,17 @@ class Engine:
             if drafter is not None:
                 draft = DrafterSource(drafter.geometry, files.enter_context(DrafterReader(drafter, *part)))
             return cls(
-                checkpoint, reader, group, ops, plan, switches, profile, pool=pool, drafter=draft, progress=progress
+                checkpoint,
+                reader,
+                group,
+                ops,
+                plan,
+                switches,
+                profile,
+                pool=pool,
+                drafter=draft,
+                tower=tower,
+                progress=progress,
             )
 
     def warm_up(self) -> None:
@@ -141,6 +158,8 @@ class Engine:
             self.decode_batch([RoundPart(slot, [0] * (rows // sequences), 0) for slot in range(sequences)])
             if capture:
                 self.rounds.capture(rows, sequences)
+        if self.images is not None:
+            self.images.warm_up()
         self.experts.restart(profile)
         self._warm_up_counts = self.counters()
         report_margin(self.model.group)
@@ -151,22 +170,50 @@ class Engine:
                 cause = "gloo cannot be captured" if self._switches.cuda_graphs else "VLLM_V41_CUDA_GRAPHS is off"
                 logger.warning("Decoding without CUDA graphs, which is slow: %s", cause)
 
-    def prefill(self, tokens: Sequence[int], start: int, stop: int, logits_from: int, slot: int = 0) -> Tensor:
+    def tokens_of(self, prompt: Sequence[int], images: Sequence[ImageSpan]) -> list[int]:
+        """A prompt as the passes take it. Image positions have the pad, which is what Engram's n-grams see there."""
+        tokens = list(prompt)
+        for image in images:
+            tokens[image.start : image.stop] = [self._pad_token] * image.grid.tokens
+        return tokens
+
+    def prefill(
+        self,
+        tokens: Sequence[int],
+        start: int,
+        stop: int,
+        logits_from: int,
+        slot: int = 0,
+        images: Sequence[ImageSpan] = (),
+    ) -> Tensor:
         """Runs a whole chunk, as `start_prefill` describes it."""
-        return run_to_end(self.start_prefill(tokens, start, stop, logits_from, slot))
+        return run_to_end(self.start_prefill(tokens, start, stop, logits_from, slot, images))
 
     def start_prefill(
-        self, tokens: Sequence[int], start: int, stop: int, logits_from: int, slot: int = 0
+        self,
+        tokens: Sequence[int],
+        start: int,
+        stop: int,
+        logits_from: int,
+        slot: int = 0,
+        images: Sequence[ImageSpan] = (),
     ) -> Generator[bool, None, Tensor]:
         """Runs positions `start` to `stop` of the sequence `tokens`, and gives the head's input from `logits_from` on.
 
         `logits_from` decides what the decoder may skip, so it must be the same for all chunks of a prompt.
         It yields between layers, and True while it waits for the disk. Rounds may run there, and so may one chunk of
-        up to `plan.overtaking_tokens`, from start to end. Closing it cancels the chunk.
+        up to `plan.overtaking_tokens`, from start to end. Closing it cancels the chunk. `images` are all the prompt's.
         """
         self._clock.interrupt()
         span = self._begin_pass(Span(slot, range(start, stop)), decoding=False)
         self._reading.add(slot)
+        image_rows: tuple[ImageRows, ...] = ()
+        image_biases = None
+        if images:
+            assert self.images is not None
+            self._engram.prefetch(tokens, start, stop)  # the disk works beside the tower
+            image_rows = yield from self.images.rows_for(images, span.positions, self.shared)
+            image_biases = self.images.router_biases
         while not self._has_engram_rows(tokens, start, stop):
             yield True
         blocks = self._engram.read(tokens, start, stop)
@@ -180,6 +227,7 @@ class Engine:
         with self.experts.prefill(nbytes, layer_tokens, ends_prompt_of, self.shared) as memory:
             ops.workspace.begin_pass(memory)
             step = self._inputs.chunk_step(ops, span, tokens, blocks, tails, len(outputs), len(replayed))
+            step = replace(step, images=image_rows, image_router_biases=image_biases)
             layers = run_chunk(self.model, self.drafter, step)
             try:
                 while True:
@@ -289,6 +337,7 @@ class Engine:
     def counters(self) -> dict[str, float]:
         """Running totals, without the warm-up. It does not wait for the device."""
         totals: dict[str, float] = {"token_layers": self._token_layers}
+        totals["images_encoded"] = 0 if self.images is None else self.images.encoded
         for part in (self.experts, self.experts.transfers, self._engram, self._inputs.round_engram, self._clock):
             totals |= part.counters()
         totals |= self.model.kv.global_rows.counters(*self.rounds.record.lookups())

@@ -23,6 +23,7 @@ from v41.engine.sampling.options import BrokenLogitsError, SamplingError, Sampli
 from v41.engine.sampling.sampler import Sampler
 from v41.engine.speculation.speculator import Speculator
 from v41.errors import FaultError
+from v41.model.image import ImageSpan
 
 SLICE_SECONDS = 0.05
 """After this long, a chunk pauses at its next layer, so that the scheduler can let others in or cancel it."""
@@ -37,6 +38,7 @@ class Request:
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     logprobs: LogprobOptions | None = None
     prompt_logprobs: LogprobOptions | None = None
+    images: Sequence[ImageSpan] = ()  # none reaches the prompt's last token, which runs as a round
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ class Runner:
         if seed is None:
             seed = self._group.broadcast_int(secrets.randbits(_SEED_BITS))
         sampler = Sampler(request.sampling, seed, request.prompt, self._engine.rounds.sampling, slot)
-        self._sequences[slot] = _Sequence(request, sampler, list(request.prompt))
+        tokens = self._engine.tokens_of(request.prompt, request.images) if request.images else list(request.prompt)
+        self._sequences[slot] = _Sequence(request, sampler, tokens)
         if self._speculator is not None:
             self._speculator.begin(slot, request.prompt)
 
@@ -100,8 +103,8 @@ class Runner:
             self._speculator.interrupt()
         if sequence.chunk is None:
             logits_from = chunk.end if sequence.request.prompt_logprobs is None else 0
-            tokens = sequence.tokens[: chunk.end]
-            sequence.chunk = engine.start_prefill(tokens, chunk.start, chunk.stop, logits_from, chunk.slot)
+            tokens, images = sequence.tokens[: chunk.end], sequence.request.images
+            sequence.chunk = engine.start_prefill(tokens, chunk.start, chunk.stop, logits_from, chunk.slot, images)
         try:
             while True:
                 waits_for_disk = next(sequence.chunk)
@@ -146,7 +149,7 @@ class Runner:
             is_fork = chunk.stop == chunk.end < len(sequence.tokens) - 1
             sound = not is_fork or self._group.rank != 0 or engine.has_finite_windows(chunk.slot)
             return StepResult(failure=None if sound else BrokenLogitsError(_BROKEN_PROMPT))
-        following = sequence.tokens[chunk.start + 1 : chunk.stop + 1]
+        following = sequence.request.prompt[chunk.start + 1 : chunk.stop + 1]
         for first in range(0, len(following), engine.logit_rows):
             actual = following[first : first + engine.logit_rows]
             logits = engine.logits(hidden[first : first + len(actual)])  # a collective, so on every rank

@@ -23,5 +23,7 @@ class Engram:
         with ops.workspace.scope():
             v = ops.dequantize(table_rows)[last(len(stream), table_rows.layout.rows)]
             for tile in scoped_tiles(ops.workspace, len(stream)):
-                keys_and_value = self._group.all_reduce(ops.linear(v[tile], w.wkv))
-                ops.engram_update(stream[tile], keys_and_value.unflatten(1, (STREAMS + 1, -1)), w.gate)
+                keys_and_value = self._group.all_reduce(ops.linear(v[tile], w.wkv)).unflatten(1, (STREAMS + 1, -1))
+                for rows, _ in self._step.image_rows(len(stream), tile):
+                    keys_and_value[rows, STREAMS].zero_()  # an image position gets no update
+                ops.engram_update(stream[tile], keys_and_value, w.gate)

@@ -9,7 +9,7 @@ from torch import Tensor
 from v41.comm.group import Group
 from v41.memory.experts.store import ExpertSource
 from v41.model.residual import Residual
-from v41.model.step import scoped_tiles
+from v41.model.step import Step, scoped_tiles
 from v41.model.weights import MoeWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import Experts, Routing
@@ -23,11 +23,10 @@ class MixtureOfExperts:
         self._down_rows = down_rows
         self._update_tokens = update_tokens
 
-    def forward(self, layer: int, w: MoeWeights, residual: Residual, decoding: bool) -> None:
-        ops, x = self._ops, residual.x
+    def forward(self, layer: int, w: MoeWeights, residual: Residual, step: Step) -> None:
+        ops, x, decoding = self._ops, residual.x, step.decoding
         with ops.workspace.scope():
-            fetcher = self._source.fetcher(layer) if decoding else None
-            routing = ops.route(ops.linear(x, w.router), w.router_bias, fetcher)
+            routing = self._route(layer, w, x, step)
             y = self._at_once(w.experts, x, routing) if decoding else self._by_tiles(layer, w.experts, x, routing)
             if not self._down_rows:
                 y = self._group.all_reduce(y)
@@ -35,6 +34,20 @@ class MixtureOfExperts:
             in_one_tile = not 0 < self._update_tokens < len(x)
             for tile in scoped_tiles(ops.workspace, len(x), self._update_tokens):
                 residual.add(self._gathered(y[tile]), tile, fuse=in_one_tile)
+
+    def _route(self, layer: int, w: MoeWeights, x: Tensor, step: Step) -> Routing:
+        """Image positions are routed once more, by their own bias, so that text pays nothing for them."""
+        ops = self._ops
+        fetcher = self._source.fetcher(layer) if step.decoding else None
+        logits = ops.linear(x, w.router)
+        routing = ops.route(logits, w.router_bias, fetcher)
+        for rows, _ in step.image_rows(len(x)):
+            assert step.image_router_biases is not None
+            with ops.workspace.scope():
+                own = ops.route(logits[rows], step.image_router_biases[layer])
+                routing.experts[rows].copy_(own.experts)
+                routing.weights[rows].copy_(own.weights)
+        return routing
 
     def _at_once(self, experts: Experts, x: Tensor, routing: Routing) -> Tensor:
         hidden = self._gathered(self._ops.experts_up(x, routing, experts))

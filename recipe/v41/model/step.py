@@ -13,6 +13,7 @@ from v41.ops.operands import Rows
 from v41.ops.workspace import Workspace
 
 _Result = TypeVar("_Result")
+_ALL = slice(None)
 
 TILE_TOKENS = 2048
 """The embedding, Engram and attention take a chunk in tiles of this many tokens, which bounds their scratch."""
@@ -27,6 +28,14 @@ class Tail:
 
 
 @dataclass(frozen=True)
+class ImageRows:
+    """The part of an image's span that lies in a chunk, from the chunk's token `start` on."""
+
+    start: int
+    embeddings: Tensor  # [rows, D], on the host
+
+
+@dataclass(frozen=True)
 class Step:
     tokens: Tensor  # int32 [T]
     rows: Rows
@@ -36,10 +45,21 @@ class Step:
     outputs: int  # how many of the last tokens need logits
     replayed: int = 0  # how many of the first tokens have their global rows already
     fetch_engram: Callable[[int, Matrix], None] | None = None  # in a round: fills a layer's `engram_rows`
+    images: tuple[ImageRows, ...] = ()
+    image_router_biases: Tensor | None = None  # [layers, E]
 
     @property
     def decoding(self) -> bool:
         return self.span is None
+
+    def image_rows(self, tail: int, tile: slice = _ALL) -> Iterator[tuple[slice, Tensor]]:
+        """Each run of image positions in `tile` of the last `tail` tokens: its rows in the tile, and its embeddings."""
+        for image in self.images:
+            tokens = range(len(self.tokens) - tail, len(self.tokens))[tile]
+            start, stop = max(image.start, tokens.start), min(image.start + len(image.embeddings), tokens.stop)
+            if start < stop:
+                rows = slice(start - tokens.start, stop - tokens.start)
+                yield rows, image.embeddings[start - image.start : stop - image.start]
 
 
 def whole_pass(geometry: Geometry, tokens: int) -> tuple[Tail, ...]:

@@ -40,7 +40,7 @@ class Transformer:
 
     def run_layers(self, step: Step, tap: Tap | None = None) -> Generator[int, None, ResidualStream]:
         """Gives the stream after the last layer. It yields each layer's number first, so a prefill can pause there."""
-        residual = Residual(self.ops, self._embed(step.tokens), self.weights.layers)
+        residual = Residual(self.ops, self._embed(step), self.weights.layers)
         engram = Engram(step, self.ops, self.group)
         attention = Attention(step, self.kv, self.ops, self.group, self._index_tile_bytes)
 
@@ -57,7 +57,7 @@ class Transformer:
                 break
 
             residual.enter(w.moe_mixer)
-            self._moe.forward(layer, w.moe, residual, step.decoding)
+            self._moe.forward(layer, w.moe, residual, step)
 
         attention.finish()
         return residual.stream
@@ -77,13 +77,15 @@ class Transformer:
             own = padded
         return self.group.gather_columns(own, ops.workspace)[:, :vocab_size]
 
-    def _embed(self, tokens: Tensor) -> ResidualStream:
-        ops, weights = self.ops, self.weights
+    def _embed(self, step: Step) -> ResidualStream:
+        ops, weights, tokens = self.ops, self.weights, step.tokens
         shape = (len(tokens), STREAMS, ops.geometry.hidden_size)
         stream = ResidualStream(
             ops.workspace.take(shape, ops.accum_dtype), ops.workspace.take(shape[:2], ops.accum_dtype)
         )
         for tile in scoped_tiles(ops.workspace, len(tokens)):
             embedding = self.group.all_reduce(ops.embed(weights.embed, tokens[tile], weights.vocabulary.start))
+            for rows, image_embeddings in step.image_rows(len(tokens), tile):
+                embedding[rows].copy_(image_embeddings)
             ops.expand_stream(embedding, stream[tile])
         return stream

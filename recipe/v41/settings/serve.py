@@ -52,6 +52,7 @@ class ServeOptions(BaseModel):
     phase: Annotated[Literal[2, 3], one_of(*PHASES)] = 3
     model: UserPath | None = None
     draft: PathAutoOrNone = "auto"
+    mmproj: PathAutoOrNone = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], one_of("auto", "cpu", "cuda")] = "auto"
     tp: _Count | None = None
     host: Text = "127.0.0.1"
@@ -80,6 +81,7 @@ class ServeSettings(ServeOptions):
 
     model: UserPath | None  # None only with `dummy`, and then means the release's shapes
     draft: PathAutoOrNone = None  # "auto" only with `dummy`, and then means a random drafter
+    mmproj: PathAutoOrNone = None  # likewise
     dummy: bool = False
     device: Literal["cpu", "cuda"]
     tp: _Count

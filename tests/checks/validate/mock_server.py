@@ -1,5 +1,6 @@
 """An OpenAI-compatible server on loopback that does every task right, until it is told to get one wrong."""
 
+import base64
 import json
 import re
 import threading
@@ -14,6 +15,7 @@ from os.path import commonprefix
 MODEL = "mock-model"
 BOS = "<｜begin▁of▁sentence｜>"
 EXTRAS = {"chat_template_kwargs", "ignore_eos", "return_token_ids", "return_tokens_as_token_ids"}
+_SEEN = "An image of "
 CALLS = {
     "Lisbon": [("get_weather", {"city": "Lisbon, Portugal"})],
     "parcel": [("get_pickup_code", {"parcel": 5172})],
@@ -82,6 +84,8 @@ class Mock:
     description: dict = field(
         default_factory=lambda: {"weights": "Mock-Q2", "hardware": "2 mock cards", "full_size": True}
     )
+    read_image: object = len
+    modalities: list | None = None
     turnstile: AbstractContextManager = field(default_factory=nullcontext)
     """A lock here makes the server take one chat at a time."""
     start_seconds: float = 0.25
@@ -132,6 +136,9 @@ class Mock:
             self.on_chat(body)
         if refused := self.lacks & body.keys():
             raise Refusal(400, f"unknown fields {refused}")
+        if isinstance(parts := body["messages"][-1]["content"], list):
+            url = parts[0]["image_url"]["url"]
+            body["messages"][-1]["content"] = f"{_SEEN}{self.read_image(base64.b64decode(url.partition(',')[2]))}"
         if not isinstance(body["messages"][-1]["content"], str):
             if "accepts anything" not in self.faults:
                 raise Refusal(400, "not text")
@@ -207,6 +214,8 @@ class Mock:
         text = last["content"]
         if self.says is not None:
             return [self.says] * (300 if body.get("ignore_eos") else 1)
+        if text.startswith(_SEEN):
+            return [text]
         if last["role"] == "tool":
             return ["It is lost." if "drops results" in self.faults else f"Here: {text}"]
         if asked := re.search(r"What is the secret number of the (\w+)", text):
@@ -237,7 +246,9 @@ class _Handler(BaseHTTPRequestHandler):
             if self.path in mock.lacks or self.path.startswith("/no-texts"):
                 raise Refusal(404, "no such route")
             if self.path == "/v1/models":
-                self._send(200, {"data": [{"id": MODEL, "max_model_len": mock.context}]})
+                self._send(
+                    200, {"data": [{"id": MODEL, "max_model_len": mock.context, "input_modalities": mock.modalities}]}
+                )
             elif self.path == "/tokenize" and "prompt" in (body := json.loads(raw)):
                 text = body["prompt"].replace(BOS, "<s>") if "BOS" in mock.lacks else body["prompt"]
                 if len(text.encode()) > 2**17:

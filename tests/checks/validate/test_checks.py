@@ -1,8 +1,11 @@
 """Each check passes on a mock that is right, and fails on one that is wrong."""
 
+from random import Random
+
 import pytest
 
 from tests.checks.validate.mock_server import EXTRAS, Refusal
+from v41.checks.validate.images import draw_number
 
 SMALL = ("--lengths", "1K,2K", "--prompts", 1, "--requests", 24)
 
@@ -166,3 +169,14 @@ def test_a_5xx_fails_every_check(validate, mock, check):
 
     mock.on_chat = break_down
     assert_fails(validate(check, *SMALL), "HTTP 500 from /v1/chat/completions: out of memory")
+
+
+def test_images_passes_a_server_that_reads_them_and_fails_one_that_sees_an_earlier_one(validate, mock):
+    first, second, third = Random(1).sample(range(1000, 10_000), 3)
+    drawn = {draw_number(first, 640, 480): first, draw_number(second, 640, 480): second}
+    drawn[draw_number(third, 1920, 1080)] = third
+    mock.read_image, mock.modalities = drawn.get, ["text", "image"]
+    result = validate("all", *SMALL, "--tokens", 20, "--seed", 1)
+    assert [row["found"] for row in result.report["checks"]["images"]["rows"]] == [True] * 3
+    mock.read_image = lambda data: first
+    assert_fails(validate("images", "--seed", 1), f"lacks the number {second}")

@@ -70,7 +70,7 @@ class TableEngine:
         inputs = SimpleNamespace(round_step=lambda *_: (self._step, []))
         self.rounds = Rounds(self.model, inputs, torch.empty(0), context, drafter)
 
-    def start_prefill(self, tokens, start, stop, logits_from, slot):
+    def start_prefill(self, tokens, start, stop, logits_from, slot, images):
         self.calls.append(("prefill", start, stop, logits_from, len(tokens)))
         yield False
         return torch.tensor(tokens[max(start, logits_from) : stop], dtype=torch.int64)

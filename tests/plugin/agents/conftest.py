@@ -9,6 +9,7 @@ from tests.plugin.agents.scripted_model import ScriptedModel, real_tokenizer, wr
 from tests.plugin.agents.scripted_runner import script_environment
 from tests.plugin.agents.shared_server import CONTEXT, KEY, OTHER_NAME
 from tests.plugin.server.harness import MODEL, TIMEOUT_SECONDS, serving
+from tests.vision import PROJECTOR
 from v41.plugin.compat.torch_shim import apply_torch_shim
 
 
@@ -40,6 +41,7 @@ def claude(agent_server):
 @contextmanager
 def scripted(model, checkpoint):
     flags = ["--model", checkpoint, "--device", "cpu", "--tp", 1, "--max-model-len", CONTEXT]
+    flags += ["--mmproj", PROJECTOR]
     flags += ["--served-model-name", MODEL, "--served-model-name", OTHER_NAME]
     with tempfile.TemporaryDirectory() as folder:  # short enough for a socket
         socket_path = Path(folder, "script")

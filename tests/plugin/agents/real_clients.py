@@ -43,6 +43,9 @@ class ClaudeCode(Agent):
     def read(self):
         return calls(invoke("Read", file_path=str(self.file)))
 
+    def view(self, image):
+        return calls(invoke("Read", file_path=str(image)))
+
     def edit(self):
         return calls(invoke("Edit", new_string=AFTER, old_string=BEFORE, file_path=str(self.file)))
 
@@ -68,6 +71,9 @@ class Codex(Agent):
     def read(self):
         return calls(invoke("exec_command", cmd=f"cat {FILE}"))
 
+    def view(self, image):
+        return calls(invoke("view_image", path=str(image)))
+
     def edit(self):
         patch = f"*** Begin Patch\n*** Update File: {FILE}\n@@\n-{BEFORE}\n+{AFTER}\n*** End Patch"
         return calls(invoke("exec_command", login=False, cmd=f"apply_patch <<'END'\n{patch}\nEND"))
@@ -86,6 +92,9 @@ class Opencode(Agent):
 
     def read(self):
         return calls(invoke("read", filePath=str(self.file)))
+
+    def view(self, image):
+        return calls(invoke("read", filePath=str(image)))
 
     def edit(self):
         return calls(invoke("edit", newString=AFTER, oldString=BEFORE, filePath=str(self.file)))

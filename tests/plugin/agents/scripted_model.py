@@ -57,6 +57,7 @@ class Turn:
     text: str  # of the prompt
     thinking_budget: int | None
     repetition_penalty: float
+    images: list[list]  # each one's start, stop and key, and whether its patches came along
     reply: list[int]
 
 

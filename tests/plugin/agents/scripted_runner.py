@@ -29,6 +29,7 @@ def ask_the_test(request):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(os.environ[_SOCKET])
         asked = [list(request.prompt), budget and budget.tokens, request.sampling.repetition_penalty]
+        asked.append([[image.start, image.stop, image.key.hex(), bool(image.packed)] for image in request.images])
         connection.sendall(json.dumps(asked).encode() + b"\n")
         return json.loads(connection.makefile().readline())
 

@@ -297,7 +297,7 @@ def test_a_prompt_must_leave_room_for_one_token(agent_server):
     assert post(agent_server, MESSAGES, request(MESSAGES, " the" * (CONTEXT - around - 1))).status_code == 200
 
 
-def test_an_image_becomes_a_placeholder_and_is_never_fetched(agent_server, model):
+def test_no_url_is_fetched(agent_server, model):
     model.answer_with(lambda prompt: "</think>Fine.")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = NOWHERE.format(port=listener.getsockname()[1])
@@ -309,15 +309,19 @@ def test_an_image_becomes_a_placeholder_and_is_never_fetched(agent_server, model
                 for path in (CHAT, "/tokenize")
             ),
             (CHAT, request(CHAT, [{"image_url": url}])),
-            (CHAT, request(CHAT, [{"type": "video_url", "video_url": {"url": url}}])),
             *((path, request(path, [block])) for path in (MESSAGES, COUNT)),
-            (MESSAGES, request(MESSAGES, [{"type": "tool_result", "content": [block | {"type": "document"}]}])),
             (RESPONSES, request(RESPONSES, [part])),
             (RESPONSES, request(RESPONSES, input=[{"type": "function_call_output", "call_id": "a", "output": [part]}])),
         ]
         for path, body in bodies:
-            assert post(agent_server, path, body).status_code == 200
-        assert [turn.text.count("[Unsupported ") for turn in model.turns] == [1] * (len(bodies) - 2)
+            assert "v41 fetches no URL" in refusal(post(agent_server, path, body))
+        post(agent_server, CHAT, request(CHAT, [{"type": "video_url", "video_url": {"url": url}}]))
+        post(
+            agent_server,
+            MESSAGES,
+            request(MESSAGES, [{"type": "tool_result", "content": [block | {"type": "document"}]}]),
+        )
+        assert [turn.text.count("[Unsupported ") for turn in model.turns] == [1, 1]
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()

@@ -51,6 +51,7 @@ def test_each_client_gets_what_the_server_says_of_itself(agent_server):
         "{env:VLLM_API_KEY}",
     )
     assert provider["models"][MODEL]["limit"]["context"] == CONTEXT
+    assert codex["features"]["view_image"] and "image" in provider["models"][MODEL]["modalities"]["input"]
 
 
 def test_the_generic_settings_are_all_that_openais_library_needs(agent_server, monkeypatch):
@@ -76,7 +77,8 @@ def test_without_a_server_the_config_stands_in(tmp_path):
     assert variables["ANTHROPIC_BASE_URL"] == f"http://127.0.0.1:{port}"
     assert (variables["ANTHROPIC_MODEL"], variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == ("it's $HOME", "16384")
     assert variables["ANTHROPIC_AUTH_TOKEN"]
-    assert "env_key" not in connect("codex", "--config", config)
+    codex = connect("codex", "--config", config)
+    assert "env_key" not in codex and "view_image = false" in codex
 
 
 @pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "127.0.0.1:port", "http://[", "a b"])

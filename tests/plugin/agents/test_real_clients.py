@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.data_files import VISION_DIR
 from tests.plugin.agents.isolation import run_isolated
 from tests.plugin.agents.real_clients import AFTER, BEFORE, ClaudeCode, Codex, Opencode
 from tests.plugin.agents.scripted_model import calls, invoke
@@ -99,14 +100,25 @@ def test_it_knows_a_prompt_that_is_too_long(agent, model):
 
 
 @pytest.mark.parametrize("agent", [ClaudeCode], indirect=True)
-def test_claude_code_keeps_its_prompt_as_it_loads_a_tool_and_goes_on_without_an_image(agent, model):
+def test_claude_code_keeps_its_prompt_as_it_loads_a_tool_and_reads_an_image(agent, model):
     image = agent.project / "dot.png"
     image.write_bytes(ONE_PIXEL)
     steps = invoke("ToolSearch", query="select:NotebookEdit", max_results=1), invoke("Read", file_path=str(image))
-    script(model, *(f"Hm.</think>{calls(step)}" for step in steps), "Hm.</think>I cannot see it.")
-    assert_answers(agent.run("Look at dot.png."), "I cannot see it.")
-    assert '"name": "NotebookEdit"' in model.prompt and "[Unsupported Image]" in model.prompt
+    script(model, *(f"Hm.</think>{calls(step)}" for step in steps), "Hm.</think>A dot.")
+    assert_answers(agent.run("Look at dot.png."), "A dot.")
+    assert '"name": "NotebookEdit"' in model.prompt and len(model.turns[-1].images) == 1
     model.assert_each_continues_the_last()
+
+
+def test_an_image_reaches_the_model_and_the_cache_is_kept(agent, model):
+    image = Path(shutil.copy(VISION_DIR / "tall.png", agent.project))
+    script(model, f"Hm.</think>{agent.view(image)}", "Hm.</think>Stripes.", "Hm.</think>You are welcome.")
+    assert_answers(agent.run("Look at tall.png."), "Stripes.")
+    assert_answers(agent.run("Thanks.", resume=True), "You are welcome.")
+    turns = [turn for turn in model.turns if is_the_task(turn.text)]
+    (*seen, with_patches), (*seen_again, again_with_patches) = (*turns[1].images, *turns[2].images)
+    assert (seen, with_patches, again_with_patches) == (seen_again, True, False)
+    assert_cache_is_kept(agent.server, model, turns)
 
 
 @pytest.mark.parametrize("agent", [ClaudeCode], indirect=True)

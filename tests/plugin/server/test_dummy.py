@@ -3,6 +3,7 @@
 import shutil
 
 from tests.plugin.server.harness import serving
+from tests.vision import image_url
 
 PROMPT = list(range(300, 400))
 
@@ -15,6 +16,9 @@ def test_it_serves_from_headers_alone_and_leaves_nothing_behind(synth_dir, tmp_p
         first = server.complete(PROMPT, max_tokens=8, logprobs=1)
         again = server.post_completion(PROMPT, max_tokens=8, logprobs=1).json()
         metrics, status = server.metrics(), server.http.get("/v41/status").json()
+        looking = {"messages": [{"role": "user", "content": [image_url("small.png")]}], "max_tokens": 1}
+        assert server.http.post("/v1/chat/completions", json=looking).json()["usage"]["prompt_tokens"] > 200
+        assert server.metrics()["v41_images_encoded_total"] == 1
         assert "its text is nonsense" in server.log.partition("v41 is serving")[2]
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == len(PROMPT) - 1
     assert again["choices"][0]["logprobs"] == first["logprobs"]

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import dequantize
 from numpy.typing import NDArray
 
-from v41.checkpoint.catalog import Shape, kind_of, tensor_shapes, unused_shapes
+from v41.checkpoint.catalog import Shape, image_bias_shapes, kind_of, tensor_shapes
 from v41.checkpoint.engram_headers import JOINED_TABLE, layer_table_name
 from v41.checkpoint.formats import SUPPORTED_TYPE_NAMES, SUPPORTED_TYPES, block_values, row_bytes
 from v41.checkpoint.geometry import Geometry
@@ -83,7 +83,7 @@ class RandomWeights:
     def backbone(self, layout: Layout) -> list[PlannedTensor]:
         shapes = tensor_shapes(self._geometry, layout)
         if layout == "B":
-            shapes |= unused_shapes(self._geometry)
+            shapes |= image_bias_shapes(self._geometry)
         return [self._tensor(name, shape) for name, shape in shapes.items()]
 
     def engram_tables(self, layout: Layout, layer_rows: list[int]) -> list[PlannedTensor]:

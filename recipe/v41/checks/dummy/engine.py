@@ -15,9 +15,11 @@ from v41.checks.dummy.weights import random_sources, with_engram_stand_in
 from v41.comm.group import Group
 from v41.engine.backend import start_backend
 from v41.engine.engine import Engine
+from v41.engine.images import SharedTower
 from v41.engine.inputs import RoundPart
 from v41.engine.plan.planner import Plan
 from v41.engine.plan.room import fit_to_cards
+from v41.model.image import ImageSpan
 from v41.model.loading import Progress
 from v41.ops.rounds import ROUND_ROWS
 from v41.ops.toolchain.driver import DriverLauncher
@@ -45,6 +47,7 @@ class DummyEngine(Engine):
         engram: Path,
         pool: Path | None = None,
         drafter: DrafterFiles | None = None,
+        tower: SharedTower | None = None,
         launcher: DriverLauncher | None = None,
         progress: Progress | None = None,
     ) -> None:
@@ -60,13 +63,32 @@ class DummyEngine(Engine):
         weights, draft = random_sources(checkpoint, drafter, group.rank, group.world_size, switches.down_rows)
         profile = earlier_profile(geometry, plan, switches)
         super().__init__(
-            checkpoint, weights, group, ops, plan, switches, profile, pool=pool, drafter=draft, progress=progress
+            checkpoint,
+            weights,
+            group,
+            ops,
+            plan,
+            switches,
+            profile,
+            pool=pool,
+            drafter=draft,
+            tower=tower,
+            progress=progress,
         )
+        if self.images is not None:
+            self._script.image_biases = {bias.data_ptr() for bias in self.images.router_biases}
 
     def start_prefill(
-        self, tokens: Sequence[int], start: int, stop: int, logits_from: int, slot: int = 0
+        self,
+        tokens: Sequence[int],
+        start: int,
+        stop: int,
+        logits_from: int,
+        slot: int = 0,
+        images: Sequence[ImageSpan] = (),
     ) -> Generator[bool, None, Tensor]:
-        chunk, self._overwritten[slot] = super().start_prefill(tokens, start, stop, logits_from, slot), stop - start
+        chunk = super().start_prefill(tokens, start, stop, logits_from, slot, images)
+        self._overwritten[slot] = stop - start
         with closing(chunk):
             while True:
                 if count := min(self._overwritten[slot], stop - start):

@@ -47,6 +47,7 @@ class Script:
         first_experts = torch.arange(geometry.experts_per_token)
         self._picks = first_experts.repeat(most_tokens, geometry.layers, 1).to(device)
         self._layers: dict[int, int] = {}
+        self.image_biases: set[int] = set()  # by address. They route logits that have been favoured already
 
     def write(self, picks: np.ndarray) -> None:
         """Sets the next pass's `picks`, [layers, tokens, k]."""
@@ -58,6 +59,8 @@ class Script:
 
     def favour(self, logits: Tensor, bias: Tensor) -> Tensor:
         """Makes the scripted experts win in `logits`. A layer is known by its router's bias, in order of first use."""
+        if bias.data_ptr() in self.image_biases:
+            return logits
         layer = self._layers.setdefault(bias.data_ptr(), len(self._layers))
         return logits.scatter_(1, self._picks[-len(logits) :, layer], _WINNING_LOGIT)
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 CHECKS = ("needle", "ttft", "decode", "turns", "tools", "concurrency", "soak")
 """The checks that `all` runs. They need no file and no network."""
+IMAGES = "images"
+"""`all` adds it if the server says that it takes images."""
 QUALITY = "quality"
 TEXTS_URL = (
     "https://raw.githubusercontent.com/05yuki/deepseek-v4.1-flash-1017-ktransformers/"

@@ -1,5 +1,7 @@
 """A chat reply, put together from the events of its stream, with the time at which each came."""
 
+from base64 import b64encode
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,8 +14,12 @@ Json = dict[str, Any]
 Messages = list[Json]
 
 
-def user(text: str) -> Json:
-    return {"role": "user", "content": text}
+def user(text: str, images: Sequence[Json] = ()) -> Json:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+
+
+def image_part(data: bytes, media_type: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{b64encode(data).decode()}"}}
 
 
 class Output(NamedTuple):

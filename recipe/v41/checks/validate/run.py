@@ -11,6 +11,7 @@ from v41.checks.validate.check import Check
 from v41.checks.validate.client import RequestError
 from v41.checks.validate.concurrency import Concurrency
 from v41.checks.validate.decode import Decode
+from v41.checks.validate.images import Images
 from v41.checks.validate.needle import Needle
 from v41.checks.validate.options import Options
 from v41.checks.validate.quality import Quality
@@ -24,7 +25,7 @@ from v41.checks.validate.turns import Turns
 
 FORMAT_VERSION = 1
 _BY_NAME: dict[str, type[Check[Any]]] = {
-    check.name: check for check in (Needle, Ttft, Decode, Turns, Tools, Concurrency, Soak, Quality)
+    check.name: check for check in (Needle, Ttft, Decode, Turns, Tools, Images, Concurrency, Soak, Quality)
 }
 
 

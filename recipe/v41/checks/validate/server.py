@@ -31,6 +31,7 @@ class Server:
     notes: list[str] = field(default_factory=list)
     """What the server lacks, and what follows from that for the checks."""
     description: Description | None = None
+    sees_images: bool | None = None  # None if it does not say
     _accepted: dict[str, bool] = field(default_factory=dict)
 
     @property
@@ -134,4 +135,4 @@ async def discover(client: Client, model: str | None, context: int | None = None
     card = cards[model or next(iter(cards))]
     if context and card.max_model_len and context > card.max_model_len:
         raise InputError(f"--max-model-len is {context:,}, but the server's is {card.max_model_len:,}")
-    return Server(client, card.id, context or card.max_model_len)
+    return Server(client, card.id, context or card.max_model_len, sees_images=card.sees_images)

@@ -31,6 +31,11 @@ class Usage(BaseModel):
 class ModelCard(BaseModel):
     id: str
     max_model_len: int | None = None
+    input_modalities: list[str] | None = None
+
+    @property
+    def sees_images(self) -> bool | None:
+        return None if self.input_modalities is None else "image" in self.input_modalities
 
 
 class ModelList(BaseModel):

@@ -27,10 +27,12 @@ def hardware(markdown: MarkdownOption = False) -> None:
 
 def release_footprints(cards: int) -> "Footprints":
     from v41.checkpoint.drafter.release import release_drafter
+    from v41.checkpoint.projector import RELEASE_VISION
     from v41.checkpoint.release import release_checkpoint
     from v41.engine.plan.footprint import Footprints
 
-    return Footprints(release_checkpoint(), release_drafter(), cards, to_switches(gather({})), kernels=True)
+    switches = to_switches(gather({}))
+    return Footprints(release_checkpoint(), release_drafter(), cards, switches, kernels=True, vision=RELEASE_VISION)
 
 
 def box_tables(each_count: Iterable["Footprints"]) -> tuple[Table, Table]:

@@ -18,6 +18,7 @@ def plan_reference_box(checkpoint: Checkpoint, chunk: str | None = None) -> tupl
     """Plans as `v41 plan` would for GPUS and HOST_RAM, in the default phase and with the environment's switches."""
     model = None if checkpoint is release_checkpoint() else checkpoint.path
     flags = {"chunk": chunk, "model": model, "engram_ram": "0"}  # the box has no RAM to spare for the release's table
+    flags["mmproj"] = "none"  # no benchmark loads the tower
     choices = fit_to_checkpoint(fit_to_cards(gather(flags), len(CARDS)), checkpoint)
     plan = plan_memory(choices, checkpoint, Machine(min(CARDS), parse_host_ram(HOST_RAM)))
     if not plan.fits:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor
 from v41.checkpoint.drafter.files import DrafterFiles
 from v41.checkpoint.drafter.reader import DrafterReader
 from v41.checkpoint.files import Checkpoint
+from v41.checkpoint.projector import VisionGeometry
 from v41.checkpoint.reader import RankReader
 from v41.checkpoint.slices import rank_slices, share
 from v41.comm.group import LoopbackGroup
+from v41.engine.images import image_host_bytes
 from v41.engine.inputs import StepInputs
 from v41.engine.kv_slots import least_pool
 from v41.engine.passes import Rounds, run_chunk
@@ -26,6 +28,7 @@ from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.loading import WeightLoader, embedding_bytes, expert_layouts
 from v41.model.step import Tail, run_to_end, whole_pass
 from v41.model.transformer import Transformer
+from v41.model.vision import scratch_bytes, tower_dtype
 from v41.ops.cuda.backend import CudaOps, check_geometry
 from v41.ops.matrix import ExpertLayout, RoutedExperts
 from v41.ops.operands import SEQUENCE_ROWS, ExpertTile, Routing, SortedPicks
@@ -60,14 +63,18 @@ class Footprint:
     borrowed_kv_bytes: int  # extra prefill workspace at the greatest depth
     overtaking_tokens: int  # 0 with one slot
     least_pool: PoolPlan
+    tower_bytes: int = 0  # the vision tower's scratch, which comes before a chunk's workspace and in its place
+    image_host_bytes: int = 0  # of all ranks together
 
     @property
     def largest_workspace_bytes(self) -> int:
         """Of a whole chunk at the greatest depth, and of one that overtakes it there."""
-        whole = max(nbytes for _, nbytes in self.prefill_bytes) + self.borrowed_kv_bytes
+        whole = max(self.tower_bytes, max(nbytes for _, nbytes in self.prefill_bytes) + self.borrowed_kv_bytes)
         if not self.overtaking_tokens:
             return whole
-        return aligned(whole) + self.workspace_for(self.overtaking_tokens) + self.borrowed_kv_bytes
+        return aligned(whole) + max(
+            self.tower_bytes, self.workspace_for(self.overtaking_tokens) + self.borrowed_kv_bytes
+        )
 
     def workspace_for(self, tokens: int) -> int:
         return next(nbytes for most, nbytes in self.prefill_bytes if tokens <= most)
@@ -176,25 +183,39 @@ class Footprints:
     """Measures a model's ranks under one setting after another. A measurement takes a second, so none is repeated."""
 
     def __init__(
-        self, checkpoint: Checkpoint, drafter: DrafterFiles | None, world_size: int, switches: Switches, kernels: bool
+        self,
+        checkpoint: Checkpoint,
+        drafter: DrafterFiles | None,
+        world_size: int,
+        switches: Switches,
+        kernels: bool,
+        vision: VisionGeometry | None = None,
     ) -> None:
         if kernels:
             for geometry in (checkpoint.geometry, *([] if drafter is None else [drafter.geometry.stages])):
                 check_geometry(geometry, down_parts=1 if switches.down_rows else world_size)
         self.checkpoint, self.drafter, self.switches, self._kernels = checkpoint, drafter, switches, kernels
-        self.world_size = world_size
+        self.world_size, self._vision = world_size, vision
         slices = (rank_slices(checkpoint, rank, world_size, switches.down_rows).values() for rank in range(world_size))
         shapes = [[(len(part.rows), len(part.columns), part.nbytes) for part in parts] for parts in slices]
         self._twins = [shapes.index(own) for own in shapes]  # for each rank, the first whose slices have its shapes
         self._chunks: dict[tuple[int, bool], dict[range, int]] = defaultdict(dict)
         self._dry_rank = cache(self._make_dry_rank)
 
-    def of(self, max_model_len: int, chunk: int, sequences: int, drafts: bool = True) -> list[Footprint]:
-        """Each rank's footprint. Without `drafts` the drafter is left out."""
+    def of(
+        self, max_model_len: int, chunk: int, sequences: int, drafts: bool = True, sees: bool = True
+    ) -> list[Footprint]:
+        """Each rank's footprint. Without `drafts` the drafter is left out, and without `sees` the vision tower."""
         measured = {
             rank: self._dry_rank(rank, max_model_len, sequences, drafts).footprint(chunk, self._chunks[rank, drafts])
             for rank in set(self._twins)
         }
+        if sees and (vision := self._vision) is not None:
+            scratch = scratch_bytes(vision, tower_dtype(self._kernels))
+            host = image_host_bytes(vision, self.checkpoint.geometry, self._kernels, self.world_size, chunk)
+            measured = {
+                rank: replace(own, tower_bytes=scratch, image_host_bytes=host) for rank, own in measured.items()
+            }
         return [measured[rank] for rank in self._twins]
 
     def _make_dry_rank(self, rank: int, max_model_len: int, sequences: int, drafts: bool) -> DryRank:

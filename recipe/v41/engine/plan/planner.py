@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from v41.checkpoint.drafter.files import DrafterFiles
 from v41.checkpoint.files import Checkpoint
+from v41.checkpoint.projector import VisionGeometry
 from v41.checkpoint.slices import share
 from v41.comm.peer import peer_memory_bytes
 from v41.engine.plan import allowances
@@ -126,6 +127,7 @@ def make_plan(
     drafter: DrafterFiles | None = None,
     sequences: int = 1,
     engram_bytes: int | None = 0,
+    vision: VisionGeometry | None = None,
 ) -> Plan:
     """Plans memory for these very settings, without using CUDA.
 
@@ -133,7 +135,7 @@ def make_plan(
     """
     chunk = min(chunk, max_model_len)
     inputs = PlanInputs(machine, max_model_len, chunk, offload, cache_bytes, switches, sequences, engram_bytes)
-    footprints = Footprints(checkpoint, drafter, world_size, switches, machine.gpu_bytes is not None)
+    footprints = Footprints(checkpoint, drafter, world_size, switches, machine.gpu_bytes is not None, vision)
     return Planner(checkpoint, inputs, footprints.of(max_model_len, chunk, sequences)).final()
 
 
@@ -313,6 +315,8 @@ class Planner:
             "rank processes": len(ranks) * allowances.RANK_PROCESS_BYTES,
             "vLLM and NCCL": allowances.server_bytes(len(ranks), self._on_gpus),
         }
+        if image_bytes := ranks[0].footprint.image_host_bytes:
+            host["vision"] = image_bytes
         gpu = {}
         if self._on_gpus:
             gpu = max(held, key=lambda items: sum(items.values())) | self._card_allowances(offload)

@@ -23,6 +23,7 @@ AUTO_SEQUENCES = 4
 
 _CHOSEN: dict[str, tuple[int, ...]] = {
     "draft": (False,),
+    "mmproj": (False,),
     "max_model_len": (128 << 10,),
     "chunk": (4096, 2048),
     "max_num_seqs": (2, 1),
@@ -50,6 +51,7 @@ class Sizes:
     offload: float | None
     cache_ram: int | None
     engram_ram: int | None
+    mmproj: bool = False
 
     def flags(self, before: "Sizes") -> dict[str, str]:
         """The flags that turn `before` into these."""
@@ -92,11 +94,11 @@ class _Search:
             return self._planner(first).final(), first
         if first != floor:
             logger.info("The default settings leave too little memory; trying smaller ones")
-        # The drafter and the context are given up only where the server could not start otherwise.
-        whole = replace(floor, draft=first.draft, max_model_len=first.max_model_len)
+        # The drafter, the context and images are given up only where the server could not start otherwise.
+        whole = replace(floor, draft=first.draft, max_model_len=first.max_model_len, mmproj=first.mmproj)
         if not (self._fits(whole) or self._fits(floor)):
             return self._refusal(floor, whole), floor
-        kept = next(filter(self._fits, self._variants(floor, "draft", "max_model_len")))
+        kept = next(filter(self._fits, self._variants(floor, "draft", "max_model_len", "mmproj")))
         best = kept
         if self._has_room(kept):
             best = next(filter(self._has_room, self._variants(kept, "chunk", "max_num_seqs")))
@@ -120,7 +122,11 @@ class _Search:
         inputs = PlanInputs(
             self._machine, length, chunk, sizes.offload, sizes.cache_ram, switches, sequences, sizes.engram_ram
         )
-        return Planner(self._footprints.checkpoint, inputs, self._footprints.of(length, chunk, sequences, sizes.draft))
+        return Planner(
+            self._footprints.checkpoint,
+            inputs,
+            self._footprints.of(length, chunk, sequences, sizes.draft, sizes.mmproj),
+        )
 
     def _refusal(self, floor: Sizes, whole: Sizes) -> Plan:
         plan = self._planner(floor).advised()

@@ -16,6 +16,7 @@ _SETTING_OF_ITEM = {
     "KV": "--max-model-len",
     "offloaded experts": "--offload",
     "drafter": "--draft",
+    "vision": "--mmproj",
     "workspace": "--chunk",
 }
 

@@ -160,7 +160,8 @@ class PrefixCache:
             return CacheCommands()
         if not sequence.steps:
             return CacheCommands()
-        kept = pack(tokens[: min(sequence.step_start if within_chunk else sequence.computed, len(tokens) - 1)])
+        count = min(sequence.step_start if within_chunk else sequence.computed, len(tokens) - 1)
+        kept = sequence.prompt.first(count) + pack(tokens[sequence.prompt.logits_from : count])
         self._keep(sequence, kept)
         if sequence.computed > sequence.prompt.logits_from:
             self._order_save(sequence, Kind.SNAPSHOT, sequence.prompt.tokens, following)  # if it had only one round

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from v41.checkpoint.geometry import Geometry
-from v41.engine.prefix.tree import TOKEN_BYTES, Entry, Kind, Match, Tree, pack, root_name
+from v41.engine.prefix.tree import TOKEN_BYTES, Entry, Kind, Match, Tree, image_tokens, pack, root_name
 from v41.memory.kv.pages import PAGE_TOKENS, pages_for
+from v41.model.image import ImageSpan
 from v41.model.step import decoder_start, replay_start
 
 WORTH_SHARING = PAGE_TOKENS
@@ -15,14 +16,24 @@ WORTH_SHARING = PAGE_TOKENS
 @dataclass(frozen=True)
 class Prompt:
     root: bytes
-    tokens: bytes  # all but the last, which is always computed
+    tokens: bytes  # all but the last, which is always computed. An image is there by its content
     system_tokens: int = 0  # those before the first user message
     reuse: bool = True  # False if every token must run, for its log-probabilities
 
     @staticmethod
-    def of(tokens: Sequence[int], salt: str | None, user_token: int | None = None, *, reuse: bool = True) -> "Prompt":
+    def of(
+        tokens: Sequence[int],
+        salt: str | None,
+        user_token: int | None = None,
+        *,
+        reuse: bool = True,
+        images: Sequence[ImageSpan] = (),
+    ) -> "Prompt":
         system_tokens = tokens.index(user_token) if user_token is not None and user_token in tokens else 0
-        return Prompt(root_name(salt), pack(tokens[:-1]), system_tokens, reuse)
+        packed = bytearray(pack(tokens[:-1]))
+        for image in images:
+            packed[image.start * TOKEN_BYTES : image.stop * TOKEN_BYTES] = image_tokens(image.key, image.grid.tokens)
+        return Prompt(root_name(salt), bytes(packed), system_tokens, reuse)
 
     @property
     def logits_from(self) -> int:

@@ -13,6 +13,7 @@ from v41.memory.kv.pages import PAGE_TOKENS
 TOKEN_BYTES = 4
 NAME_BYTES = 16
 BLOCK_BYTES = PAGE_TOKENS * TOKEN_BYTES
+_NO_TOKEN_BIT = 1 << 31
 
 
 class Kind(IntEnum):
@@ -62,6 +63,15 @@ class Match:
 
 def pack(tokens: Sequence[int]) -> bytes:
     return np.array(tokens, dtype="<u4").tobytes()
+
+
+def image_tokens(key: bytes, count: int) -> bytes:
+    """What stands for an image's positions: words drawn from its `key`, none of which is a token id.
+
+    One word may be another image's by chance. That is harmless in the first place, where all images have one vector.
+    """
+    words = np.frombuffer(hashlib.shake_256(key).digest(count * TOKEN_BYTES), "<u4")
+    return bytes((words | _NO_TOKEN_BIT).astype("<u4").data)
 
 
 def root_name(salt: str | None) -> bytes:

@@ -17,9 +17,12 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from v41.checkpoint.projector import IMAGE_TOKEN
+from v41.model.image import ImageSpan
 from v41.plugin.api.arrivals import RequestQueue
 from v41.plugin.api.chat.encoder import PromptEncoder
 from v41.plugin.api.chat.grammar import constrain
+from v41.plugin.api.chat.images import ImageReader, split_at_images
 from v41.plugin.api.chat.markup import EOS, THINK_END
 from v41.plugin.api.chat.schemas import Validators
 from v41.plugin.api.chat.spelling_file import SpellingFile
@@ -27,7 +30,7 @@ from v41.plugin.api.chat.spellings import Spellings
 from v41.plugin.api.dialects.dialect import ChatDialect
 from v41.plugin.api.dialects.history import sure_to_be_shown
 from v41.plugin.api.errors import ApiError, PromptTooLongError
-from v41.plugin.api.protocol import ChatRequest, Json
+from v41.plugin.api.protocol import ChatRequest, ImageParts, Json
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.common.status import StatusFile
 from v41.plugin.common.worker_config import WorkerConfig
@@ -51,6 +54,7 @@ class Engine:
         self.encoder = PromptEncoder(self.tokenizer)
         config = WorkerConfig.model_validate(self.client.vllm_config.additional_config)
         self.spellings = Spellings(SpellingFile(config.state_dir) if config.cache and config.cache.disk else None)
+        self.images = None if config.vision is None else ImageReader(config.vision)
         self.run_folder = RunFolder(config.run_folder)
         self.queue = RequestQueue(self.client, StatusFile(self.run_folder.status))
 
@@ -59,7 +63,18 @@ class Engine:
         texts, markup_tokens = sure_to_be_shown(body)
         if markup_tokens > limit or sum(map(len, texts)) > _SUSPECT_CHARACTERS_A_TOKEN * limit:
             self.encoder.refuse_far_too_long(texts, limit, markup_tokens)
+        dialect.images = None if self.images is None else ImageParts()
         return dialect.read(body)
+
+    def encode(
+        self, pieces: list[str], parts: ImageParts | None, salt: str | None, limit: int
+    ) -> tuple[str, list[int], list[ImageSpan]]:
+        """The text, the token ids and the images of a rendered prompt."""
+        if self.images is None or parts is None or not parts.parts:
+            return "".join(pieces), self.encoder.encode(pieces, salt, limit), []
+        runs, shown = split_at_images(pieces, parts)
+        encoded = [self.encoder.encode(run, salt, limit) for run in runs]
+        return IMAGE_TOKEN.join(map("".join, runs)), *self.images.interleave(encoded, shown, salt, limit)
 
     def make_request(
         self, request_id: str, prompt: TokensInput, params: SamplingParams, priority: int

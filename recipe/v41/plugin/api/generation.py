@@ -14,6 +14,8 @@ from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 
+from v41.model.image import ImageSpan
+from v41.plugin.api.chat.images import check_copies, truncated
 from v41.plugin.api.chat.parser import ReplyParser
 from v41.plugin.api.chat.prompt import render_prompt, starts_thinking
 from v41.plugin.api.chat.stop_strings import StopStrings
@@ -22,6 +24,7 @@ from v41.plugin.api.engine import LONGEST_TO_TRUNCATE, Engine, refusing_bad_valu
 from v41.plugin.api.errors import ApiError, BrokenReplyError
 from v41.plugin.api.handler import RequestHandler
 from v41.plugin.api.protocol import CallEnd, Delta, Json, Progress, Text, Thinking
+from v41.plugin.core.sampling_fields import attach_images
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +60,8 @@ class Generation:
         self._request = request = engine.read(dialect, body, self._limit)
         self._options = options = _validated(with_priority(request.sampling, dialect.headers))
         pieces = render_prompt(request, engine.spellings)
-        prompt = self._encode(pieces)
+        text, prompt, images = engine.encode(pieces, dialect.images, options.cache_salt, self._limit)
+        prompt, images = self._fitted(prompt, images)
         with refusing_bad_values():
             defaults = engine.completions.default_sampling_params
             most = get_max_tokens(
@@ -76,9 +80,12 @@ class Generation:
             params.min_tokens = max(params.min_tokens, 1)
         # The id of a stored response is all that guards it, so no client may choose one.
         own_id = uuid.uuid4().hex if dialect.stores_replies else request_id_of(body, dialect.headers)
-        request_id, text = dialect.id_prefix + own_id, "".join(pieces)
+        request_id = dialect.id_prefix + own_id
         given = tokens_input(prompt, prompt=text, cache_salt=options.cache_salt)
         self.engine_request = engine.make_request(request_id, given, params, options.priority)
+        assert self.engine_request.sampling_params is not None
+        check_copies(images, params.n)
+        attach_images(self.engine_request.sampling_params, images)
         self.engine_request.reasoning_ended = not thinks
         self.engine_request.reasoning_parser_kwargs = {"chat_template_kwargs": {"thinking": thinks}}
         if thinks and not params.ignore_eos:
@@ -119,14 +126,16 @@ class Generation:
             if not self._parsers:
                 return
 
-    def _encode(self, pieces: list[str]) -> list[int]:
+    def _fitted(self, prompt: list[int], images: list[ImageSpan]) -> tuple[list[int], list[ImageSpan]]:
         engine, keep = self._engine, self._options.truncate_prompt_tokens
-        prompt = engine.encoder.encode(pieces, self._options.cache_salt, self._limit)
         if keep is not None:
             keep = engine.context - 1 if keep < 0 else keep
-            prompt = prompt[:keep] if self._options.truncation_side == "right" else prompt[max(len(prompt) - keep, 0) :]
+            start = 0 if self._options.truncation_side == "right" else max(len(prompt) - keep, 0)
+            prompt, images = truncated(prompt, images, start, start + keep)
+        if images and images[-1].stop == len(prompt):
+            raise ApiError("The prompt must not end with an image: the model writes only after text.", "messages")
         engine.check_room(len(prompt))
-        return prompt
+        return prompt, images
 
     def _delta(self, output: CompletionOutput) -> Delta:
         if output.finish_reason in ("error", "abort"):

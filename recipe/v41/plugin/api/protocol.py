@@ -1,5 +1,6 @@
 """What passes between `dialects/`, which speaks the APIs, and `chat/`, which speaks the model's format."""
 
+import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,6 +20,19 @@ class Tool:
     parameters: Json | None = None
     strict: bool | None = None
     defer_loading: bool | None = None  # shown only where a tool search has loaded it
+
+
+@dataclass
+class ImageParts:
+    """A conversation's images. Until the prompt has been rendered, each is a marker in the text of its message."""
+
+    parts: list[tuple[str, Json]] = field(default_factory=list)  # each after its place in the request
+    mark: str = field(default_factory=lambda: uuid.uuid4().hex)  # new for each request, so no text can spell it
+
+    def add(self, place: str, part: Json) -> str:
+        """Returns the marker."""
+        self.parts.append((place, part))
+        return f"{self.mark}{len(self.parts) - 1}{self.mark}"
 
 
 @dataclass

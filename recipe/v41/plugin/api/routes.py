@@ -108,6 +108,7 @@ async def _delete_response(store: ResponseStore, engine: Engine, handler: Reques
 async def _list_models(engine: Engine, handler: RequestHandler) -> None:
     """All of the model's names, or the one in the path."""
     cards: list[Json] = (await engine.completions.models.show_available_models()).model_dump()["data"]
+    cards = [card | {"input_modalities": ["text", "image"] if engine.images else ["text"]} for card in cards]
     listing: Json = {"object": "list"}
     if isinstance(handler.dialect, Messages):
         created = datetime.fromtimestamp(cards[0]["created"], UTC).isoformat()

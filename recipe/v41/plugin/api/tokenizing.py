@@ -56,7 +56,7 @@ async def detokenize(engine: Engine, handler: RequestHandler) -> None:
 def _conversation_tokens(engine: Engine, dialect: Dialect, body: Json) -> list[int]:
     assert isinstance(dialect, ChatDialect)
     pieces = render_prompt(engine.read(dialect, body, _limit(engine)), engine.spellings)
-    return engine.encoder.encode(pieces, body.get("cache_salt"), _limit(engine))
+    return engine.encode(pieces, dialect.images, body.get("cache_salt"), _limit(engine))[1]
 
 
 def _limit(engine: Engine) -> int:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from v41.checkpoint.geometry import Geometry
 from v41.checkpoint.watch import WatchedFile
+from v41.engine.images import SharedTower
 from v41.engine.plan.planner import Plan
 from v41.engine.prefix.cache import PrefixCache
 from v41.engine.prefix.disk import DiskOptions
@@ -19,9 +20,15 @@ class CacheConfig(BaseModel):
     disk: DiskOptions | None
 
 
+class VisionConfig(BaseModel):
+    tower: SharedTower
+    token: int  # the id of every image position
+
+
 class WorkerConfig(BaseModel):
     model: Path | None  # as in `ServeSettings`
     draft: Literal["auto"] | Path | None = Field(union_mode="left_to_right")
+    vision: VisionConfig | None = None
     dummy_engram: Path | None  # the table's stand-in, if the weights are to be made up
     device: Literal["cpu", "cuda"]
     plan: Plan  # the launcher's; the ranks fit it to their cards, and leave the result in the run folder

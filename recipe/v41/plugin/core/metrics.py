@@ -7,6 +7,7 @@ from prometheus_client import Counter
 # Every rank chooses the same experts and rows, so a sum would count each of them several times.
 _OF_RANK_0 = {
     "token_layers": "Pairs of a token and a layer that were computed in full.",
+    "images_encoded": "Images that went through the vision tower, on any rank.",
     "expert_hits": "Experts that a decode step routed to and found on the GPU.",
     "expert_misses": "Experts that a decode step had to fetch from RAM.",
     "expert_write_backs": "Experts copied from the GPU to RAM, so that they can be evicted.",

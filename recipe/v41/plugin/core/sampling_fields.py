@@ -3,6 +3,8 @@
 The exceptions are those that act outside the worker, such as `stop` and `n`. A test accounts for every field.
 """
 
+from collections.abc import Iterable
+
 from vllm.config.reasoning import ReasoningConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import EngineInput
@@ -11,6 +13,7 @@ from vllm.sampling_params import SamplingParams
 
 from v41.engine.sampling.logprobs import LogprobOptions
 from v41.engine.sampling.options import RequiredAnswer, SamplingOptions, ThinkingBudget
+from v41.model.image import Grid, ImageSpan
 
 _REFUSED = {
     "watermarking": "v41 does not watermark",
@@ -29,6 +32,7 @@ MAX_LOGPROB_ENTRIES = 1 << 22
 
 OPENAI_MAX_TOP_LOGPROBS = 20
 _REQUIRED_ANSWER = "v41_required_answer"
+_IMAGES = "v41_images"
 _WHOLE_VOCABULARY = -1
 _LARGEST_COUNT = 2**63 - 1  # vLLM leaves some counts unbounded, but cannot send a larger one to the workers
 _REPETITION_PENALTY_LIMIT = 1e20  # beyond it, and below its inverse, a logit can leave FP32's range
@@ -65,7 +69,18 @@ def check_grammar_options(params: SamplingParams) -> None:
 
 def require_an_answer(params: SamplingParams, end_of_thinking: int, end_of_turn: int) -> None:
     """Sets `SamplingOptions.required_answer`. Call it after `check_request`, which lets no client set `extra_args`."""
-    params.extra_args = {_REQUIRED_ANSWER: [end_of_thinking, end_of_turn]}
+    params.extra_args = (params.extra_args or {}) | {_REQUIRED_ANSWER: [end_of_thinking, end_of_turn]}
+
+
+def attach_images(params: SamplingParams, images: Iterable[ImageSpan]) -> None:
+    """A prompt's images travel here, as vLLM's own way needs its own processor. Call it after `check_request`."""
+    if fields := [[image.start, *image.grid, image.key, image.packed] for image in images]:
+        params.extra_args = (params.extra_args or {}) | {_IMAGES: fields}
+
+
+def images_of(params: SamplingParams) -> list[ImageSpan]:
+    fields = (params.extra_args or {}).get(_IMAGES, ())
+    return [ImageSpan(start, Grid(rows, columns), key, packed) for start, rows, columns, key, packed in fields]
 
 
 def sampling_options(params: SamplingParams, reasoning: ReasoningConfig | None) -> SamplingOptions:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -24,6 +25,7 @@ from v41.plugin.common.worker_config import WorkerConfig
 from v41.plugin.compat.border import require
 from v41.plugin.core.cpus import renew_thread_pool
 from v41.plugin.core.idle_timer import IdleTimer
+from v41.plugin.core.sampling_fields import attach_images, images_of
 from v41.plugin.core.status_board import Progress, StatusBoard
 from v41.plugin.core.step_output import StepOutput, attach_step, step_of
 
@@ -137,8 +139,11 @@ class Scheduler(VllmScheduler):
         for request in [request for request in self._compiling if self._handle_blocked_waiting_request(request)]:
             self._compiling.remove(request)
             self.deferred_waiting.discard(request)
-            reuse = request.prefix_cache_hit_limit is None
-            prompt = Prompt.of(request.prefill_token_ids, request.cache_salt, self._user_token, reuse=reuse)
+            assert request.sampling_params is not None
+            reuse, images = request.prefix_cache_hit_limit is None, images_of(request.sampling_params)
+            prompt = Prompt.of(
+                request.prefill_token_ids, request.cache_salt, self._user_token, reuse=reuse, images=images
+            )
             self._jobs[request] = Job(request.request_id, request.all_token_ids, prompt, request.priority)
             self._batcher.add(self._jobs[request])
 
@@ -159,6 +164,12 @@ class Scheduler(VllmScheduler):
             sources = {CacheHitSource.DISK: cached} if job.lookup.from_disk else None
             stats.record(request.num_tokens, cached, preempted=False, hits_by_source=sources)
         self._board.looked_up(job.id, job.lookup, self._cache.usage() if self._cache else None)
+        params = request.sampling_params
+        assert params is not None
+        # The ranks need no patches of an image that the cache has taken them past.
+        attach_images(
+            params, (replace(each, packed=b"") if each.stop <= cached else each for each in images_of(params))
+        )
         return NewRequestData.from_request(request, (), prefill_token_ids=[])
 
     def _schedule_positions(self, output: SchedulerOutput, slot: int, positions: range) -> None:

@@ -41,7 +41,7 @@ from v41.plugin.common.status import LoadingReporter, StatusFile
 from v41.plugin.common.worker_config import WorkerConfig
 from v41.plugin.core.cpus import renew_thread_pool, share_cpus
 from v41.plugin.core.metrics import Metrics
-from v41.plugin.core.sampling_fields import prompt_logprob_options, reply_logprob_options, sampling_options
+from v41.plugin.core.sampling_fields import images_of, prompt_logprob_options, reply_logprob_options, sampling_options
 from v41.plugin.core.step_output import step_of, step_output
 from v41.plugin.core.step_timer import StepTimer
 from v41.settings.switches import Switches
@@ -209,6 +209,7 @@ class Worker(WorkerBase):
             Switches.from_envs(envs),
             pool=config.pool,
             drafter=drafter,
+            tower=None if config.vision is None else config.vision.tower,
             launcher=self._checked_launcher() if self._group.device.type == "cuda" else None,
             progress=LoadingReporter(StatusFile(self._folder.status)) if self.rank == 0 else None,
         )
@@ -228,6 +229,7 @@ class Worker(WorkerBase):
             sampling=sampling_options(params, self.vllm_config.reasoning_config),
             logprobs=reply_logprob_options(params, self.vocab_size),
             prompt_logprobs=prompt_logprob_options(params, self.vocab_size),
+            images=images_of(params),
         )
 
     @contextmanager

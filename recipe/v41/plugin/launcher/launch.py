@@ -49,6 +49,7 @@ from v41.plugin.launcher.preflight import (
     is_listening,
     reserve_port,
 )
+from v41.plugin.launcher.vision_config import vision_config
 from v41.settings.network import check_exposure, is_loopback
 from v41.settings.serve import ServeSettings, model_names
 
@@ -100,6 +101,7 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
             RunFolder.create() as folder,
             shared_pool(plan.pool.nbytes) as pool,
             stand_in if settings.dummy else nullcontext() as dummy_engram,
+            vision_config(settings, checkpoint) as vision,
         ):
             write_model_folder(checkpoint, folder.model)
             folder.description.write_bytes(describe_server(settings, checkpoint).model_dump_json().encode())
@@ -107,6 +109,7 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
             worker = WorkerConfig(
                 model=settings.model,
                 draft=settings.draft,
+                vision=vision,
                 dummy_engram=dummy_engram,
                 device=settings.device,
                 plan=plan,

@@ -55,7 +55,7 @@ class ChatCompletions(ChatDialect):
         with reading("system"):
             system = [{"role": "system", "content": joined(body["system"])}] if "system" in body else []
         given = body.get("messages")
-        messages = convert(deepseek_recipe.ChatCompletionRequest, _library_body, "messages", given, system)
+        messages = convert(deepseek_recipe.ChatCompletionRequest, _library_body, "messages", given, self.images, system)
         request = new_request(body, self.flags, messages, _tools(body, self._uses_functions))
         request.parallel_tool_calls &= not self._uses_functions
         self._read_tool_choice(request, body.get("tool_choice", body.get("function_call", "auto")))

@@ -11,7 +11,7 @@ import orjson
 
 from v41.plugin.api.errors import ApiError
 from v41.plugin.api.fields import take_fields
-from v41.plugin.api.protocol import ChatRequest, Delta, Json, Progress
+from v41.plugin.api.protocol import ChatRequest, Delta, ImageParts, Json, Progress
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 
@@ -73,6 +73,7 @@ class ChatDialect(Dialect, ABC):
     id_prefix: ClassVar[str]
     stores_replies: ClassVar[bool] = False
     progress: Progress
+    images: ImageParts | None = None  # where `read` puts them. Without it they become placeholders
 
     @abstractmethod
     def read(self, body: Json) -> ChatRequest: ...

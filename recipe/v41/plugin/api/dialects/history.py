@@ -22,7 +22,7 @@ from deepseek_recipe import (
 )
 
 from v41.plugin.api.errors import ApiError
-from v41.plugin.api.protocol import LIBRARY_MODEL, Json
+from v41.plugin.api.protocol import LIBRARY_MODEL, ImageParts, Json
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ def convert(
     body_of: Callable[[list[Any]], Json],
     name: str,
     items: object,
+    images: ImageParts | None,
     stored: Iterable[Json] = (),
 ) -> list[Message]:
     """`items` are the request's field `name`, and follow `stored`. `body_of` makes the library's body from any such."""
@@ -55,6 +56,9 @@ def convert(
 
     if not isinstance(items, list):
         raise ApiError(f"{name} must be a list.", name)
+    if images is not None:
+        stored = [_with_markers(item, f"the previous response's {name}[{n}]", images) for n, item in enumerate(stored)]
+        items = [_with_markers(item, f"{name}[{n}]", images) for n, item in enumerate(items)]
     try:
         request = parse([*stored, *items])
     except ValueError as error:
@@ -75,6 +79,24 @@ def convert(
     if not messages:
         raise ApiError("The conversation has no messages.", name)
     return messages
+
+
+def _with_markers(item: Any, place: str, images: ImageParts) -> Any:
+    """`item` with a marker for each image in a user's message or a tool's result, where the model reads them."""
+    if not isinstance(item, dict) or item.get("role") not in (None, "user", "tool", "function"):
+        return item
+    if "role" not in item and _kind_of(item) in _IMAGE_TYPES:
+        return {"type": "text", "text": images.add(place, item)}
+    if item.get("type") == "document" and "source" in item:
+        return item | {"source": _with_markers(item["source"], f"{place}.source", images)}
+    for name in ("content", "output"):
+        if isinstance(parts := item.get(name), list):
+            item = item | {name: [_with_markers(part, f"{place}.{name}[{n}]", images) for n, part in enumerate(parts)]}
+    return item
+
+
+def _kind_of(part: Json) -> object:
+    return part.get("type") or next((name for name in (*_TEXT_TYPES, *_IMAGE_TYPES) if name in part), None)
 
 
 def sure_to_be_shown(body: Json) -> tuple[list[str], int]:
@@ -166,7 +188,7 @@ def result_as_text(content: object) -> str:
 
 def text_of(part: Json) -> str:
     """A part's text, or a placeholder that says what the model cannot read."""
-    kind = part.get("type") or next((name for name in (*_TEXT_TYPES, *_IMAGE_TYPES) if name in part), None)
+    kind = _kind_of(part)
     if not isinstance(kind, str):
         raise ValueError("a part of content has no type")
     if kind in _TEXT_TYPES or kind == "refusal":
@@ -217,4 +239,7 @@ def _under_headings(text: str, *headings: object) -> str:
 
 @cache
 def _log_images_once() -> None:
-    logger.warning("A request has an image. v41 reads only text, so the model sees a placeholder. This is said once.")
+    logger.warning(
+        "A request has an image that the model sees only as a placeholder: the server has no projector (see --mmproj), "
+        "or the image is in neither a user's message nor a tool's result. This is said once."
+    )

@@ -64,7 +64,9 @@ class Messages(ChatDialect):
             system = joined(body["system"]) if "system" in body else None
         tools = list(_tools(body))
         names = {tool.name for tool in tools if _NAME_THAT_THE_LIBRARY_TAKES.fullmatch(tool.name)}
-        messages = convert(MessagesRequest, partial(_library_body, system, names), "messages", body.get("messages"))
+        messages = convert(
+            MessagesRequest, partial(_library_body, system, names), "messages", body.get("messages"), self.images
+        )
         request = new_request(body, self.flags, messages, tools)
         request.continues_last_message = len(body["messages"]) > 1 and messages[-1].role == "assistant"
 

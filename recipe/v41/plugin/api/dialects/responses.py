@@ -91,7 +91,7 @@ class Responses(ChatDialect):
         toolbox = Toolbox(body.get("tools"), self._input)
         self._calls = toolbox.calls
         request = new_request(
-            body, self.flags, read_items(self._response["instructions"], stored, items), toolbox.tools
+            body, self.flags, read_items(self._response["instructions"], stored, items, self.images), toolbox.tools
         )
         self._read_tool_choice(request, body.get("tool_choice", "auto"))
         if form := member(member(body, "text"), "format"):

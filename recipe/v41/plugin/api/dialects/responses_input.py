@@ -12,7 +12,7 @@ from deepseek_recipe import ConversionOptions, Message, ResponsesRequest
 
 from v41.plugin.api.dialects.history import ToolResults, as_list, as_object, convert, readable
 from v41.plugin.api.dialects.options import read_tool, reading
-from v41.plugin.api.protocol import LIBRARY_MODEL, Json, Tool
+from v41.plugin.api.protocol import LIBRARY_MODEL, ImageParts, Json, Tool
 
 NAMESPACE_SEPARATOR = "::"  # the library's
 TOOL_SEARCH = "tool_search"
@@ -75,8 +75,10 @@ class Toolbox:
                 yield function
 
 
-def read_items(instructions: str | None, stored: list[Json], items: list[Any]) -> list[Message]:
-    return convert(ResponsesRequest, partial(_library_body, instructions), "input", items, stored)
+def read_items(
+    instructions: str | None, stored: list[Json], items: list[Any], images: ImageParts | None
+) -> list[Message]:
+    return convert(ResponsesRequest, partial(_library_body, instructions), "input", items, images, stored)
 
 
 def _as_function(tool: Json, is_nested: bool) -> Json:
