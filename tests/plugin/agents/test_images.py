@@ -77,10 +77,11 @@ def test_each_of_n_replies_has_the_images(agent_server, model):
     assert [len(turn.images) for turn in model.turns] == [1, 1]
 
 
-def test_wrapped_base64_low_detail_and_a_system_messages_image(agent_server, model):
+def test_wrapped_base64_low_detail_and_a_system_prompts_images(agent_server, model):
     wrapped = "data:;base64," + base64.encodebytes((VISION_DIR / "small.png").read_bytes()).decode()
     parts = [{"type": "image_url", "image_url": wrapped}, image_url("large.png", detail="low")]
-    post(agent_server, CHAT, request(CHAT, parts, system=[image_url("tall.png")]))
+    messages = [{"role": role, "content": [part]} for role, part in zip(("system", "user"), parts, strict=True)]
+    post(agent_server, CHAT, request(CHAT, messages=messages, system=[image_url("tall.png")]))
     assert [stop - start for start, stop, *_ in model.turns[0].images] == [SMALL, 142]  # 512 × 397 pixels
     assert "[Unsupported Image]" in model.prompt
 

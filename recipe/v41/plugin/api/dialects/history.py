@@ -82,8 +82,8 @@ def convert(
 
 
 def _with_markers(item: Any, place: str, images: ImageParts) -> Any:
-    """`item` with a marker for each image in a user's message or a tool's result, where the model reads them."""
-    if not isinstance(item, dict) or item.get("role") not in (None, "user", "tool", "function"):
+    """`item` with a marker for each image that the model is to see. Its own messages have none."""
+    if not isinstance(item, dict) or item.get("role") == "assistant":
         return item
     if "role" not in item and _kind_of(item) in _IMAGE_TYPES:
         return {"type": "text", "text": images.add(place, item)}
@@ -241,5 +241,5 @@ def _under_headings(text: str, *headings: object) -> str:
 def _log_images_once() -> None:
     logger.warning(
         "A request has an image that the model sees only as a placeholder: the server has no projector (see --mmproj), "
-        "or the image is in neither a user's message nor a tool's result. This is said once."
+        "or the image is in the field system or instructions. This is said once."
     )
