@@ -4,6 +4,7 @@
 
 The server and the tokenizer are real, and the model is scripted. A stream's headers go out when the engine has the
 request, so the wait for them is all the time before the engine. The API server's CPU time also covers the reply.
+On a busy machine, the least of the turns is the one that others disturbed least.
 """
 
 import argparse
@@ -24,7 +25,7 @@ _TOKENS_A_TURN = 790
 
 
 def measure(server, model, path, tokens, turns):
-    """The last prompt's tokens, and the medians of the seconds until the headers and of the API server's CPU."""
+    """The last prompt's tokens, and each follow-up's seconds until the headers and of the API server's CPU."""
     api_server, waits, cpu = psutil.Process(server.process.pid).children()[:1], [], []
     for turn in range(turns + 1):
         body = APIS[path]((tokens // _TOKENS_A_TURN + turn) / TURNS, salt=tokens % 7)
@@ -36,7 +37,11 @@ def measure(server, model, path, tokens, turns):
             assert b"That" in answer.read(), answer.text
         cpu.append(cpu_seconds(api_server) - before)
         wait_until(lambda: server.http.get("/v41/status").json()["state"] == "idle")
-    return len(model.turns[0].prompt), statistics.median(waits[1:]), statistics.median(cpu[1:])
+    return len(model.turns[0].prompt), waits[1:], cpu[1:]
+
+
+def summary(seconds):
+    return f"{statistics.median(seconds) * 1e3:.0f} ms (least {min(seconds) * 1e3:.0f})"
 
 
 def main():
@@ -51,7 +56,7 @@ def main():
             for tokens in arguments.tokens:
                 for path in APIS:
                     length, wait, cpu = measure(server, model, path, tokens, arguments.turns)
-                    print(f"{path}: {length:,} tokens, {wait * 1e3:.0f} ms to the headers, {cpu * 1e3:.0f} ms of CPU")
+                    print(f"{path}: {length:,} tokens, {summary(wait)} to the headers, {summary(cpu)} of CPU")
 
 
 if __name__ == "__main__":
