@@ -217,7 +217,8 @@ def test_an_engram_file_is_not_replaced_unasked_for_a_failed_download_under_its_
 
 def test_every_file_is_pinned_to_a_commit():
     for release in published.RELEASES:
-        for file in (*release.shards, release.engram, *release.official_drafter, release.converted_drafter):
+        companions = *release.official_drafter, release.converted_drafter, release.projector
+        for file in (*release.shards, release.engram, *companions):
             assert re.fullmatch("[0-9a-f]{40}", file.revision), file.name
 
 
@@ -269,14 +270,14 @@ def test_a_proxy_or_a_token_that_cannot_be_used_is_named(v41, hub, folder):
         assert result.returncode == 2 and name in result.stderr and "secret" not in result.stderr
 
 
-def test_the_release_needs_257_gb(folder, monkeypatch):
+def test_the_release_needs_258_gb(folder, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=200 * 10**9))
     monkeypatch.setattr("v41.checkpoint.fetch.download", lambda items: pytest.fail("it began to download"))
     real, dry = (CliRunner().invoke(app, ["fetch", str(folder), *flags]) for flags in ([], ["--dry-run", "--json"]))
     for result in (real, dry):
         assert isinstance(result.exception, FaultError)
-        assert "has 200.0 GB free, and the missing files need 256.8 GB. Free 56.8 GB" in str(result.exception)
-    assert round(json.loads(dry.stdout)["download_bytes"] / 1e9, 1) == 256.8
+        assert "has 200.0 GB free, and the missing files need 257.7 GB. Free 57.7 GB" in str(result.exception)
+    assert round(json.loads(dry.stdout)["download_bytes"] / 1e9, 1) == 257.7
 
 
 def test_a_second_fetch_into_a_folder_is_refused(folder):

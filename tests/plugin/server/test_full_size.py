@@ -11,6 +11,8 @@ import pytest
 
 from tests.checkpoint.release import write_release, write_release_drafter
 from tests.plugin.server.harness import READY, launched, wait_until
+from tests.vision import image_url
+from v41.checks.validate.images import draw_number
 from v41.engine.plan.allowances import MARGIN_BYTES
 from v41.settings.machine import MIB
 
@@ -80,6 +82,10 @@ def test_the_dummy_starts_reads_and_answers_from_the_cache(ranks, length):
         reply = read_and_follow_up(server, length)
         assert len(set(reply["token_ids"])) > 32
         assert server.metrics()["v41_engram_reads_total"] > 8 * length
+        screenshot = [{"role": "user", "content": [image_url(draw_number(1234, 1920, 1080))]}]
+        seen = server.http.post("/v1/chat/completions", json={"messages": screenshot, "max_tokens": 8})
+        print(*server.log.splitlines()[-2:], sep="\n")
+        assert seen.json()["usage"]["prompt_tokens"] > 968 and server.metrics()["v41_images_encoded_total"] == 1
 
 
 @pytest.mark.parametrize("ranks", [4, 1])
