@@ -28,6 +28,7 @@ from v41.cli.options import (
 from v41.errors import FaultError, InputError
 from v41.settings.paths import user_path
 from v41.settings.values import UserPath, nearest, parse_field, whole_number
+from v41.settings.whole_file import write_whole
 
 _DEFAULT = Options()
 _DEFAULT_DEPTHS = ",".join(f"{depth:.0%}" for depth in _DEFAULT.depths)
@@ -162,7 +163,7 @@ def validate(
         from v41.checks.validate.page import render
 
         try:
-            report.write_text(render(run), encoding="utf-8")
+            write_whole(report.resolve(), render(run).encode())
         except OSError as error:
             raise FaultError(f"the report could not be written to {report}: {error.strerror}") from None
         console.print(f"The report is in {report}", soft_wrap=True)
@@ -193,7 +194,7 @@ def _text_files(given: list[str] | None, texts_url: str) -> tuple[str, ...]:
 
 def _writable(path: Path) -> Path:
     """Checks that the report can be written, before a run that may take an hour."""
-    target = path if os.path.exists(path) else path.parent
-    if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(target, os.W_OK):
+    may_replace = not os.path.exists(path) or (os.path.isfile(path) and os.access(path, os.W_OK))
+    if not (may_replace and os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
         raise InputError(f"--html is {path}; it must be a file that can be written, in a folder that exists")
     return path

@@ -96,7 +96,7 @@ class Runner:
         self._engine.release(slot)
 
     def prefill(self, chunk: Chunk) -> StepResult:
-        """Begins `chunk` or goes on with it, until it ends or its slice of time does."""
+        """Begins `chunk` or goes on with it, until it ends or its time slice does."""
         sequence, engine, began = self._sequences[chunk.slot], self._engine, perf_counter()
         engine.shared = len(self._sequences) > 1
         if self._speculator is not None:

@@ -21,6 +21,7 @@ from tests.plugin.server.harness import MODEL, serving, wait_until
 from tests.plugin.server.shared_server import CHAT
 
 CONTEXT = 16384
+SLOTS = 2
 PROMPT = [0, *range(20, 40)]
 LONG_PROMPT = [0, *(20 + number * number % 397 for number in range(CONTEXT // 2))]
 ENDLESS = CONTEXT // 4
@@ -38,7 +39,7 @@ STREAMS = {
 def flags(synth_dir):
     def flags(tp, device="cpu", model=synth_dir):
         sizes = "--max-model-len", CONTEXT, "--chunk", 64, "--offload", 0.4, "--cache-ram", "64MiB"
-        return "--model", model, "--device", device, "--tp", tp, *sizes
+        return "--model", model, "--device", device, "--tp", tp, "--max-num-seqs", SLOTS, *sizes
 
     return flags
 
@@ -57,6 +58,10 @@ def ranks(server):
 
 def status(server):
     return server.http.get("/v41/status").json()
+
+
+def replying(server):
+    return sum(request["reply_tokens"] > 0 for request in status(server)["running_requests"])
 
 
 def assert_fails(server, cause):
@@ -78,12 +83,13 @@ def stream_events(server, path, admitted):
 
 
 def open_streams(server, clients):
-    """Opens a stream on each API: the first is being answered, and the others wait."""
+    """Opens a stream on each API: the first two are being answered, and the others wait."""
     streams = {}
     for path in STREAMS:
         streams[path] = clients.submit(stream_events, server, path, admitted := threading.Event())
         wait_until(admitted.is_set)
-        wait_until(lambda: status(server)["state"] == "decode" and status(server)["queued"] == len(streams) - 1)
+        wait_until(lambda: replying(server) == min(len(streams), SLOTS))
+    wait_until(lambda: status(server)["queued"] == len(streams) - SLOTS)
     return streams
 
 
@@ -98,7 +104,7 @@ def test_sigterm_ends_each_apis_stream_with_an_error_and_saves_the_conversation(
     with serving(*flags(2), "--state-dir", tmp_path) as server:
         streams = open_streams(server, clients)
         whole = clients.submit(server.post_completion, PROMPT, max_tokens=ENDLESS)
-        wait_until(lambda: status(server)["queued"] == len(streams))
+        wait_until(lambda: status(server)["queued"] == len(streams) + 1 - SLOTS)
         server.process.terminate()
         assert server.wait_for_exit() == 0
         assert final_errors(streams) == {"The server is stopping."}

@@ -7,7 +7,7 @@ a row of a round does not depend on the others.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from v41.engine.batching.step import Chunk, Step
+from v41.engine.batching.step import Chunk, ScheduledStep
 from v41.engine.prefix.cache import Lookup, Overlap, PrefixCache
 from v41.engine.prefix.commands import CacheCommands
 from v41.engine.prefix.reuse import Prompt
@@ -66,7 +66,7 @@ class Batcher:
         self._closing: dict[int, CacheCommands] = {}  # the cache's last commands for them
         self._overtaker: Job | None = None  # its chunk began while another was paused, and must end first
         self._round_is_due = False
-        self._reply_seconds = 0.0  # what replies are owed for the last slice of a long prompt
+        self._reply_seconds = 0.0  # what replies are owed for the last time slice of a long prompt
 
     def add(self, job: Job) -> None:
         self.waiting.append(job)
@@ -85,9 +85,9 @@ class Batcher:
                 job.slot, job.tokens, self._following(), sound=job.sound, within_chunk=job.paused is not None
             )
 
-    def next_step(self) -> Step:
+    def next_step(self) -> ScheduledStep:
         if self._ended:  # a step of their own, as the next request may resume from a snapshot that it saves
-            step = Step(commands=self._closing, ended=tuple(self._ended))
+            step = ScheduledStep(commands=self._closing, ended=tuple(self._ended))
             self._ended, self._closing = [], {}
             return step
         admitted = {job.slot: job.id for job in self._admit()}
@@ -95,17 +95,17 @@ class Batcher:
         if replies and (reader is None or self._round_is_due or (self._reply_seconds > 0 and self._is_long(reader))):
             drafts = self._drafts_of(replies)
             stops = {job.slot: len(job.tokens) + len(drafts[job.slot]) for job in replies}
-            return Step(admitted, self._before_step(stops), round=drafts)
+            return ScheduledStep(admitted, self._before_step(stops), round=drafts)
         if reader is None:
-            return Step(admitted)
+            return ScheduledStep(admitted)
         if reader.paused is not None:
-            return Step(admitted, chunk=reader.paused)
+            return ScheduledStep(admitted, chunk=reader.paused)
         if any(job.paused for job in self.running.values()):
             self._overtaker = reader
         chunk = self._next_chunk(reader)
-        return Step(admitted, self._before_step({reader.slot: chunk.stop}), chunk=chunk)
+        return ScheduledStep(admitted, self._before_step({reader.slot: chunk.stop}), chunk=chunk)
 
-    def step_done(self, step: Step, seconds: float, *, paused: bool = False) -> None:
+    def step_done(self, step: ScheduledStep, seconds: float, *, paused: bool = False) -> None:
         """`paused` says that the step's chunk has layers left."""
         if self._cache is not None:
             for slot in step.commands:

@@ -19,7 +19,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Step:
+class ScheduledStep:
     """The ranks follow the fields in order. A step has a chunk, a round, or requests that have ended."""
 
     admitted: dict[int, str] = field(default_factory=dict)  # request ids, by slot

@@ -173,7 +173,7 @@ class Scheduler(VllmScheduler):
         return NewRequestData.from_request(request, (), prefill_token_ids=[])
 
     def _schedule_positions(self, output: SchedulerOutput, slot: int, positions: range) -> None:
-        """vLLM takes every step's tokens for computed, so each slice of a chunk starts from the chunk's start."""
+        """vLLM takes every step's tokens for computed, so each time slice of a chunk begins at its start."""
         request_id = self._batcher.running[slot].id
         self.requests[request_id].num_computed_tokens = positions.start
         output.num_scheduled_tokens[request_id] = len(positions)

@@ -9,7 +9,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from v41.engine.batching.step import Step
+from v41.engine.batching.step import ScheduledStep
 from v41.engine.runner import StepResult
 from v41.engine.sampling.options import BrokenLogitsError, NoTokenAllowedError
 
@@ -37,12 +37,12 @@ class _LogprobsByRequest:
         return None if table is None else table.slice_request(0, positions)
 
 
-def attach_step(output: SchedulerOutput, step: Step) -> None:
+def attach_step(output: SchedulerOutput, step: ScheduledStep) -> None:
     setattr(output, _STEP, step)
 
 
-def step_of(output: SchedulerOutput) -> Step:
-    step: Step = getattr(output, _STEP)
+def step_of(output: SchedulerOutput) -> ScheduledStep:
+    step: ScheduledStep = getattr(output, _STEP)
     return step
 
 

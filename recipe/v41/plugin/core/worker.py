@@ -26,7 +26,7 @@ from v41.checkpoint.watch import check_unchanged
 from v41.checks.dummy.engine import DummyEngine
 from v41.checks.selftest.run import check_kernels
 from v41.comm.group import join
-from v41.engine.batching.step import Step
+from v41.engine.batching.step import ScheduledStep
 from v41.engine.engine import Engine
 from v41.engine.plan.shortage import naming_settings
 from v41.engine.prefix.commands import SCRATCH_COMMANDS
@@ -61,7 +61,7 @@ class Worker(WorkerBase):
         self._timer = StepTimer(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, self._end_a_hang)
         self._resources = ExitStack()
         self._request_ids: dict[int, str] = {}  # by slot
-        self._step = Step()
+        self._step = ScheduledStep()
         self._serving = False
         self._metrics = Metrics(self.rank)
         self._recorder: TraceRecorder | None = None
