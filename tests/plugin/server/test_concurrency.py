@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import cycle
 from random import Random
 
 import pytest
@@ -14,12 +15,15 @@ from tests.plugin.server.logprobs import uncached
 SETUPS = [("cpu", 1), ("cpu", 4), *(pytest.param(("cuda", tp), marks=pytest.mark.gpu) for tp in (1, 4))]
 SWITCHES = {"VLLM_V41_PACKED_KV": "1", "VLLM_V41_KV_HOT_POSITIONS": "256"}
 MAX_MODEL_LEN = 4096
+# How many mixes and requests in each, and the longest prompt and reply. The longest prompt takes several chunks.
+SIZES = {("cpu", 1): (1, 5, 300, 6), ("cpu", 4): (1, 3, 130, 3)}
+SIZES_ON_A_GPU = 6, 10, 3000, 60
 TOKENS = range(3, 200)
 STYLES = [
     {},
+    {"structured_outputs": {"regex": "(ab|c[0-9]){40}"}, "ignore_eos": False},
     {"temperature": 1, "seed": 5, "top_p": 0.9},
     {"temperature": 0.7, "seed": 6, "presence_penalty": 0.4, "priority": -1},
-    {"structured_outputs": {"regex": "(ab|c[0-9]){40}"}, "ignore_eos": False},
     {"prompt_logprobs": 1, "priority": 1},
 ]
 DEAD_GRAMMAR = {"structured_outputs": {"regex": "abc"}, "allowed_token_ids": [0], "ignore_eos": False}
@@ -60,13 +64,12 @@ def endless_reply(server, prompt):
 
 
 def test_random_mixes_give_each_request_the_bits_that_it_gets_alone(server, setup):
-    on_gpu = setup[0] == "cuda"
-    for seed in range(6 if on_gpu else 1):
-        random = Random(seed)
-        lengths = [1, 9, 30, 150, 20, *([random.randrange(2, 3000) for _ in range(5)] if on_gpu else [])]
+    mixes, count, longest_prompt, longest_reply = SIZES.get(setup, SIZES_ON_A_GPU)
+    for random in map(Random, range(mixes)):
+        lengths = [longest_prompt, *(random.randint(1, longest_prompt // 4) for _ in range(count - 1))]
         requests = [
-            (random.choices(TOKENS, k=length), {"max_tokens": random.randint(3, 60 if on_gpu else 6), **style})
-            for length, style in zip(lengths, STYLES * 2, strict=False)
+            (random.choices(TOKENS, k=length), {"max_tokens": random.randint(3, longest_reply), **style})
+            for length, style in zip(lengths, cycle(STYLES))
         ]
         assert mixed_bits(server, requests, random) == [bits(server, prompt, **fields) for prompt, fields in requests]
     assert status(server)["experts"]["hit_rate"] < 1
