@@ -112,8 +112,10 @@ class Rounds:
 
     def capture(self, rows: int, sequences: int = 1) -> None:
         graph = torch.cuda.CUDAGraph()
+        # Graphs run one at a time, so they share a pool for what a collective allocates. Each would take 22 MiB.
+        pool = next((earlier.pool() for earlier, _ in self._graphs.values()), None)
         # NCCL's watchdog thread polls events meanwhile, which the default mode would take as an error.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             self._graphs[rows, sequences] = graph, self.device_pass(rows, sequences)
 
     def device_pass(self, rows: int, sequences: int = 1) -> Tensor:
