@@ -13,7 +13,7 @@ GRAPH_BYTES = 80 * MIB
 """Memory taken after a rank has measured its card: the graphs, torch's own kernels, and its allocator's rounding."""
 
 SLOT_GRAPH_BYTES = 48 * MIB
-"""The six graphs that each sequence slot after the first adds."""
+"""An estimate for the six graphs that each sequence slot after the first adds."""
 
 SCRATCH_BYTES = 128 * MIB
 """What torch allocates for a moment: a batch of weights on its way in, or the log-probabilities of a prompt."""
