@@ -148,12 +148,12 @@ def test_three_chats_in_turn_with_titles_between(caching, assert_as_cold):
 def test_a_disconnect_stops_a_prefill_and_the_retry_goes_on_from_there(caching, assert_as_cold):
     prompt = text(4, 12_000)
     with caching.http.stream("POST", "/v1/completions", json={"model": MODEL, "prompt": prompt, "stream": True}):
-        wait_until(lambda: (caching.http.get("/v41/status").json()["running"] or {}).get("computed_tokens"))
+        wait_until(lambda: (caching.http.get("/v41/status").json()["running"] or {}).get("computed_tokens", 0) > REPLAY)
     wait_until(lambda: last_record(caching)["end"] == "abort")
     reached = last_record(caching)["computed_tokens"]
     assert CHUNK <= reached < len(prompt) // 2
     retry = Reply(caching, prompt[: reached + 600])  # all of it would only take longer
-    assert retry.cached == reached
+    assert reached - REPLAY // 2 <= retry.cached <= reached  # snapshots lie no further apart
     assert_as_cold(caching, retry)
 
 
@@ -236,7 +236,17 @@ def test_restarts_and_the_state_folder(flags, tmp_path, assert_as_cold):
 
 def test_a_full_store_keeps_the_incoming_chat_and_the_disk_can_be_off(flags, tmp_path):
     with serving(
-        *flags, "--state-dir", tmp_path, "--cache-disk", 0, "--cache-ram", 0, "--max-model-len", 256
+        *flags,
+        "--state-dir",
+        tmp_path,
+        "--cache-disk",
+        0,
+        "--cache-ram",
+        0,
+        "--max-model-len",
+        256,
+        "--max-num-seqs",
+        1,
     ) as server:
         chats = [text(20 + number, 20) for number in range(8)]
         assert [Reply(server, chat, 1).cached for chat in [*chats, chats[0]]] == [0] * 9  # so it is full

@@ -17,7 +17,10 @@ from v41.settings.machine import MIB
 
 logger = logging.getLogger(__name__)
 
-_REMEDY = "Stop what else uses the card, or serve with a higher --offload, or a lower --max-model-len or --chunk"
+_REMEDY = (
+    "Stop what else uses the card, or serve with a higher --offload, or a lower --max-num-seqs, --max-model-len or "
+    "--chunk"
+)
 
 
 def fit_to_cards(plan: Plan, checkpoint: Checkpoint, group: Group) -> Plan:
