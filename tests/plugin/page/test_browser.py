@@ -170,6 +170,7 @@ def test_an_image_goes_as_a_data_url_and_a_broken_one_is_named(chat, expect):
     files = {"good.png": png.getvalue(), "broken.png": b"no image"}
     chat.locator("#files").set_input_files([{"name": n, "mimeType": "image/png", "buffer": files[n]} for n in files])
     expect(chat.locator("#chat-problem")).to_contain_text("broken.png cannot be read")
+    expect(chat.get_by_text("This server has no image projector")).to_be_visible()
     image, text = ask(chat, "Hello")["messages"][0]["content"]
     assert image["image_url"]["url"].startswith("data:image/png;base64,iVBOR") and text["text"] == "Hello"
     expect(chat.locator(".user img")).to_be_visible()

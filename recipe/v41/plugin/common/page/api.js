@@ -26,6 +26,10 @@ export async function getStatus(signal) {
   return (await request("v41/status", { signal })).json();
 }
 
+export async function seesImages() {
+  return (await (await request("v1/models")).json()).data[0].input_modalities.includes("image");
+}
+
 /** Yields the chunks of a streamed chat completion, and throws if the stream fails or is cut off. */
 export async function* streamChat(fields, signal) {
   const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });

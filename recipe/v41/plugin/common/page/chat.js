@@ -1,6 +1,6 @@
 // A plain chat. The conversation lives only in this tab.
 
-import { ApiError, streamChat } from "./api.js";
+import { ApiError, seesImages, streamChat } from "./api.js";
 import { byId, element, figure, rate, say } from "./dom.js";
 
 const FOLLOW_PIXELS = 40; // a reader who has scrolled up further than this is left there
@@ -54,6 +54,8 @@ async function attach(files) {
       say(byId("chat-problem"), `${file.name} cannot be read as a PNG, JPEG, WebP or GIF image.`);
     }
   }
+  // A server that does not answer is reported when the message is sent.
+  if (images.length) byId("no-images").hidden = await seesImages().catch(() => true);
 }
 
 async function readImage(file) {
