@@ -61,11 +61,14 @@ def test_grey_in_any_form():
 
 
 @pytest.mark.parametrize("form", ["PNG", "WEBP", "JPEG"])
-def test_exif_rotation_is_applied(form):
+def test_exif_rotation_is_applied(form, monkeypatch):
     exif = Image.Exif()
     exif[ORIENTATION] = TURN_RIGHT
     image = Image.fromarray(COLOUR)
     np.testing.assert_array_equal(seen(image, form, exif=exif), np.rot90(seen(image, form), -1))
+    stored = exif.tobytes()
+    monkeypatch.setattr(Image.Exif, "tobytes", None)  # as with tags that Pillow can read but not write
+    np.testing.assert_array_equal(seen(image, form, exif=stored), np.rot90(seen(image, form), -1))
 
 
 def test_transparency_is_on_white():

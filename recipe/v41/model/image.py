@@ -3,6 +3,7 @@
 import io
 import math
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _PADDING = (127, 127, 127)
 _WHITE = (255, 255, 255)
 _SIXTEEN_TO_EIGHT_BITS = 257
+_HOPELESS_ASPECT = 100_000  # `cut_patches` would refuse it too, but only once millions of rows had been decoded
 _TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels"
 
 
@@ -87,6 +89,8 @@ def open_image(data: bytes) -> Image.Image:
         raise InputError(f"is damaged: {error}") from None
     if image.width * image.height > MAX_PIXELS:
         raise InputError(f"is too large, at {image.width} × {image.height}: {_TOO_LARGE}")
+    if max(image.size) > _HOPELESS_ASPECT * min(image.size):
+        raise InputError(f"is too narrow to be scaled, at {image.width} × {image.height}")
     return image
 
 
@@ -94,9 +98,10 @@ def as_seen(image: Image.Image) -> Image.Image:
     """The first frame in 8-bit RGB, as a viewer shows it: upright, and on white."""
     try:
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
     except Exception as error:
         raise InputError(f"is damaged: {error}") from None
+    with suppress(Exception):  # it turns the pixels first, and then fails to write odd tags back
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
         grey = np.asarray(image).astype(np.int32)
         grey[grey == image.info.get("transparency", -1)] = np.iinfo(np.uint16).max

@@ -269,6 +269,21 @@ def test_health_and_streams_answer_while_a_huge_body_is_read(agent_server, model
         assert "contains about" in refusal(answer.result())  # so it was neither converted nor encoded
 
 
+def test_a_stream_ends_while_every_thread_for_bodies_is_busy(agent_server, model, tmp_path):
+    pipes = [tmp_path / name for name in "ab"]
+    model.say(["Fine", 0.5, "."])
+    with (
+        ThreadPoolExecutor() as pool,
+        ExitStack() as held,
+        agent_server.http.stream("POST", CHAT, json=request(CHAT, stream=True)) as stream,
+    ):
+        for pipe in pipes:
+            os.mkfifo(pipe)
+            pool.submit(post, agent_server, CHAT, request(CHAT, messages=[BAD]) | {HOLD: str(pipe)})
+            held.enter_context(pipe.open("wb"))
+        assert stream.read().endswith(b"[DONE]\n\n")
+
+
 def test_a_body_must_say_that_it_is_json(agent_server):
     """Or any web page could post one without the browser's asking first."""
     for path in WITH_A_BODY:

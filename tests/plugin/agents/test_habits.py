@@ -5,6 +5,7 @@ import json
 import anthropic
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.plugin.agents.apis import TEXT, schema
 from tests.plugin.agents.raw_requests import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, post, refusal, request
@@ -27,7 +28,6 @@ def ask(server, model, path, /, reply=WORDS, **fields):
     ("fields", "kept"),
     [
         ({"n_predict": 2}, "two"),
-        ({"n_predict": -1}, "four"),
         ({"max_output_tokens": 1}, "one"),
         ({"max_tokens": 3}, "three"),
         ({"max_completion_tokens": 10**12}, "four"),
@@ -38,6 +38,35 @@ def ask(server, model, path, /, reply=WORDS, **fields):
 )
 def test_a_reply_ends_as_any_apis_field_says(agent_server, model, path, fields, kept):
     assert f'"{WORDS[: WORDS.index(kept)]}{kept}"' in ask(agent_server, model, path, **fields).text
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_llama_cpps_negative_limit_is_no_limit(agent_server, model, path):
+    assert WORDS * 5 in ask(agent_server, model, path, WORDS * 5, n_predict=-1).text
+
+
+def test_llama_cpps_schema_of_a_json_object_is_enforced(agent_server, model):
+    form = {"type": "json_object", "schema": schema(verdict=TEXT)}
+    assert FORBIDDEN in ask(agent_server, model, CHAT, '{"other": 1}', response_format=form).text
+
+
+def test_a_chat_that_a_stop_string_ends_counts_as_stopped(agent_server, model):
+    def stopped():
+        families = text_string_to_metric_families(agent_server.http.get("/metrics").text)
+        samples = (each for family in families for each in family.samples if each.name == "vllm:request_success_total")
+        return sum(each.value for each in samples if each.labels["finished_reason"] == "stop")
+
+    before = stopped()
+    assert ask(agent_server, model, CHAT, [WORDS, 0.2, WORDS], stop=" two").status_code == 200
+    assert stopped() == before + 1
+
+
+@pytest.mark.parametrize(
+    "item", [{"type": None, "role": "user", "content": "Why?"}, {"type": "input_text", "text": "Why?"}]
+)
+def test_no_text_among_a_responses_input_is_lost(agent_server, model, item):
+    ask(agent_server, model, RESPONSES, input=[{"role": "system", "content": "Be brief."}, item])
+    assert "<｜User｜>Why?" in model.prompt
 
 
 @pytest.mark.parametrize("path", ROUTES)

@@ -106,7 +106,9 @@ def test_the_other_refusals(agent_server):
         ([{"type": "input_image", "file_id": "file-1"}], {}, "uploaded file"),
         ([{"type": "image_url"}], {}, "has no data"),
         ([image_url("small.png")], {"add_generation_prompt": False}, "must not end with an image"),
-        ([image_url("large.png")] * 600, {}, "maximum context length"),
+        # These two are cut short, so a refusal after decoding would call them damaged.
+        ([image_url(png((2000, 2000))[:200])] * 400, {}, "maximum context length"),
+        ([image_url(png((1, 200_000))[:200])], {}, "too narrow"),
     ):
         assert cause in refusal(post(agent_server, CHAT, request(CHAT, parts, **fields)))
 

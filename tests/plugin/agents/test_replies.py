@@ -72,6 +72,10 @@ READABLE = {
         "</think>" + calls(invoke("write", mode="7", path=12)),
         *("", "", [("write", {"mode": 7, "path": "12"})]),
     ),
+    "a number or null where a string may be null": (
+        "</think>" + calls(invoke("write", text=1.25).replace("1.25", "1.10"), invoke("write", text=None)),
+        *("", "", [("write", {"text": "1.10"}), ("write", {"text": None})]),
+    ),
     "no string attribute": (
         "</think>" + without(calls(invoke("read", path='{"a":1}')), ' string="true"'),
         *("", "", [("read", {"path": '{"a":1}'})]),

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from uvicorn.config import LOGGING_CONFIG
 
 from v41 import plugin
 from v41.errors import FaultError, InputError
@@ -91,7 +92,7 @@ def test_no_private_method_of_vllm_is_overridden():
 
 def test_each_logger_that_we_filter_is_that_of_a_module():
     names = [*logs._MISLEADING, *logs._CHATTY, *logs._ROUTE_LOGGERS]
-    assert [name for name in names if find_spec(name) is None] == []
+    assert [name for name in names if name not in LOGGING_CONFIG["loggers"] and find_spec(name) is None] == []
 
 
 def test_every_field_of_sampling_params_has_a_fate():

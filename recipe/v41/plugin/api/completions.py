@@ -61,7 +61,9 @@ class _Completion:
         most = engine.context if "truncate_prompt_tokens" not in body else LONGEST_TO_TRUNCATE
         for prompt in _prompts(body["prompt"]):
             engine.encoder.refuse_far_too_long([t for t in (prompt, body.get("suffix")) if isinstance(t, str)], most)
-        if isinstance(body.get("max_tokens"), int | float):
+        if body.get("max_tokens", 0) is None:  # vLLM would take that for its default of 16
+            body["max_tokens"] = engine.context
+        elif isinstance(body.get("max_tokens"), int | float):
             body["max_tokens"] = min(body["max_tokens"], engine.context)
         stop = body.pop("stop", [])  # vLLM's model has its own limit on their number
         with refusing_bad_values():

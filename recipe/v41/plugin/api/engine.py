@@ -14,8 +14,9 @@ from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.inputs import TokensInput
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine import EngineCoreRequest, FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.stats import IterationStats
 
 from v41.checkpoint.projector import IMAGE_TOKEN
 from v41.model.image import ImageSpan
@@ -105,6 +106,18 @@ class Engine:
         end_of_thinking, end_of_turn = map(self.tokenizer.token_to_id, (THINK_END, EOS))
         assert end_of_thinking is not None and end_of_turn is not None
         require_an_answer(request.sampling_params, end_of_thinking, end_of_turn)
+
+    async def stop(self, engine_id: str) -> None:
+        """Ends a reply at a stop string. vLLM's metrics would leave out a request that is only aborted."""
+        state = self.client.output_processor.request_states.get(engine_id)
+        if state is not None and state.stats is not None and self.client.logger_manager is not None:
+            sizes = state.prompt_len, state.max_tokens_param
+            stats = IterationStats()  # type: ignore[no-untyped-call]
+            stats.update_from_finished_request(
+                FinishReason.STOP, state.external_req_id, *sizes, state.stats, state.num_cached_tokens
+            )
+            self.client.logger_manager.record(scheduler_stats=None, iteration_stats=stats)
+        await self.client.abort(engine_id, internal=True)
 
     @asynccontextmanager
     async def submitted(

@@ -91,7 +91,10 @@ _logged_names: set[str] = set()
 
 
 def take_fields(given: Json, taken: Collection[str]) -> Json:
-    """The fields of a body that its route reads, which are `taken`, under our names and without nulls."""
+    """The fields of a body that its route reads, which are `taken`, under our names.
+
+    Only `max_tokens` can be None, which asks for no limit.
+    """
     body = {name: value for name, value in given.items() if value is not None}
     _rename(body)
     for name in list(body):
@@ -114,7 +117,7 @@ def log_ignored(name: str) -> None:
 def _rename(body: Json) -> None:
     for name in _UNLIMITED_IF_NEGATIVE:
         if type(body.get(name)) is int and body[name] < 0:
-            del body[name]
+            body[name] = None
     for ours, names in _SYNONYMS.items():
         if values := [body.pop(name) for name in names if name in body]:
             body[ours] = values[0]

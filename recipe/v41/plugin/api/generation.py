@@ -120,8 +120,9 @@ class Generation:
                 self._note(result, output, delta)
                 if delta.finish_reason is not None:
                     del self._parsers[output.index]
-                    if output.finish_reason is None and self.progress.replies > 1:
-                        await self._engine.client.abort(f"{output.index}_{engine_id}", internal=True)  # vLLM's child id
+                    if output.finish_reason is None:
+                        child = f"{output.index}_" if self.progress.replies > 1 else ""  # as vLLM names them
+                        await self._engine.stop(child + engine_id)
                 yield delta
             if not self._parsers:
                 return

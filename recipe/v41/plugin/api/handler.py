@@ -41,6 +41,9 @@ _CLIENT_LEFT = "The client has closed the connection."
 _threads = ThreadPoolExecutor(2, "v41-request")
 """For all work that grows with a body, so that the event loop stays free. With two, a large body holds up no other."""
 
+_reply_threads = ThreadPoolExecutor(2, "v41-reply")
+"""For the ends of replies, which must not wait behind new requests' bodies."""
+
 _Result = TypeVar("_Result")
 Endpoint = Callable[["RequestHandler"], Coroutine[Any, Any, None]]
 
@@ -100,7 +103,7 @@ class RequestHandler:
     async def finish(self, last: Callable[[], bytes]) -> None:
         """Sends the last frames of a stream, or the whole reply, which `last` makes in a thread."""
         self._is_finishing = True
-        data = await in_thread(last)
+        data = await asyncio.get_running_loop().run_in_executor(_reply_threads, last)
         await (self._write(data, is_last=True) if self.dialect.streams else self.send_whole(data))
 
     async def send_whole(self, data: bytes, status: int = HTTPStatus.OK) -> None:

@@ -72,6 +72,13 @@ def require_an_answer(params: SamplingParams, end_of_thinking: int, end_of_turn:
     params.extra_args = (params.extra_args or {}) | {_REQUIRED_ANSWER: [end_of_thinking, end_of_turn]}
 
 
+class Unprinted(bytes):
+    """A user's pixels. When a step fails, vLLM logs the sampling parameters in which they travel."""
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} bytes>"
+
+
 def attach_images(params: SamplingParams, images: Iterable[ImageSpan]) -> None:
     """A prompt's images travel here, as vLLM's own way needs its own processor. Call it after `check_request`."""
     if fields := [[image.start, *image.grid, image.key, image.packed] for image in images]:

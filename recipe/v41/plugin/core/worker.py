@@ -25,6 +25,7 @@ from v41.checkpoint.release import open_or_release
 from v41.checkpoint.watch import check_unchanged
 from v41.checks.dummy.engine import DummyEngine
 from v41.checks.selftest.run import check_kernels
+from v41.checks.selftest.tower import tower_problems
 from v41.comm.group import join
 from v41.engine.batching.step import ScheduledStep
 from v41.engine.engine import Engine
@@ -217,6 +218,10 @@ class Worker(WorkerBase):
     def _checked_launcher(self) -> DriverLauncher:
         launcher = DriverLauncher(self._group.device)
         report = check_kernels(launcher)
+        if self._config.vision is not None and (problems := tower_problems(launcher.device, quick=True)):
+            raise FaultError(
+                f"The vision tower fails on {report.card}: {problems[0]}. --mmproj none serves text alone."
+            )
         if self.rank == 0:
             logger.info("%d kernel checks passed on %s in %.1f s", report.passed, report.card, report.seconds)
         return launcher

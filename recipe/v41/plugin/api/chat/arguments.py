@@ -16,6 +16,7 @@ _TYPE_NAMES: dict[type, str] = {
     dict: "object",
     type(None): "null",
 }
+_TEXT_OR_NULL = ({"string"}, {"string", "null"})
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -58,6 +59,9 @@ class Parameters:
     def is_only_text(self, name: str) -> bool:
         return self._types(self.properties.get(name)) == {"string"}
 
+    def is_text_or_null(self, name: str) -> bool:
+        return self._types(self.properties.get(name)) in _TEXT_OR_NULL
+
     def convert(self, name: str, value: Any) -> Any:
         return self._convert(value, self.properties.get(name))
 
@@ -70,7 +74,7 @@ class Parameters:
             kind = _TYPE_NAMES[type(parsed)]
             if kind in types or (kind in ("integer", "number") and types & {"integer", "number"}):
                 value = parsed
-        elif types == {"string"} and not isinstance(value, str | None):
+        elif types in _TEXT_OR_NULL and not isinstance(value, str | None):
             return json.dumps(value, ensure_ascii=False)
         if isinstance(value, dict):
             properties = self._properties(schema)

@@ -127,7 +127,7 @@ class Calls:
         elif self._held is not None:
             (name, is_text), text = self._held, "".join(self._value)
             value = text if is_text else parse_or_keep(text)
-            is_mistyped = self._parameters.is_only_text(name) and not isinstance(value, str | None)
+            is_mistyped = self._parameters.is_text_or_null(name) and not isinstance(value, str | None)
             self._add_argument(name, text if is_mistyped else value)
 
     def _is_envelope(self, name: str) -> bool:

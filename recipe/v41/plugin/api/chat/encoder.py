@@ -81,6 +81,6 @@ class PromptEncoder:
         }
         with self._lock:
             for text, ids in encoded.items():
-                if (size := sys.getsizeof(text) + sys.getsizeof(ids) + _ENTRY_BYTES) <= self._cache.maxsize:
+                if (size := sum(map(sys.getsizeof, (salt, text, ids))) + _ENTRY_BYTES) <= self._cache.maxsize:
                     self._cache[salt, text] = ids, size
         return encoded

@@ -1,6 +1,7 @@
 """Turns a request's image parts into spans of its prompt, and decodes only the images that it has not seen before."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from cachetools import LRUCache
 
 from v41.engine.images import DECODED_BYTES
 from v41.errors import InputError
-from v41.model.image import ImageSpan, as_seen, cut_patches, open_image, pack_patches
+from v41.model.image import ImageSpan, as_seen, cut_patches, open_image, pack_patches, plan_grid
 from v41.plugin.api.errors import ApiError, PromptTooLongError
 from v41.plugin.api.protocol import ImageParts, Json
 from v41.plugin.common.worker_config import VisionConfig
@@ -32,7 +33,7 @@ class _File:
     place: str
     data: bytes
     is_low_detail: bool
-    pixels: int
+    size: tuple[int, int]
 
 
 class ImageReader:
@@ -40,14 +41,17 @@ class ImageReader:
         self._config = config
         self._cache: LRUCache[tuple[str | None, bytes, bool], ImageSpan] = LRUCache(DECODED_BYTES, _size)
         self._lock = Lock()
+        self._decoding = Lock()  # one image at a time, as the largest takes about 1 GiB meanwhile
 
     def interleave(
         self, runs: Sequence[list[int]], parts: Sequence[tuple[str, Json]], salt: str | None, limit: int
     ) -> tuple[list[int], list[ImageSpan]]:
         """The prompt with a span between each two `runs` of tokens. All headers are checked before any is decoded."""
         files = [_file_of(*part) for part in parts]
-        if (pixels := sum(file.pixels for file in files)) > MAX_REQUEST_PIXELS:
+        if (pixels := sum(math.prod(file.size) for file in files)) > MAX_REQUEST_PIXELS:
             raise ApiError(f"The images have {pixels:,} pixels in all, and the limit is {MAX_REQUEST_PIXELS:,}.")
+        if (length := sum(map(len, runs)) + sum(map(self._least_tokens, files))) > limit:
+            raise PromptTooLongError(length, limit)
         tokens, images = list(runs[0]), list[ImageSpan]()
         for file, run in zip(files, runs[1:], strict=True):
             images.append(image := replace(self._decoded(file, salt), start=len(tokens)))
@@ -57,13 +61,21 @@ class ImageReader:
             raise PromptTooLongError(len(tokens), limit)
         return tokens, images
 
+    def _least_tokens(self, file: _File) -> int:
+        """From the header alone, whichever way up the image turns out to be. One of low detail counts for nothing."""
+        if file.is_low_detail:
+            return 0
+        least = self._config.tower.geometry.min_pixels
+        with _naming(file.place):
+            return min(plan_grid(*size, least).tokens for size in (file.size, file.size[::-1]))
+
     def _decoded(self, file: _File, salt: str | None) -> ImageSpan:
         """Each salt has its own entries and keys, or a request's time would show what another has sent."""
         name = salt, hashlib.sha256(file.data).digest(), file.is_low_detail
         with self._lock:
             image = self._cache.get(name)
         if image is None:
-            with _naming(file.place):
+            with self._decoding, _naming(file.place):
                 seen = as_seen(open_image(file.data))
                 if file.is_low_detail:
                     seen.thumbnail((_LOW_DETAIL_PIXELS, _LOW_DETAIL_PIXELS))
@@ -109,8 +121,7 @@ def _file_of(place: str, part: Json) -> _File:
         data, detail = _content_of(part)
         if len(data) > MAX_IMAGE_BYTES:
             raise InputError(f"has {len(data):,} bytes, and the limit is {MAX_IMAGE_BYTES // MIB} MiB")
-        width, height = open_image(data).size
-    return _File(place, data, detail == "low", width * height)
+        return _File(place, data, detail == "low", open_image(data).size)
 
 
 def _content_of(part: Json) -> tuple[bytes, object]:

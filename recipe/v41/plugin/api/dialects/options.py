@@ -92,10 +92,10 @@ def set_output_format(request: ChatRequest, name: str, form: Json, is_strict: bo
     match form:
         case {"type": "text"}:
             return
+        case {"type": "json_schema" | "json_object", "schema": dict(schema)}:  # the second is llama.cpp's form
+            request.output_schema, constraint = schema, cast(Json, {"json": schema})
         case {"type": "json_object"}:
-            request.output_schema, constraint = {"type": "json_object"}, cast(Json, {"json_object": True})
-        case {"type": "json_schema", "schema": dict(schema)}:
-            request.output_schema, constraint = schema, {"json": schema}
+            request.output_schema, constraint = {"type": "json_object"}, {"json_object": True}
         case {"type": "regex", "regex": str(regex)}:
             constraint = {"regex": regex}
         case _:

@@ -103,15 +103,21 @@ def _apply_patch() -> Json:
     return {"type": "function", "name": tool.name, "description": tool.description, "parameters": tool.parameters}
 
 
+def _as_item(given: object) -> Json:
+    """A part of a message that stands by itself is the user's."""
+    item = as_object(given)
+    return {"role": "user", "content": [item]} if str(item.get("type")).startswith("input_") else item
+
+
 def _is_read(item: Json) -> bool:
     """The others are the work of another provider's own tools."""
-    return item.get("type", "message") in _READ_ITEMS and item.get("execution") != "server"
+    return (item.get("type") or "message") in _READ_ITEMS and item.get("execution") != "server"
 
 
 def _library_body(instructions: str | None, items: list[Any]) -> Json:
     results, found = ToolResults("call_id", "output"), set[str]()
     adapted: list[Json] = []
-    for are_calls, group in groupby(filter(_is_read, map(as_object, items)), lambda item: item.get("type") in _CALLS):
+    for are_calls, group in groupby(filter(_is_read, map(_as_item, items)), lambda item: item.get("type") in _CALLS):
         if are_calls:
             calls = list(map(_past_call, group))
             adapted += calls + results.expect(calls, "call_id", type="function_call_output")
