@@ -12,11 +12,14 @@ import pytest
 from tests.checkpoint.small_release import ENGRAM, small_releases
 from tests.cli.conftest import v41  # noqa: F401
 from tests.data_files import RELEASE_DIR
+from tests.plugin.server.test_cache_config import POOL, settings
 from v41.checkpoint import published
 from v41.checkpoint.drafter.official_tensors import SHARD_NAMES
 from v41.checkpoint.fetch import survey
+from v41.checkpoint.files import open_checkpoint
 from v41.checkpoint.verify import open_with_advice, verify_checkpoint
 from v41.errors import InputError
+from v41.plugin.launcher.cache_config import maker_of
 
 # ruff: noqa: F811
 
@@ -300,6 +303,27 @@ def test_serve_hashes_a_verified_file_again_once_it_has_changed(v41, copy_of, as
         result = v41("serve", "--model", folder)
         assert (result.returncode, "is hashed again" in result.stderr) == (status, True)
     assert "Hashing" not in v41("serve", "--model", folder).stderr
+
+
+@pytest.mark.parametrize("command", [["verify"], ["fetch", "--dry-run", "--build", "IQ2_XXS", "--layout", "b"]])
+def test_damage_that_was_found_and_mended_retires_stored_conversations(
+    v41, copy_of, as_published, monkeypatch, command
+):
+    monkeypatch.setattr("v41.checkpoint.fetch.RELEASES", published.RELEASES)
+    folder = copy_of("B")
+    sound = shard(folder, 3).read_bytes()
+
+    def identity():
+        plan = SimpleNamespace(offload=0, pool=POOL)
+        return maker_of(settings(), plan, open_checkpoint(folder), None).identity
+
+    before = identity()
+    v41(*command, folder)
+    assert identity() == before
+    flip_last_byte(shard(folder, 3))
+    v41(*command, folder)
+    shard(folder, 3).write_bytes(sound)
+    assert identity() != before
 
 
 def test_serve_refuses_what_verify_found_damaged_and_names_the_remedy(v41, copy_of, as_published):

@@ -52,6 +52,7 @@ def test_every_flag_reaches_the_launcher(v41, calls, model, monkeypatch):
         "no_api_key": False,
         "allowed_hosts": ("a.lan", "b.lan", "c.lan"),
         "dummy": False,
+        "one_at_a_time": False,
         "thinking": True,
         "vllm_args": ("--root-path=/a",),
         "switches": settings.switches.model_dump() | {"decoder_skip": False},

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 from v41.checkpoint.discovery import shard_names
 from v41.checkpoint.drafter.discovery import drafter_in
 from v41.checkpoint.drafter.shard_header import read_shard_header
-from v41.checkpoint.hashes import digest_of, hash_files, remember_hash
+from v41.checkpoint.hashes import digest_of, hash_files, remember_damage, remember_hash
 from v41.checkpoint.header import TruncatedError, read_header
 from v41.checkpoint.hub import RemoteFile
 from v41.checkpoint.metadata import Layout
@@ -198,6 +198,8 @@ def _item(file: PublishedFile, home: Path, found: list[Path], sha256: str | None
         return Item(file, found[0], sound=True)
     if sha256 and file.has_hash(sha256):
         return Item(file, found[0], sound=True)
+    if sha256:
+        remember_damage(found[0], sha256)
     path = home / file.name
     in_the_way = tuple(other for other in found if other.parent == home)  # a file in `home` hides any found elsewhere
     if not replace and (complete := [other for other in in_the_way if _may_be_complete(other, file)]):

@@ -96,5 +96,22 @@ def remember_hash(path: Path, sha256: str, status: os.stat_result) -> None:
         logger.warning("cannot remember the hash of %s in %s: %s", path.name, target.parent, error.strerror)
 
 
+def remember_damage(path: Path, sha256: str) -> None:
+    """Records a wrong hash, which retires stored conversations: the damage may lie between a fingerprint's samples."""
+    try:
+        write_whole(_damage_folder(path) / sha256, b"")
+    except OSError as error:
+        logger.warning("cannot record the damage in %s: %s. Run `v41 cache clear`", cache_dir(), error.strerror)
+
+
+def known_damage(paths: Collection[Path]) -> tuple[str, ...]:
+    """Every wrong hash that has ever been found in files of these names."""
+    return tuple(sorted(record.name for path in paths for record in _damage_folder(path).glob("[0-9a-f]*")))
+
+
+def _damage_folder(path: Path) -> Path:
+    return cache_dir() / f"damage-v{_VERSION}" / path.name
+
+
 def _record_path(path: Path) -> Path:
     return cache_dir() / "hashes" / f"{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]}.json"

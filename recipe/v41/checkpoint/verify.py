@@ -17,7 +17,7 @@ from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.drafter.official_tensors import SHARD_NAMES
 from v41.checkpoint.drafter.shard_header import read_shard_header
 from v41.checkpoint.files import Checkpoint, open_checkpoint
-from v41.checkpoint.hashes import has_changed_since_hashed, hash_files, remembered_hash
+from v41.checkpoint.hashes import has_changed_since_hashed, hash_files, remember_damage, remembered_hash
 from v41.checkpoint.header import read_header
 from v41.checkpoint.projector import Projector, open_projector
 from v41.checkpoint.published import (
@@ -233,6 +233,8 @@ def _check_hashes(files: list[FileReport], published: Mapping[Path, PublishedFil
             file.note = UNCENSORED
         else:
             file.problem = _hash_problem(file.path, file.sha256, published[file.path])
+            if file.problem:
+                remember_damage(file.path, file.sha256)
             file.note = "" if file.problem else "the published hash"
 
 

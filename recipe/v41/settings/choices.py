@@ -52,7 +52,8 @@ def phase_defaults(phase: int) -> Choices:
 def to_settings(choices: Choices, *, dummy: bool = False) -> ServeSettings:
     """The server's settings. `choices` must have been fitted to the machine and the model."""
     values = {name: choices[name].value for name in SETTING_NAMES}
-    return ServeSettings(**values, dummy=dummy, switches=to_switches(choices))
+    one_at_a_time = values["max_num_seqs"] == 1 and choices["max_num_seqs"].origin != "machine"
+    return ServeSettings(**values, dummy=dummy, one_at_a_time=one_at_a_time, switches=to_switches(choices))
 
 
 def to_switches(choices: Choices) -> Switches:

@@ -87,4 +87,5 @@ class ServeSettings(ServeOptions):
     tp: _Count
     max_model_len: _Count
     max_num_seqs: _Count = 1
+    one_at_a_time: bool = False  # the user has chosen one slot, and not the plan, which follows the free memory
     state_dir: UserPath

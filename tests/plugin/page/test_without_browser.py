@@ -58,8 +58,7 @@ def test_a_chunk_counts_from_its_first_slice_and_without_the_cached_tokens(tmp_p
     file = StatusFile(tmp_path / "status.json")
     board = StatusBoard(file, 1, None, drafting=False)
     board.queued("a", 701, Clock.now)
-    board.started("a")
-    board.looked_up("a", Lookup(0, 100, "a reason"), None)
+    board.started("a", Lookup(0, 100, "a reason"), None)
     for Clock.now, computed, sampled in ((1002, 100, 0), (1006, 700, 0), (1008, 701, 1), (1010, 702, 4)):
         board.stepped([Progress("a", computed, 0, sampled)], {"expert_hits": 0, "expert_misses": 0})
     board.refresh()

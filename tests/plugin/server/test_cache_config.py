@@ -27,11 +27,14 @@ def test_each_suspect_has_an_identity_of_its_own_and_tuning_has_none(synth, monk
 
     monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
     usual = identity_of()
-    tuning = {"max_model_len": 99, "chunk": 7, "switches": {"spin_waits": 0, "engram_readers": 1}}
+    tuning = {"max_model_len": 99, "chunk": 7, "max_num_seqs": 4, "switches": {"spin_waits": 0, "engram_readers": 1}}
     assert identity_of(0.3, replace(POOL, pages=200, sequence_pages=20), **tuning) == usual
     others = [identity_of(switches={name: 0}) for name in SUSPECT_SWITCHES]
-    others += [identity_of(device="cpu"), identity_of(tp=1), identity_of(offload=0)]
-    others += [identity_of(pool=replace(POOL, signature="FP16")), identity_of(drafter=SimpleNamespace(identity="a"))]
+    others += [identity_of(device="cpu"), identity_of(tp=1), identity_of(offload=0), identity_of(one_at_a_time=True)]
+    others += [
+        identity_of(pool=replace(POOL, signature="FP16")),
+        identity_of(drafter=SimpleNamespace(identity="a", files=())),
+    ]
     monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
     others.append(identity_of())
     assert len({usual, *others}) == 1 + len(others)

@@ -118,6 +118,18 @@ def test_a_short_request_overtakes_a_long_prompt_and_the_status_shows_both(serve
 
 
 @at_tp_1
+def test_a_request_with_a_slot_counts_as_queued_until_its_first_step(server):
+    first, second = (Random(seed).choices(TOKENS, k=MAX_MODEL_LEN - 1000 + seed) for seed in (3, 4))
+    with endless_reply(server, first):
+        wait_until(lambda: status(server)["running"])
+        with endless_reply(server, second):
+            server.complete([9, 10], max_tokens=1)  # which reaches the scheduler later, and runs
+            found = status(server)
+    assert [request["prompt_tokens"] for request in found["waiting_requests"]] == [len(second)]
+    wait_until(lambda: status(server)["state"] == "idle")
+
+
+@at_tp_1
 def test_the_replies_of_one_request_share_its_prompt(server):
     prompt, sampled = Random(2).choices(TOKENS, k=140), {"temperature": 1, "max_tokens": 3}
     choices = server.post_completion(prompt, n=3, seed=11, **sampled).json()["choices"]

@@ -4,7 +4,7 @@ No decision here changes a request's result: its chunks follow from its prompt a
 a row of a round does not depend on the others.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from v41.engine.batching.step import Chunk, ScheduledStep
@@ -59,7 +59,6 @@ class Batcher:
         """A chunk of up to `overtaking` tokens may run while another is paused."""
         self.waiting: list[Job] = []  # in order of arrival
         self.running: dict[int, Job] = {}  # by slot
-        self.on_start: Callable[[Job], None] = lambda job: None  # called before the cache, which may read the disk
         self._free = list(range(slots))  # the least recently used first
         self._chunk, self._overtaking, self._context, self._cache = chunk, overtaking, context, cache
         self._ended: list[int] = []  # slots that the ranks have yet to release
@@ -130,7 +129,6 @@ class Batcher:
                 break
             if self._must_wait(job):
                 continue
-            self.on_start(job)
             if self._cache is None:
                 job.lookup = Lookup(self._free[0], 0, _NO_CACHE)
             else:

@@ -35,16 +35,19 @@ class Maker(BaseModel):
     offloads: bool
     turned_off: tuple[str, ...]  # sorted. Only these count, so that a new switch orphans no conversation
     results_version: int
+    damage: tuple[str, ...] = ()  # the wrong hashes that its files had been found with when it started
 
     @property
     def identity(self) -> str:
         parts = self.model, self.drafter, self.kv_layout, self.device, self.tp, self.offloads, self.turned_off
-        return hashlib.blake2b(repr((*parts, self.results_version)).encode(), digest_size=IDENTITY_BYTES).hexdigest()
+        text = repr((*parts, self.results_version, *self.damage))
+        return hashlib.blake2b(text.encode(), digest_size=IDENTITY_BYTES).hexdigest()
 
     def __str__(self) -> str:
         parts = [f"{self.name} on {self.device} at TP {self.tp}"]
         parts += ["no drafter"] * (self.drafter is None) + ["no offload"] * (not self.offloads)
         parts += [f"{name} off" for name in self.turned_off]
+        parts += ["after damage was found"] * bool(self.damage)
         parts += ["retired by a later release"] * (self.results_version < RESULTS_VERSION)
         return ", ".join(parts)
 

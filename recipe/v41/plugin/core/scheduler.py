@@ -25,7 +25,7 @@ from v41.plugin.common.worker_config import WorkerConfig
 from v41.plugin.compat.border import require
 from v41.plugin.core.cpus import renew_thread_pool
 from v41.plugin.core.idle_timer import IdleTimer
-from v41.plugin.core.sampling_fields import attach_images, images_of
+from v41.plugin.core.sampling_fields import Unprinted, attach_images, images_of
 from v41.plugin.core.status_board import Progress, StatusBoard
 from v41.plugin.core.step_output import StepOutput, attach_step, step_of
 
@@ -55,7 +55,6 @@ class Scheduler(VllmScheduler):
             drafting=config.draft is not None,
         )
         self._batcher = Batcher(plan.sequences, plan.chunk, plan.overtaking_tokens, plan.max_model_len, self._cache)
-        self._batcher.on_start = lambda job: self._board.started(job.id)
         self._user_token = config.cache.user_token if config.cache else None
         self._compiling: list[Request] = []  # they join the batcher's queue once their grammars are ready
         self._jobs: dict[Request, Job] = {}
@@ -156,27 +155,31 @@ class Scheduler(VllmScheduler):
         self.running.append(request)
         self._running[job] = request
         request.status = RequestStatus.RUNNING
-        if self.collect_stats:
-            request.record_event(EngineCoreEventType.SCHEDULED)
         if request.prefill_stats is not None:
             request.prefill_stats.set(request.num_prompt_tokens, cached, num_external_cached_tokens=0)
         if self._cache is not None and job.prompt.reuse and (stats := self.kv_cache_manager.prefix_cache_stats):
             sources = {CacheHitSource.DISK: cached} if job.lookup.from_disk else None
             stats.record(request.num_tokens, cached, preempted=False, hits_by_source=sources)
-        self._board.looked_up(job.id, job.lookup, self._cache.usage() if self._cache else None)
         params = request.sampling_params
         assert params is not None
         # The ranks need no patches of an image that the cache has taken them past.
-        attach_images(
-            params, (replace(each, packed=b"") if each.stop <= cached else each for each in images_of(params))
-        )
+        images = [
+            replace(each, packed=Unprinted(each.packed if each.stop > cached else b"")) for each in images_of(params)
+        ]
+        attach_images(params, images)
         return NewRequestData.from_request(request, (), prefill_token_ids=[])
 
     def _schedule_positions(self, output: SchedulerOutput, slot: int, positions: range) -> None:
         """vLLM takes every step's tokens for computed, so each time slice of a chunk begins at its start."""
-        request_id = self._batcher.running[slot].id
-        self.requests[request_id].num_computed_tokens = positions.start
-        output.num_scheduled_tokens[request_id] = len(positions)
+        job = self._batcher.running[slot]
+        request = self._running[job]
+        if self._board.is_queued(job.id):  # a request that has a slot still waits until its first step
+            assert job.lookup is not None
+            self._board.started(job.id, job.lookup, self._cache.usage() if self._cache else None)
+            if self.collect_stats:
+                request.record_event(EngineCoreEventType.SCHEDULED)
+        request.num_computed_tokens = positions.start
+        output.num_scheduled_tokens[job.id] = len(positions)
         output.total_num_scheduled_tokens += len(positions)
 
     def _take_step(self, scheduled: SchedulerOutput, output: StepOutput) -> None:

@@ -60,15 +60,14 @@ class StatusBoard:
         if request_id in self._queued:
             self._close(self._dequeue(request_id), end)
 
-    def started(self, request_id: str) -> None:
-        self._running[request_id] = self._dequeue(request_id)
-        self._last_step[request_id] = self._last_gain[request_id] = time.monotonic()
-        self._publish()  # reading its conversation from the disk may take a while
+    def is_queued(self, request_id: str) -> bool:
+        return request_id in self._queued
 
-    def looked_up(self, request_id: str, lookup: Lookup, usage: Usage | None) -> None:
-        record, self._usage = self._running[request_id], usage
+    def started(self, request_id: str, lookup: Lookup, usage: Usage | None) -> None:
+        record = self._running[request_id] = self._dequeue(request_id)
+        self._last_step[request_id] = self._last_gain[request_id] = time.monotonic()
         record.cached_tokens = record.computed_tokens = lookup.cached_tokens
-        record.cache = lookup.reason
+        record.cache, self._usage = lookup.reason, usage
         self._publish()
 
     def stepped(self, requests: Iterable[Progress], counters: Mapping[str, float]) -> None:
@@ -105,7 +104,8 @@ class StatusBoard:
 
     def ended(self, request_id: str, end: str, reply_tokens: int) -> None:
         """Records a running request's end. `reply_tokens` are those kept, as a stop may cut a round short."""
-        record = self._running.pop(request_id)
+        if (record := self._running.pop(request_id, None)) is None:
+            return  # it had a slot but no step, and `left_queue` has recorded it
         del self._last_step[request_id], self._last_gain[request_id]
         record.reply_tokens = reply_tokens
         self._totals.update({name: getattr(record, name) for name in _SUMMED})

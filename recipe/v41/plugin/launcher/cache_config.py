@@ -6,6 +6,7 @@ from contextlib import suppress
 from v41.checkpoint.drafter.files import DrafterFiles
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.fingerprint import fingerprint
+from v41.checkpoint.hashes import known_damage
 from v41.checkpoint.pocket import POCKET_FOLDER
 from v41.engine.plan.planner import Plan
 from v41.engine.prefix.disk import DiskOptions
@@ -45,6 +46,8 @@ def maker_of(settings: ServeSettings, plan: Plan, checkpoint: Checkpoint, drafte
     turned_off = [variable_name(name) for name in SUSPECT_SWITCHES if not getattr(settings.switches, name)]
     if variable("NCCL_P2P_DISABLE") not in (None, "0"):
         turned_off.append("NCCL_P2P")
+    if settings.one_at_a_time:
+        turned_off.append("batching")
     return Maker(
         name=checkpoint.path.name,
         model=fingerprint(checkpoint.files),
@@ -55,4 +58,5 @@ def maker_of(settings: ServeSettings, plan: Plan, checkpoint: Checkpoint, drafte
         offloads=plan.offload > 0,  # not how much, which follows from the memory that happens to be free
         turned_off=tuple(sorted(turned_off)),
         results_version=RESULTS_VERSION,
+        damage=known_damage([*checkpoint.files, *(drafter.files if drafter else ())]),
     )

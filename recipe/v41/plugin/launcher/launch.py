@@ -21,6 +21,7 @@ from types import FrameType
 from setproctitle import setproctitle
 
 from v41.checkpoint.drafter.files import open_drafter
+from v41.checkpoint.projector import open_projector
 from v41.checkpoint.release import open_or_release
 from v41.checkpoint.watch import WatchedFile, check_unchanged
 from v41.checks.dummy.engine import engram_buckets
@@ -92,7 +93,10 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
         checkpoint, drafter = open_or_release(settings.model), None
         if isinstance(settings.draft, Path):
             drafter = open_drafter(settings.draft, checkpoint.geometry, checkpoint.vocabulary)
-        paths = () if settings.dummy else (*checkpoint.files, *(drafter.files if drafter else ()))
+        projector = open_projector(settings.mmproj, checkpoint) if isinstance(settings.mmproj, Path) else None
+        paths = (
+            () if settings.dummy else [path for part in (checkpoint, drafter, projector) if part for path in part.files]
+        )
         model_files = [WatchedFile.of(path) for path in paths]
         prepare_backend(settings.device)
         stand_in = engram_stand_in(checkpoint, settings.state_dir, engram_buckets(checkpoint))
@@ -101,7 +105,7 @@ def serve(settings: ServeSettings, plan: Plan) -> int:
             RunFolder.create() as folder,
             shared_pool(plan.pool.nbytes) as pool,
             stand_in if settings.dummy else nullcontext() as dummy_engram,
-            vision_config(settings, checkpoint) as vision,
+            vision_config(settings, checkpoint, projector) as vision,
         ):
             write_model_folder(checkpoint, folder.model)
             folder.description.write_bytes(describe_server(settings, checkpoint).model_dump_json().encode())

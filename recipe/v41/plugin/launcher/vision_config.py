@@ -3,10 +3,9 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from v41.checkpoint.files import Checkpoint
-from v41.checkpoint.projector import IMAGE_TOKEN, open_projector, vision_for
+from v41.checkpoint.projector import IMAGE_TOKEN, Projector, vision_for
 from v41.checkpoint.synth.tower import random_tower
 from v41.engine.images import shared_tower
 from v41.plugin.common.worker_config import VisionConfig
@@ -16,12 +15,13 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def vision_config(settings: ServeSettings, checkpoint: Checkpoint) -> Iterator[VisionConfig | None]:
+def vision_config(
+    settings: ServeSettings, checkpoint: Checkpoint, projector: Projector | None
+) -> Iterator[VisionConfig | None]:
     if settings.mmproj is None:
         yield None
         return
-    if isinstance(settings.mmproj, Path):
-        projector = open_projector(settings.mmproj, checkpoint)
+    if projector is not None:
         geometry, values = projector.geometry, projector.values()
         logger.info("The model sees images through %s.", projector.path)
     else:
