@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "soak: puts a real server under a long load; runs only with --soak")
+    config.addinivalue_line("markers", "soak: a long load, or a slow repeat of another test; runs only with --soak")
     if not os.environ.get("V41_CACHE_DIR"):
         os.environ["V41_CACHE_DIR"] = str(config.rootpath / ".cache")
     if config.getoption("numprocesses"):  # the workers inherit this, and between them already use every core

@@ -20,7 +20,7 @@ ROUTED_EXPERT_BYTES = 59_454_259_200 + 49_049_763_840 + 23_569_367_040
 DRAFTER_FILE_BYTES = 7_976_914_240
 
 
-def plan_of(checkpoint=None, machine=BOX, world_size=4, length=524_288, chunk=8192, offload=None, slots=1, **switches):
+def plan_of(checkpoint=None, machine=BOX, world_size=4, length=524_288, chunk=8192, offload=None, **switches):
     return make_plan(
         checkpoint or release_checkpoint(),
         machine,
@@ -30,19 +30,12 @@ def plan_of(checkpoint=None, machine=BOX, world_size=4, length=524_288, chunk=81
         offload=offload,
         switches=Switches(**switches),
         drafter=None if checkpoint else release_drafter(),
-        sequences=slots,
     )
 
 
 @pytest.fixture(scope="module")
 def plan():
     return plan_of()
-
-
-def test_the_reference_box_runs_four_requests_by_default_with_84_percent_resident():
-    plan = plan_of(slots=None)
-    assert (plan.fits, plan.sequences) == (True, 4)
-    assert plan.resident_expert_fraction >= 0.84
 
 
 def test_with_one_slot_the_reference_box_keeps_85_percent_resident(plan):

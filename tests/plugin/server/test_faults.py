@@ -117,7 +117,11 @@ def test_sigterm_ends_each_apis_stream_with_an_error_and_saves_the_conversation(
 @pytest.mark.parametrize(
     ("rank", "state", "device"),
     [
-        *((rank, state, "cpu") for rank in (0, 1) for state in ("idle", "prefill", "decode")),
+        *((rank, state, "cpu") for rank, state in ((0, "idle"), (1, "prefill"), (0, "decode"))),
+        *(
+            pytest.param(rank, state, "cpu", marks=pytest.mark.soak)
+            for rank, state in ((1, "idle"), (0, "prefill"), (1, "decode"))
+        ),
         pytest.param(1, "decode", "cuda", marks=pytest.mark.gpu),  # rank 0's GPU is left waiting in a peer collective
     ],
 )

@@ -12,7 +12,11 @@ from tests.conformance_rule import load_goldens
 from tests.plugin.server.harness import READY, launched
 from tests.plugin.server.logprobs import generate
 
-SETUPS = [("cpu", 1), ("cpu", 4), *(pytest.param(("cuda", tp), marks=pytest.mark.gpu) for tp in (1, 4))]
+SETUPS = [
+    ("cpu", 1),
+    pytest.param(("cpu", 4), marks=pytest.mark.soak),  # tests/engine/speculation has four ranks without a server
+    *(pytest.param(("cuda", tp), marks=pytest.mark.gpu) for tp in (1, 4)),
+]
 # Prompts and lengths. The first is longer than the hot ring. In FP32 two show every accepted length.
 REPLIES = ("p333", 19), ("p7", 19), *((name, 32) for name in ("p333", "p1", "p7", "p130", "chat"))
 SPARE_PROMPTS = "chat", "p1", "p130", "p333"
