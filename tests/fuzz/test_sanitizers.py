@@ -13,7 +13,7 @@ def test_the_lane_and_the_placement_are_clean(pytestconfig, tmp_path):
     sources = [f"-include{source}" for source in host_sources("experts")]
     flags = ["-std=c++17", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     flags += ["-D_GLIBCXX_ASSERTIONS", f"-I{host_folder() / 'experts'}"]
-    driver = pytestconfig.rootpath / "tests/memory/lane_stress.cpp"
+    driver = pytestconfig.rootpath / "tests/memory/experts/lane_stress.cpp"
     subprocess.run([host_compiler(), *flags, *sources, driver, "-o", program], check=True)
     # Older sanitizer runtimes cannot place their shadow under a recent kernel's address randomisation.
     fixed_addresses = ["setarch", platform.machine(), "-R"]

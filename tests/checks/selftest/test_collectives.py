@@ -26,6 +26,7 @@ def selftest(monkeypatch):
 
         monkeypatch.setattr(gpu, "visible_rigs", lambda: iter([TorchRig(ReferenceOps)] * gpus))
         monkeypatch.setattr(table, "CASES", table.matching(table.QUICK_CASES, "^rms_norm"))
+        monkeypatch.setattr("v41.checks.selftest.tower.tower_problems", lambda device, quick: [])
         monkeypatch.setattr(collectives, "run_ranks", run_ranks)
         return CliRunner().invoke(app, ["selftest", "--json", *arguments])
 
