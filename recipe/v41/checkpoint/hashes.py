@@ -110,7 +110,7 @@ def known_damage(paths: Collection[Path]) -> tuple[str, ...]:
 
 
 def _damage_folder(path: Path) -> Path:
-    return cache_dir() / f"damage-v{_VERSION}" / path.name
+    return cache_dir() / "damage-v1" / path.name
 
 
 def _record_path(path: Path) -> Path:

@@ -66,8 +66,7 @@ class ImageReader:
         if file.is_low_detail:
             return 0
         least = self._config.tower.geometry.min_pixels
-        with _naming(file.place):
-            return min(plan_grid(*size, least).tokens for size in (file.size, file.size[::-1]))
+        return min(plan_grid(*size, least).tokens for size in (file.size, file.size[::-1]))
 
     def _decoded(self, file: _File, salt: str | None) -> ImageSpan:
         """Each salt has its own entries and keys, or a request's time would show what another has sent."""
