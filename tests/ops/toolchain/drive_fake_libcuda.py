@@ -18,7 +18,7 @@ torch.cuda.current_device = lambda: 2
 torch.cuda.get_device_capability = CAPABILITIES.__getitem__
 torch.cuda.get_device_name = "card {}".format
 torch.cuda.get_device_properties = lambda index: SimpleNamespace(multi_processor_count=132 if index == 2 else 80)
-torch.cuda.current_stream = lambda index: SimpleNamespace(cuda_stream=streams[index])
+torch._C._cuda_getCurrentRawStream = streams.__getitem__
 
 
 def attempt(action):

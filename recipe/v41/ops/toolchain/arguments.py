@@ -26,6 +26,7 @@ _POINTEE_DTYPES = {
 _SLOT_BYTES = 8
 _POINTER_CODE = "Q"
 _SCALAR_CODES = {"int": "i4x", "int64_t": "q", "float": "f4x", "bool": "?7x"}
+_PLAIN_TYPES = {"int": int, "int64_t": int, "float": float, "bool": bool}
 _FLOAT_MAX = torch.finfo(torch.float32).max
 
 
@@ -36,6 +37,13 @@ class ArgumentBlock:
         parameters = kernel.parameters
         self.kernel = kernel
         self._converters = {parameter.name: _converter(parameter, device) for parameter in parameters}
+        self._device = device
+        self._expected = [
+            (each.name, None, _POINTEE_DTYPES.get(each.c_type))
+            if each.is_pointer
+            else (each.name, _PLAIN_TYPES[each.c_type], None)
+            for each in parameters
+        ]
         codes = (_POINTER_CODE if each.is_pointer else _SCALAR_CODES[each.c_type] for each in parameters)
         self._layout = struct.Struct("<" + "".join(codes))
         self._slots = (ctypes.c_uint64 * len(parameters))()
@@ -44,6 +52,32 @@ class ArgumentBlock:
         self.address = ctypes.addressof(self._pointers)
 
     def fill(self, arguments: Mapping[str, Argument]) -> None:
+        """A short prefill's time goes on its launches, so the usual arguments are let through without a call each."""
+        values: list[object] = []
+        device, converters, tensor = self._device, self._converters, torch.Tensor
+        try:
+            for name, plain_type, dtypes in self._expected:
+                value = arguments[name]
+                if type(value) is plain_type:
+                    values.append(value)  # `pack_into` checks its range
+                elif (
+                    type(value) is tensor
+                    and plain_type is None
+                    and (dtypes is None or value.dtype in dtypes)
+                    and value.device == device
+                    and value.is_contiguous()
+                ):
+                    values.append(value.data_ptr())
+                else:
+                    values.append(converters[name](value))
+            if len(values) == len(arguments):
+                self._layout.pack_into(self._slots, 0, *values)
+                return
+        except (KeyError, TypeError, ValueError, OverflowError, struct.error):
+            pass
+        self._fill_or_explain(arguments)
+
+    def _fill_or_explain(self, arguments: Mapping[str, Argument]) -> None:
         if arguments.keys() != self._converters.keys():
             missing = [name for name in self._converters if name not in arguments]
             extra = [name for name in arguments if name not in self._converters]

@@ -1,6 +1,7 @@
 """Launches kernels on a GPU through the CUDA driver API."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -55,15 +56,24 @@ class DriverLauncher(Launcher):
 
     def _run(self, kernel: Kernel, grid: Grid, arguments: int) -> None:
         self.make_current()
-        stream = driver.CUstream(torch.cuda.current_stream(self.device.index).cuda_stream)
         block = kernel.threads, 1, 1
-        options = _DYNAMIC_SHARED_BYTES, stream, arguments, _NO_EXTRA_OPTIONS
+        options = _DYNAMIC_SHARED_BYTES, _current_stream(self.device.index), arguments, _NO_EXTRA_OPTIONS
         function = self._functions[kernel.name]
         call(driver.cuLaunchKernel, function, *grid, *block, *options, action=f"launching {kernel.name}")
 
     def make_current(self) -> None:
         # A context is current for a thread, and a thread has none until torch happens to need it there.
         call(driver.cuCtxSetCurrent, self._context, action="selecting the GPU")
+
+
+def _current_stream(index: int) -> Any:
+    """`torch.cuda.current_stream` builds an object, which takes as long as a launch. Triton uses this call too."""
+    return _as_stream(torch._C._cuda_getCurrentRawStream(index))
+
+
+@cache
+def _as_stream(handle: int) -> Any:
+    return driver.CUstream(handle)
 
 
 def sleep_in_synchronize(device: torch.device) -> None:

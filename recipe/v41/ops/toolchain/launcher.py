@@ -41,12 +41,13 @@ class Launcher(ABC):
 
     def constant(self, kernel_name: str, constant_name: str) -> int:
         """A top-level `constexpr int` of the kernel's file or of its headers."""
-        constants = self._block(kernel_name).kernel.constants
-        if constant_name not in constants:
+        try:
+            return self.kernels[kernel_name].constants[constant_name]
+        except KeyError:
+            known = sorted(self._block(kernel_name).kernel.constants)
             raise ValueError(
-                f"kernel {kernel_name} has no `constexpr int {constant_name} = <literal>;`; it has {sorted(constants)}"
-            )
-        return constants[constant_name]
+                f"kernel {kernel_name} has no `constexpr int {constant_name} = <literal>;`; it has {known}"
+            ) from None
 
     @abstractmethod
     def _run(self, kernel: Kernel, grid: Grid, arguments: int) -> None:
