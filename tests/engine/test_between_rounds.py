@@ -131,8 +131,9 @@ def test_torch_does_nothing_between_rounds(tiny, tiny_drafters, monkeypatch):
     runner = runner_with(engine, Request([5, 6, 7], options))
     reply_steps(runner, 1)
     with Operations() as operations:
-        reply_steps(runner, 7, start=len(runner.tokens(0)) - 1)
+        reply_steps(runner, 7, start=len(runner.tokens(0)) - 1, ahead=True)
         counters = engine.counters()
     assert operations.names == []
     assert set(runner.tokens(0)[3:]) <= set(range(2, 9))
-    assert counters["kv_hits"] == engine.model.kv.global_rows.lookups[0] > 0
+    runner.remove(0)
+    assert 0 < counters["kv_hits"] < engine.counters()["kv_hits"] == engine.model.kv.global_rows.lookups[0] > 0

@@ -14,9 +14,12 @@ DEVICE void copy_word(void* target, const void* source, int words) {
 }
 
 // The grid is (tiles of the longest part, parts). A thread has one word, so all reads of the host wait together.
+// `clock`, if there is one, gets the time.
 KERNEL(copy_parts, THREADS, 1)(void* target0, const void* source0, int words0, void* target1, const void* source1,
                                int words1, void* target2, const void* source2, int words2, void* target3,
-                               const void* source3, int words3, void* target4, const void* source4, int words4) {
+                               const void* source3, int words3, void* target4, const void* source4, int words4,
+                               int64_t* clock) {
+  if (clock && blockIdx.x + blockIdx.y + threadIdx.x == 0) *clock = nanoseconds();
   if (blockIdx.y == 0) copy_word(target0, source0, words0);
   if (blockIdx.y == 1) copy_word(target1, source1, words1);
   if (blockIdx.y == 2) copy_word(target2, source2, words2);

@@ -45,6 +45,7 @@ from v41.settings.switches import Switches
 logger = logging.getLogger(__name__)
 
 _DISK_POLL_SECONDS = 0.005
+_ROUND_READ_SECONDS = 0.002  # a round's Engram reads usually take less
 
 
 class Engine:
@@ -81,6 +82,9 @@ class Engine:
         self._reading: set[int] = set()  # the slots whose prompts have begun, and have chunks to come
         self._token_layers = 0
         self._clock = RoundClock()
+        self._running_round = ExitStack()
+        self._discarded_rounds = 0
+        self._lookups = [0, 0]  # as the last finished round left them
         self._warm_up_counts: dict[str, float] = {}
 
         columns = share(geometry.engram_columns, group.rank, group.world_size)
@@ -255,12 +259,37 @@ class Engine:
         return self.decode_batch([RoundPart(slot, tokens, start)])
 
     def decode_batch(self, batch: Sequence[RoundPart]) -> Tensor:
-        """Runs a round, and returns the logits of its rows.
+        """Runs a round, and returns the logits of its rows."""
+        logits = self.start_round(batch)
+        self.finish_round()
+        return logits
 
-        A part may start within its sequence's previous round, whose later tokens are thereby forgotten.
+    def start_round(self, batch: Sequence[RoundPart], ahead: bool = False) -> Tensor:
+        """Launches a round. Its logits and its record are there after `finish_round`.
+
+        A part may start within its sequence's previous round, whose later tokens are thereby forgotten. Until the
+        round is finished, pages may be mapped and snapshots saved, which the device does after it, but no other pass
+        may begin. `ahead` says that the round has not waited for vLLM.
         """
-        with self.round(batch) as rows:
-            return self.rounds.run(rows, len(batch))
+        if ahead:
+            self._clock.mark()
+        with ExitStack() as running:
+            logits = self.rounds.run(running.enter_context(self.round(batch)), len(batch))
+            self._running_round = running.pop_all()
+        self._engram.await_delivery(_ROUND_READ_SECONDS)  # the graph needs those rows first
+        self.experts.start_background()
+        return logits
+
+    def finish_round(self, ahead: bool = False) -> None:
+        """Waits for the round that was started, with the same `ahead`. Raises FaultError if it has failed."""
+        if ahead:
+            self._clock.come_back()
+        self._running_round.close()
+
+    def discard_round(self) -> None:
+        """Finishes a round that nobody wants. All state is addressed by position, so it has done no harm."""
+        self.finish_round(ahead=True)
+        self._discarded_rounds += 1
 
     @contextmanager
     def round(self, batch: Sequence[RoundPart]) -> Iterator[int]:
@@ -274,7 +303,8 @@ class Engine:
             self._clock.start(batch[0].positions)
             yield rows
             self.experts.await_round()
-            self._clock.stop()
+            self._clock.stop(*self.rounds.record.times())
+        self._lookups = self.rounds.record.lookups()
         self._inputs.round_engram.check()
         self._engram.end_delivery()
         self.model.group.check()
@@ -336,11 +366,11 @@ class Engine:
 
     def counters(self) -> dict[str, float]:
         """Running totals, without the warm-up. It does not wait for the device."""
-        totals: dict[str, float] = {"token_layers": self._token_layers}
+        totals: dict[str, float] = {"token_layers": self._token_layers, "rounds_discarded": self._discarded_rounds}
         totals["images_encoded"] = 0 if self.images is None else self.images.encoded
         for part in (self.experts, self.experts.transfers, self._engram, self._inputs.round_engram, self._clock):
             totals |= part.counters()
-        totals |= self.model.kv.global_rows.counters(*self.rounds.record.lookups())
+        totals |= self.model.kv.global_rows.counters(*self._lookups)
         return {name: total - self._warm_up_counts.get(name, 0) for name, total in totals.items()}
 
     def close(self) -> None:

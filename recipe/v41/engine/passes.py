@@ -19,7 +19,7 @@ from v41.ops.operands import SEQUENCE_ROWS
 from v41.ops.rounds import as_round
 from v41.ops.sampling import MOST_DRAFTS
 
-_LOOKUP_WORDS = 4  # two int64
+_TWO_INT64 = 4  # in words
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,17 @@ class Outcome:
 
 
 class Record:
-    """A round's results in pinned host memory. Read `outcomes` and `lookups` only after the device has finished."""
+    """A round's results in pinned host memory. Read them only after the device has finished."""
 
     def __init__(self, slots: int, block: int, device: torch.device) -> None:
-        sizes = [_LOOKUP_WORDS, slots, slots * SEQUENCE_ROWS, slots * block, slots * block]
+        sizes = [_TWO_INT64, slots, slots * SEQUENCE_ROWS, slots * block, slots * block]
         self._words = PinnedWords(sum(sizes), device)
         self._targets = self._words.tensor.split(sizes)
         lookups, self._accepted, self._choices, drafts, confidences, _ = np.split(self._words.array, np.cumsum(sizes))
         self._lookups = lookups.view(np.int64)
+        self._clock_words = PinnedWords(_TWO_INT64, device)
+        self._times = self._clock_words.array.view(np.int64)
+        self.began, self.ended = self._clock_words.tensor.view(torch.int64).split(1)
         self._drafts = drafts.reshape(slots, block)[:, :MOST_DRAFTS]
         self._confidences = confidences.view(np.float32).reshape(slots, block)[:, :MOST_DRAFTS]
 
@@ -65,8 +68,13 @@ class Record:
         """The values of `GlobalRows.lookups`."""
         return list(self._lookups.tolist())
 
+    def times(self) -> list[int]:
+        """When the round's first and last kernels ran, in nanoseconds of the device's clock."""
+        return list(self._times.tolist())
+
     def close(self) -> None:
         self._words.close()
+        self._clock_words.close()
 
 
 class Rounds:
@@ -122,7 +130,7 @@ class Rounds:
         model, drafter, ops, parameters = self._model, self._drafter, self._model.ops, self.sampling.parameters
         ops.workspace.begin_pass(self._memory)
         step, fetches = self._inputs.round_step(ops, rows, self._max_model_len)
-        self._copy(fetches + self.sampling.fetches(rows))
+        self._copy(fetches + self.sampling.fetches(rows), self.record.began)
         with as_round(), model.group.decoding():
             taps = None if drafter is None else drafter.taps(rows)
             logits = model.logits(model.forward(step, taps))
@@ -132,7 +140,8 @@ class Rounds:
             if drafter is not None and taps is not None:
                 drafter.write_kv(taps, step.rows)
                 drafts = drafter.draft(acceptance.anchors, parameters.draws)
-        self._copy(self.record.copies(model.kv.global_rows.lookups, acceptance.accepted, chosen, drafts))
+        results = self.record.copies(model.kv.global_rows.lookups, acceptance.accepted, chosen, drafts)
+        self._copy(results, self.record.ended)
         return logits
 
     def close(self) -> None:
@@ -140,8 +149,8 @@ class Rounds:
         self.sampling.close()
         self.record.close()
 
-    def _copy(self, copies: list[Copy]) -> None:
-        self._model.ops.copy_parts([target for target, _ in copies], [source for _, source in copies])
+    def _copy(self, copies: list[Copy], clock: Tensor) -> None:
+        self._model.ops.copy_parts([target for target, _ in copies], [source for _, source in copies], clock)
 
 
 def run_chunk(model: Transformer, drafter: Drafter | None, step: Step) -> Generator[int, None, Tensor]:

@@ -1,20 +1,21 @@
 """Takes requests through the engine: each one's prompt in chunks, then all their replies in shared rounds.
 
 Every rank has a runner and makes the same calls. Each samples on its own device, and a round's tokens leave only once
-all ranks have found the same. Rank 0 alone scores, and chooses the next drafts.
+all ranks have found the same. Rank 0 alone scores, and chooses the next drafts. The ranks then know the next round, and
+can launch it before they answer, so that the device works while vLLM does.
 """
 
 import secrets
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from itertools import accumulate, islice
+from dataclasses import dataclass, field
+from itertools import islice
 from time import perf_counter
 
 from torch import Tensor
 
 from v41.comm.group import Group
-from v41.engine.batching.step import Chunk
+from v41.engine.batching.step import Chunk, fit_drafts
 from v41.engine.engine import Engine
 from v41.engine.inputs import RoundPart
 from v41.engine.passes import Outcome
@@ -61,6 +62,20 @@ class _Sequence:
     prompt_scores: list[Logprobs] = field(default_factory=list)
     chunk: Generator[bool, None, Tensor] | None = None  # one that has paused
 
+    def may_end_with(self, tokens: Sequence[int]) -> bool:
+        """Whether a round's `tokens` are a failure, or have a stop token."""
+        return tokens[0] < 0 or any(token in self.request.sampling.stop_tokens for token in tokens)
+
+
+@dataclass(frozen=True)
+class _Round:
+    """A round that has been launched."""
+
+    drafts: dict[int, list[int]]  # by slot, in the order of the rows
+    first_rows: dict[int, int]
+    logits: Tensor
+    ahead: bool
+
 
 class Runner:
     """Holds a request in each busy slot. A prompt's last token runs as a round, so a cache hit gives the same bits."""
@@ -72,6 +87,7 @@ class Runner:
         if engine.drafter is not None and group.rank == 0:
             self._speculator = Speculator(engine.plan.max_model_len, engine.plan.sequences, adaptive_verify)
         self._sequences: dict[int, _Sequence] = {}
+        self._ahead: _Round | None = None  # launched before a step has asked for it
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -81,6 +97,7 @@ class Runner:
 
     def add(self, slot: int, request: Request) -> None:
         assert slot not in self._sequences
+        self._discard_ahead()
         seed = request.sampling.seed
         if seed is None:
             seed = self._group.broadcast_int(secrets.randbits(_SEED_BITS))
@@ -91,12 +108,14 @@ class Runner:
             self._speculator.begin(slot, request.prompt)
 
     def remove(self, slot: int) -> None:
+        self._discard_ahead()
         if (chunk := self._sequences.pop(slot).chunk) is not None:
             chunk.close()
         self._engine.release(slot)
 
     def prefill(self, chunk: Chunk) -> StepResult:
         """Begins `chunk` or goes on with it, until it ends or its time slice does."""
+        self._discard_ahead()
         sequence, engine, began = self._sequences[chunk.slot], self._engine, perf_counter()
         engine.shared = len(self._sequences) > 1
         if self._speculator is not None:
@@ -118,29 +137,58 @@ class Runner:
             sequence.chunk = None
             return self._end_chunk(sequence, chunk, end.value)
 
-    def decode(self, drafts: Mapping[int, Sequence[int]], grammar_masks: Mapping[int, Tensor]) -> dict[int, StepResult]:
-        """Runs a round of the slots in `drafts`. A slot's `grammar_masks` is int32, with a row for each of its rows."""
-        rows = [len(own) + 1 for own in drafts.values()]
-        first_rows = dict(zip(drafts, accumulate(rows, initial=0), strict=False))
-        for slot, own in drafts.items():
-            self._sequences[slot].sampler.prepare(own, grammar_masks.get(slot), first_rows[slot])
-        with self._batch_of(drafts) as batch:
-            logits = self._engine.decode_batch(batch)
+    def decode(
+        self, drafts: Mapping[int, Sequence[int]], grammar_masks: Mapping[int, Tensor], ahead: bool = False
+    ) -> dict[int, StepResult]:
+        """Runs a round of the slots in `drafts`. A slot's `grammar_masks` is int32, with a row for each of its rows.
+
+        With `ahead`, it also launches the round that it expects next. Any other call discards that one.
+        """
+        wanted = {slot: list(own) for slot, own in drafts.items()}
+        if self._ahead is not None and (grammar_masks or self._ahead.drafts != wanted):
+            self._discard_ahead()
+        running, self._ahead = self._ahead or self._launch(wanted, grammar_masks, ahead=False), None
+        rows = [len(own) + 1 for own in running.drafts.values()]
+        self._engine.finish_round(running.ahead)
+
+        # From here until the next launch the device is idle.
         outcomes = {
-            slot: replace(outcome, tokens=self._sequences[slot].sampler.settle(outcome.tokens))
-            for slot, outcome in zip(drafts, self._engine.rounds.record.outcomes(rows), strict=True)
+            slot: Outcome(self._sequences[slot].sampler.settle(own.tokens), own.drafts, own.confidences)
+            for slot, own in zip(running.drafts, self._engine.rounds.record.outcomes(rows), strict=True)
         }
         going = {slot: outcome for slot, outcome in outcomes.items() if outcome.tokens[0] >= 0}
-        following = self._agree(outcomes, self._next_drafts(len(logits), going))
+        following = self._agree(outcomes, self._next_drafts(sum(rows), going))
         for slot, outcome in going.items():
             self._sequences[slot].tokens += outcome.tokens
-        if going:
-            with self._batch_of({slot: following[slot] for slot in going}) as batch:
-                self._engine.expect_round(batch)
-        return {
-            slot: self._result(self._sequences[slot], outcome.tokens, logits, first_rows[slot], following[slot])
-            for slot, outcome in outcomes.items()
+        results = {
+            slot: self._result(self._sequences[slot], own.tokens, running.logits, first_row, following[slot])
+            for (slot, own), first_row in zip(outcomes.items(), running.first_rows.values(), strict=True)
         }
+        if going:
+            lengths = {slot: len(self._sequences[slot].tokens) for slot in going}
+            expected = fit_drafts({slot: following[slot] for slot in going}, lengths, self._engine.plan.max_model_len)
+            # Only what the ranks have agreed on may decide this.
+            if ahead and not any(self._sequences[slot].may_end_with(own.tokens) for slot, own in outcomes.items()):
+                self._ahead = self._launch(expected, {}, ahead=True)
+            else:
+                with self._batch_of(expected) as batch:
+                    self._engine.expect_round(batch)
+        return results
+
+    def _launch(self, drafts: dict[int, list[int]], grammar_masks: Mapping[int, Tensor], ahead: bool) -> _Round:
+        first_rows, rows = {}, 0
+        for slot, own in drafts.items():
+            self._sequences[slot].sampler.prepare(own, grammar_masks.get(slot), rows)
+            first_rows[slot], rows = rows, rows + len(own) + 1
+        with self._batch_of(drafts) as batch:
+            return _Round(drafts, first_rows, self._engine.start_round(batch, ahead), ahead)
+
+    def _discard_ahead(self) -> None:
+        if self._ahead is not None:
+            self._ahead = None
+            self._engine.discard_round()
+            if self._speculator is not None:
+                self._speculator.interrupt()
 
     def _end_chunk(self, sequence: _Sequence, chunk: Chunk, hidden: Tensor) -> StepResult:
         options, engine = sequence.request.prompt_logprobs, self._engine

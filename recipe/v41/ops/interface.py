@@ -51,8 +51,11 @@ class Ops(SamplingOps, DraftingOps):
         return other
 
     @abstractmethod
-    def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        """Copies one to five contiguous tensors of whole 32-bit words. Either side may be pinned host memory."""
+    def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor], clock: Tensor | None = None) -> None:
+        """Copies one to five contiguous tensors of whole 32-bit words. Either side may be pinned host memory.
+
+        `clock`, int64 [1], gets the device's time in nanoseconds.
+        """
 
     @abstractmethod
     def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, timeout: int, waited: Tensor) -> None:

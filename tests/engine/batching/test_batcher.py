@@ -14,6 +14,7 @@ class Log:
 
     def __init__(self):
         self.admitted, self.reads, self.rounds, self.chunks = {}, {}, {}, {}
+        self.ahead = []  # the steps that let a round run ahead
         self._steps = 0
 
     def __call__(self, step, jobs):
@@ -23,6 +24,7 @@ class Log:
             self.chunks.setdefault(jobs[step.chunk.slot].id, set()).add((step.chunk.start, step.chunk.stop))
         for slot in step.round:
             self.rounds.setdefault(jobs[slot].id, []).append(self._steps)
+        self.ahead += [self._steps] * step.ahead
         self._steps += 1
 
 
@@ -57,6 +59,18 @@ def test_a_reply_gets_a_round_after_every_slice_of_a_prompt():
 def test_replies_share_their_rounds():
     log = run(*(Ask(text(seed, 1), 100) for seed in range(4)))
     assert {steps[0] for steps in log.rounds.values()} == {0}
+
+
+def test_rounds_run_ahead_until_a_request_arrives_and_again_once_it_has_been_read():
+    log = run(Ask(text(0, 1), 300), Ask(text(1, SHORT), 300, arrival=9))
+    assert log.admitted[1] == 10  # step 9 takes the round that is running already
+    assert log.ahead[:10] == [*range(9), log.rounds[1][0]]
+
+
+def test_no_round_runs_ahead_of_a_grammar_or_beyond_a_replys_length():
+    assert run(Ask(text(0, 1), 30, options={"has_grammar": True})).ahead == []
+    log = run(Ask(text(0, 1), 30, options={"most_tokens": 31}))
+    assert log.ahead and log.rounds[0][-1] not in log.ahead
 
 
 def test_with_one_slot_requests_run_one_after_another_by_priority():
@@ -125,7 +139,7 @@ def test_without_a_cache_every_slot_is_used():
     class Echo:
         chunk, overtaking, context, engine = 10, 10, 100, None
         add = remove = prefill = staticmethod(lambda *_: False)
-        decode = staticmethod(lambda drafts: dict.fromkeys(drafts, ([7], [])))
+        decode = staticmethod(lambda drafts, ahead: dict.fromkeys(drafts, ([7], [])))
 
     log = Log()
     served = serve_all(None, Echo, [Ask(text(seed, 25), 20) for seed in range(3)], slots=2, on_step=log)

@@ -22,7 +22,8 @@ MEMORY = {"offload": 0.5, "packed_kv": True, "kv_hot_positions": 256, "stage_slo
 class Requests:
     """A runner with requests of random tokens. Each has other sampling options."""
 
-    def __init__(self, engine, checkpoint):
+    def __init__(self, engine, checkpoint, ahead=False):
+        self._ahead = ahead
         self.runner, self._checkpoint = Runner(engine, engine.model.group, adaptive_verify=False), checkpoint
         self.results = {}
 
@@ -34,7 +35,7 @@ class Requests:
 
     def round(self, *slots, drafts):
         last = {slot: self.results[slot][-1].drafts[:drafts] if self.results[slot] else [] for slot in slots}
-        for slot, result in self.runner.decode(last, {}).items():
+        for slot, result in self.runner.decode(last, {}, self._ahead).items():
             self.results[slot].append(result)
 
     def finish(self, chunk):
@@ -58,7 +59,7 @@ def drafter(tiny, tiny_drafters):
 def test_rounds_and_chunks_that_interleave_change_no_bit(tiny, drafter, monkeypatch, backend, long, short):
     monkeypatch.setattr("v41.engine.runner.SLICE_SECONDS", 0)  # so a chunk pauses after every layer
     with closing(ENGINES[backend](tiny, long, drafter=drafter, slots=4, **MEMORY)) as engine:
-        together = Requests(engine, tiny)
+        together = Requests(engine, tiny, ahead=backend != "shim")  # whose rounds are slow
         prefill, lengths = together.runner.prefill, {2: 1, 0: long, 3: short}
         together.add(2, lengths[2])
         paused, overtaking, cancelled = together.add(0, long), together.add(3, short), together.add(1, 2)
@@ -72,8 +73,9 @@ def test_rounds_and_chunks_that_interleave_change_no_bit(tiny, drafter, monkeypa
         assert prefill(paused).paused and prefill(cancelled).paused and prefill(cancelled).paused
         together.runner.remove(1)
         together.finish(paused)
-        for _ in range(60 if backend == "gpu" else 1):
-            together.round(2, 0, 3, drafts=3)
+        for number in range({"gpu": 60, "reference": 2, "shim": 1}[backend]):
+            together.round(2, 0, 3, drafts=5 if number % 2 else 3)  # with 5, it is the round that ran ahead
+        together.runner.remove(2)
         assert engine.counters()["expert_misses"] > 0
 
         for slot, length in lengths.items():

@@ -1,7 +1,7 @@
 """Takes requests through the batcher and a cache as the scheduler does, on any model."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from v41.engine.batching.batcher import Batcher, Job
 from v41.engine.prefix.identity import Maker
@@ -42,9 +42,11 @@ class Ask:
     sound: bool = True
     priority: int = 0
     arrival: int = 0  # the step before which it comes
+    options: dict = field(default_factory=dict)  # of its job
 
     def job(self, name):
-        return Job(name, list(self.prompt), Prompt.of(self.prompt, self.salt, USER, reuse=self.reuse), self.priority)
+        prompt = Prompt.of(self.prompt, self.salt, USER, reuse=self.reuse)
+        return Job(name, list(self.prompt), prompt, self.priority, **self.options)
 
 
 def serve(cache, model, prompt, reply_tokens=1, *, following=None, **options):
@@ -62,7 +64,8 @@ def serve_all(cache, model, asks, slots=1, queued=None, on_step=lambda step, job
     """Takes requests through the cache, each from its arrival until it ends.
 
     `model` has `chunk`, `overtaking`, `context` and `engine`. It follows a step by `add(slot, prompt)`, `remove(slot)`,
-    `prefill(chunk)`, which says whether it paused, and `decode(drafts)`, which gives each slot's tokens and drafts.
+    `prefill(chunk)`, which says whether it paused, and `decode(drafts, ahead)`, which gives each slot's tokens and
+    drafts.
     """
     batcher = Batcher(slots, model.chunk, model.overtaking, model.context, cache)
     jobs = {ask.job(number): ask for number, ask in enumerate(asks)}
@@ -81,7 +84,7 @@ def serve_all(cache, model, asks, slots=1, queued=None, on_step=lambda step, job
         for slot in step.ended:
             model.remove(slot)
         paused = step.chunk is not None and model.prefill(step.chunk)
-        for slot, (tokens, drafts) in (model.decode(step.round) if step.round else {}).items():
+        for slot, (tokens, drafts) in (model.decode(step.round, step.ahead) if step.round else {}).items():
             job = batcher.running[slot]
             job.tokens, job.drafts = (job.tokens + tokens)[: len(jobs[job].prompt) + jobs[job].reply_tokens], drafts
         batcher.step_done(step, STEP_SECONDS, paused=paused)

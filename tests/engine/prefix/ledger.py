@@ -10,6 +10,7 @@ import numpy as np
 
 from tests.engine.prefix.driver import MAKER, serve, serve_all
 from v41.checkpoint.synth import TINY
+from v41.engine.batching.step import fit_drafts
 from v41.engine.engine import Engine
 from v41.engine.prefix.cache import PrefixCache
 from v41.engine.prefix.commands import SCRATCH_PAGE
@@ -52,13 +53,15 @@ class Ledger:
         self.computed_tokens = self.resident_tokens = 0
         self._rows, self._pauses, self._draw = pool.view("<u4"), pauses, random.Random(0)
         self._sequences, self._on_card, self._open_chunks = {}, {}, []
+        self._ahead = None  # the drafts of a round that has run ahead. Only the end of a request may waste it
 
     def add(self, slot, prompt):
-        assert slot not in self._sequences
+        assert slot not in self._sequences and self._ahead is None
         self._sequences[slot] = _Sequence(prompt)
 
     def remove(self, slot):
         del self._sequences[slot]
+        self._ahead = None
         self._open_chunks = [chunk for chunk in self._open_chunks if chunk.slot != slot]
 
     def map_pages(self, pages, slot):
@@ -85,6 +88,7 @@ class Ledger:
 
     def prefill(self, chunk):
         own = self._sequences[chunk.slot]
+        assert self._ahead is None
         if not own.paused:
             assert len(chunk) <= self.chunk and chunk.start == own.kept
             assert not self._open_chunks or (len(self._open_chunks) == 1 and len(chunk) <= self.overtaking)
@@ -97,9 +101,15 @@ class Ledger:
             own.kept = self._open_chunks.pop().stop
         return own.paused
 
-    def decode(self, drafts):
-        assert sum(map(len, drafts.values())) % len(drafts) == 0
-        return {slot: self._round(slot, own) for slot, own in drafts.items()}
+    def decode(self, drafts, ahead):
+        assert sum(map(len, drafts.values())) % len(drafts) == 0 and self._ahead in (None, drafts)
+        results, self._ahead = {slot: self._round(slot, own) for slot, own in drafts.items()}, None
+        if ahead:
+            lengths = {slot: len(self._sequences[slot].tokens) for slot in drafts}
+            self._ahead = fit_drafts({slot: own for slot, (_, own) in results.items()}, lengths, self.context)
+            for slot, own in self._ahead.items():
+                self._compute(slot, lengths[slot] + len(own), self._sequences[slot].logits_from, own)
+        return results
 
     def _round(self, slot, drafts):
         own = self._sequences[slot]

@@ -34,7 +34,10 @@ ACTIONS = ("extend", "fork", "rewind", "repeat", "cancel", "evict", "restart")
 
 
 class Model:
-    """A real engine with random drafts, so that nearly every round leaves rejected rows behind."""
+    """A real engine with random drafts, so that nearly every round leaves rejected rows behind.
+
+    The runner cannot foresee those, nor the end of a reply, so it discards the rounds that it launches ahead.
+    """
 
     chunk, overtaking, context = CHUNK, 0, LENGTH
 
@@ -42,26 +45,27 @@ class Model:
         self.engine, self._vocab_size, self._draw = engine, vocab_size, draw
         self.runner = Runner(engine, ALONE, adaptive_verify=False)
         self.remove = self.runner.remove
-        decode_batch = engine.decode_batch
-        engine.decode_batch = lambda batch: self._note(decode_batch(batch))
+        start_round = engine.start_round
+        engine.start_round = lambda batch, ahead=False: self._note(batch[0], start_round(batch, ahead))
 
     def add(self, slot, prompt):
         self.runner.add(slot, Request(prompt, SamplingOptions(temperature=0)))
-        self.rows, self.first_round = [], None
+        self.rows, self.first_round, self._logits = [], None, {}
 
     def prefill(self, chunk):
         while self.runner.prefill(chunk).paused:  # so that the count of steps does not depend on the clock
             pass
         return False
 
-    def decode(self, drafts):
-        tokens = self.runner.decode(drafts, {})[0].tokens
-        self.first_round = self.first_round or self.engine.rounds.record.outcomes([1])[0]
-        self.rows += list(self._logits[: len(tokens)])
+    def decode(self, drafts, ahead):
+        start = len(self.runner.tokens(0)) - 1
+        tokens = self.runner.decode(drafts, {}, ahead and self.engine.plan.pool.pages > 0)[0].tokens
+        self.rows += list(self._logits[start][: len(tokens)])
         return {0: (tokens, [self._draw.randrange(self._vocab_size) for _ in range(self._draw.randint(0, 5))])}
 
-    def _note(self, logits):
-        self._logits = logits.numpy().copy()
+    def _note(self, part, logits):
+        self._logits[part.start] = logits.numpy().copy()
+        self.first_round = self.first_round or self.engine.rounds.record.outcomes([1])[0]
         return logits
 
 
@@ -137,5 +141,5 @@ def test_any_history_agrees_with_a_cold_run(tmp_path, seed):
                     serve(cache, model, text(2, 9))
                 assert ask(history + text(1, 30)).cached == len(history) - 1
         cache.close()
-        assert engine.counters()["kv_misses"] > 0
+        assert engine.counters()["kv_misses"] > 0 and engine.counters()["rounds_discarded"] > 0
     assert len(+seen) == 5, seen

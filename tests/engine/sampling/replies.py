@@ -25,14 +25,16 @@ def read_prompt(runner, chunk, start=0, slot=0):
         assert not any(vars(result).values())
 
 
-def reply_steps(runner, count, chunk=2048, start=0, mask_after=None, schedule=lambda result: result.drafts):
+def reply_steps(
+    runner, count, chunk=2048, start=0, mask_after=None, schedule=lambda result: result.drafts, ahead=False
+):
     """The rounds' results, until there are `count` tokens or one fails. `mask_after(token)` is a grammar."""
     tokens, results, drafts = runner.tokens(0), [], []
     length = len(tokens)
     read_prompt(runner, chunk, start)
     while len(tokens) < length + count:
         masks = {0: torch.stack([mask_after(token) for token in [tokens[-1], *drafts]])} if mask_after else {}
-        results.append(runner.decode({0: drafts}, masks)[0])
+        results.append(runner.decode({0: drafts}, masks, ahead)[0])
         if not results[-1].tokens:
             break
         drafts = schedule(results[-1])

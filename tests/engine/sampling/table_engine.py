@@ -80,12 +80,18 @@ class TableEngine:
         self.calls.append(("logits", len(hidden)))
         return self.table[hidden]
 
-    def decode_batch(self, batch):
+    def start_round(self, batch, ahead):
         self.calls.append(_round_of(batch))
         rows = [(part.tokens[position], position, part.slot) for part in batch for position in part.positions]
         tokens, positions, slots = torch.tensor(rows, dtype=torch.int32).T
         self._step = SimpleNamespace(tokens=tokens, rows=Rows(positions, slots, CONTEXT))
         return self.rounds.run(len(rows), len(batch))
+
+    def finish_round(self, ahead):
+        pass
+
+    def discard_round(self):
+        self.calls.append(("discard",))
 
     def expect_round(self, batch):
         self.expected.append(_round_of(batch))

@@ -93,6 +93,19 @@ def test_drafts_change_no_token_and_no_score(setting, mask_after):
     assert torch.equal(scores.values, plain_scores.values[:103])
 
 
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_rounds_that_run_ahead_are_the_same_rounds_with_the_same_results(setting):
+    request = Request(PROMPT, SamplingOptions(seed=1, **SETTINGS[setting]), LogprobOptions(top=2))
+    plain, eager = (TableEngine(TABLE, TableDrafter(TABLE.roll(1, 0))) for _ in range(2))
+    expected, found = run(request, plain, 60), run(request, eager, 60, ahead=True)
+    assert [step.tokens for step in found] == [step.tokens for step in expected]
+    assert all(
+        torch.equal(one.logprobs.values, other.logprobs.values) for one, other in zip(found, expected, strict=True)
+    )
+    may_have_ended = not set(found[-1].tokens).isdisjoint(request.sampling.stop_tokens)
+    assert eager.calls == plain.calls + ([] if may_have_ended else plain.expected[-1:])
+
+
 @pytest.mark.parametrize("budget", range(1, 7))
 def test_a_thinking_budget_ends_at_any_row_of_a_round(budget):
     options = SamplingOptions(temperature=0, thinking_budget=ThinkingBudget(budget, start_token=0, end_token=12))
@@ -146,7 +159,7 @@ def test_requests_that_share_rounds_get_what_each_gets_alone_though_one_fails():
             for slot, (_, (_, masking)) in running.items()
             if masking
         }
-        for slot, result in runner.decode(drafts, masks).items():
+        for slot, result in runner.decode(drafts, masks, ahead=True).items():
             own = results[running[slot][0]]
             own.append(result)
             drafts[slot] = result.drafts[: draw.randint(0, 5)]
@@ -154,6 +167,7 @@ def test_requests_that_share_rounds_get_what_each_gets_alone_though_one_fails():
                 runner.remove(slot)
                 del running[slot], drafts[slot]
 
+    assert ("discard",) in engine.calls
     assert {own[-1].failure is None for own in results} == {True, False}
     for (request, masking), own in zip(requests, results, strict=True):
         count = len(tokens_of(own))
@@ -211,6 +225,9 @@ def findings_of_rank(group):
     results = run(Request(PROMPT, prompt_logprobs=LogprobOptions(top=1)), engine, 40, chunk=3, schedule=schedule)
     rounds = [call for call in engine.calls if call[0] == "decode"]
     assert engine.expected[:-1] == rounds[1:]  # with rank 0's drafts, before any scheduler has told of them
+    seeded = Request(PROMPT, SamplingOptions(seed=1, stop_tokens=(2,)), prompt_logprobs=LogprobOptions())
+    results += run(seeded, engine, 40, schedule=schedule, ahead=True)
+    assert ("discard",) not in engine.calls
     with pytest.raises(FaultError, match="ranks 0 and 2 chose different tokens for position 8"):
         run(Request(PROMPT, GREEDY), TableEngine(-TABLE if group.rank == 2 else TABLE, group=group), 1)
 

@@ -63,7 +63,7 @@ def plant():
         def prefill(self, chunk):
             return StepResult()
 
-        def decode(self, drafts, grammar_masks):
+        def decode(self, drafts, grammar_masks, ahead=False):
             return {slot: self._sample(*self._replies[slot], grammar_masks.get(slot)) for slot in drafts}
 
         def _sample(self, steps, guard, grammar_masks):

@@ -52,7 +52,7 @@ def plant():
     from v41.errors import InputError
     from v41.memory.experts.lane import Lane
 
-    load, decode, start_round = Engine.load, Engine.decode_batch, Lane.start_round
+    load, decode, start_round = Engine.load, Engine.start_round, Lane.start_round
     is_last_rank = stalling = False
 
     def faulty_load(checkpoint, group, *arguments, **options):
@@ -69,7 +69,7 @@ def plant():
             time.sleep(24 * 60 * 60)
         return engine
 
-    def faulty_decode(engine, batch):
+    def faulty_decode(engine, batch, *ahead):
         nonlocal stalling
         tokens = batch[0].tokens
         stalling = is_last_rank and tokens[: len(STALLED_LANE_PROMPT)] == STALLED_LANE_PROMPT
@@ -87,7 +87,7 @@ def plant():
         for part in batch:
             if part.tokens[: len(NAN_PROMPT)] == NAN_PROMPT:
                 engine.model.kv.windows.rings[:, part.slot] = math.nan
-        return decode(engine, batch)
+        return decode(engine, batch, *ahead)
 
     def faulty_start_round(lane):
         if stalling:
@@ -95,4 +95,4 @@ def plant():
             lane.stop()
         start_round(lane)
 
-    Engine.load, Engine.decode_batch, Lane.start_round = staticmethod(faulty_load), faulty_decode, faulty_start_round
+    Engine.load, Engine.start_round, Lane.start_round = staticmethod(faulty_load), faulty_decode, faulty_start_round

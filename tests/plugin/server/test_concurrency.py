@@ -79,6 +79,7 @@ def test_random_mixes_give_each_request_the_bits_that_it_gets_alone(server, setu
         ]
         assert mixed_bits(server, requests, random) == [bits(server, prompt, **fields) for prompt, fields in requests]
     assert status(server)["experts"]["hit_rate"] < 1
+    assert server.metric("v41_rounds_discarded_total") > 0  # the endless reply was cancelled while one ran ahead
     assert status(server)["drafter"]["tokens_per_round"] is not None
 
 
@@ -146,3 +147,10 @@ def test_the_replies_of_one_request_share_its_prompt(server):
     assert sorted(record["cached_tokens"] for record in status(server)["recent_requests"][:3]) == [0, 139, 139]
     alone = [server.complete(prompt, seed=11 + index, **sampled)["token_ids"] for index in range(3)]
     assert [choice["token_ids"] for choice in sorted(choices, key=lambda choice: choice["index"])] == alone
+
+
+def test_replies_that_end_by_their_length_waste_no_round(server):
+    """So the batcher asks for the very rounds that the ranks have launched ahead."""
+    discarded = server.metric("v41_rounds_discarded_total")
+    assert server.post_completion([9], n=2, seed=1, temperature=1, max_tokens=10).status_code == 200
+    assert server.metric("v41_rounds_discarded_total") == discarded

@@ -7,10 +7,11 @@ a row of a round does not depend on the others.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from v41.engine.batching.step import Chunk, ScheduledStep
+from v41.engine.batching.step import Chunk, ScheduledStep, fit_drafts
 from v41.engine.prefix.cache import Lookup, Overlap, PrefixCache
 from v41.engine.prefix.commands import CacheCommands
 from v41.engine.prefix.reuse import Prompt
+from v41.ops.operands import SEQUENCE_ROWS
 
 MOST_OVERTAKEN = 8
 """Once this many later requests have got a slot before a waiting one, it is the next, whatever its priority."""
@@ -30,6 +31,8 @@ class Job:
     tokens: Sequence[int]
     prompt: Prompt
     priority: int = 0  # a lower one goes first
+    most_tokens: int | None = None  # it ends at this length, prompt included
+    has_grammar: bool = False  # its masks come from vLLM, so its rounds cannot run ahead
     drafts: list[int] = field(default_factory=list)
     sound: bool = True  # no NaN was seen
 
@@ -64,6 +67,7 @@ class Batcher:
         self._ended: list[int] = []  # slots that the ranks have yet to release
         self._closing: dict[int, CacheCommands] = {}  # the cache's last commands for them
         self._overtaker: Job | None = None  # its chunk began while another was paused, and must end first
+        self._is_ahead = False  # the ranks may have launched the next round already
         self._round_is_due = False
         self._reply_seconds = 0.0  # what replies are owed for the last time slice of a long prompt
 
@@ -89,12 +93,12 @@ class Batcher:
             step = ScheduledStep(commands=self._closing, ended=tuple(self._ended))
             self._ended, self._closing = [], {}
             return step
+        if self._is_ahead:  # a new request would have to wait for that round anyway
+            return self._round_of(list(self.running.values()), {})
         admitted = {job.slot: job.id for job in self._admit()}
         reader, replies = self._next_reader(), [job for job in self.running.values() if not job.unread]
         if replies and (reader is None or self._round_is_due or (self._reply_seconds > 0 and self._is_long(reader))):
-            drafts = self._drafts_of(replies)
-            stops = {job.slot: len(job.tokens) + len(drafts[job.slot]) for job in replies}
-            return ScheduledStep(admitted, self._before_step(stops), round=drafts)
+            return self._round_of(replies, admitted)
         if reader is None:
             return ScheduledStep(admitted)
         if reader.paused is not None:
@@ -110,6 +114,7 @@ class Batcher:
             for slot in step.commands:
                 self._cache.after_step(slot)
         self._free += step.ended
+        self._is_ahead = step.ahead
         if step.round:
             self._round_is_due, self._reply_seconds = False, self._reply_seconds - seconds
         if (chunk := step.chunk) is None:
@@ -188,20 +193,24 @@ class Batcher:
         end = next((fork for fork in job.lookup.forks if fork > job.computed), job.prompt.logits_from)
         return Chunk(job.slot, job.computed, min(job.computed + self._chunk, end), end)
 
-    def _drafts_of(self, replies: list[Job]) -> dict[int, list[int]]:
-        """Takes each job's drafts. The longest lose some, until the rows are a multiple of the jobs, as graphs are."""
-        drafts = {job.slot: job.drafts[: max(self._context - len(job.tokens) - 1, 0)] for job in replies}
-        for _ in range(sum(map(len, drafts.values())) % len(drafts)):
-            max(drafts.values(), key=len).pop()
+    def _round_of(self, replies: list[Job], admitted: dict[int, str]) -> ScheduledStep:
+        lengths = {job.slot: len(job.tokens) for job in replies}
+        drafts = fit_drafts({job.slot: job.drafts for job in replies}, lengths, self._context)
+        stops = {slot: lengths[slot] + len(own) for slot, own in drafts.items()}
         for job in replies:
             job.drafts = []
-        return drafts
+        only_rounds_follow = len(replies) == len(self.running) and not (self.waiting and self._free)
+        ahead = only_rounds_follow and all(
+            not job.has_grammar and stops[job.slot] + 1 < min(job.most_tokens or self._context, self._context)
+            for job in replies
+        )
+        return ScheduledStep(admitted, self._before_step(stops, SEQUENCE_ROWS * ahead), round=drafts, ahead=ahead)
 
-    def _before_step(self, stops: dict[int, int]) -> dict[int, CacheCommands]:
+    def _before_step(self, stops: dict[int, int], ahead: int = 0) -> dict[int, CacheCommands]:
         if self._cache is None:
             return {}
         following = self._following()
-        return {slot: self._cache.before_step(slot, stop, following) for slot, stop in stops.items()}
+        return {slot: self._cache.before_step(slot, stop, following, ahead) for slot, stop in stops.items()}
 
     def _following(self) -> Prompt | None:
         return self.waiting[0].prompt if self.waiting else None

@@ -128,10 +128,13 @@ class PrefixCache:
         reason = chosen.explain(from_disk=from_disk) if prompt.reuse else "prompt log-probabilities need every token"
         return Lookup(slot, chosen.start, reason, from_disk, chosen.forks)
 
-    def before_step(self, slot: int, stop: int, following: Prompt | None = None) -> CacheCommands:
-        """The commands for a chunk or round that computes up to `stop`. `following` is the next queued request."""
+    def before_step(self, slot: int, stop: int, following: Prompt | None = None, ahead: int = 0) -> CacheCommands:
+        """The commands for a chunk or round that computes up to `stop`, with pages for `ahead` positions more.
+
+        `following` is the next queued request.
+        """
         sequence = self._sequences[slot]
-        missing = max(pages_for(stop) - len(sequence.pages), 0)
+        missing = max(min(pages_for(stop + ahead), self._plan.sequence_pages) - len(sequence.pages), 0)
         if missing:
             self._pages_to_reuse(following)
             sequence.pages += self._take(missing, self._held_pages())

@@ -232,6 +232,10 @@ class EngramReader:
             sink.expect()
             self._rounds.start((excerpts, sink), lambda: self._hand_over(excerpts, sink))
 
+    def await_delivery(self, seconds: float) -> None:
+        """Waits for the delivery for up to `seconds`. The reading thread has the interpreter to itself meanwhile."""
+        self._rounds.is_done(seconds)
+
     def end_delivery(self) -> None:
         """Waits for the delivery, and raises its error if it failed."""
         self._rounds.result()

@@ -30,6 +30,7 @@ class RoundEngram:
         self._waited = PinnedWords(torch.int64.itemsize // torch.int32.itemsize, device)
         self._posted = self._words.array.view(np.uint8).reshape(len(layers), -1)
         self._waited_nanoseconds = self._waited.array.view(np.int64)
+        self._checked_nanoseconds = 0  # a running pass may be changing the count
         whole_bytes = not is_reordered(layout.type)
         self._orders = {rows: _packing_order(each) for rows, each in self._layouts.items() if whole_bytes}
 
@@ -59,11 +60,12 @@ class RoundEngram:
 
     def check(self) -> None:
         """Raises if a finished pass timed out waiting for its rows. After one failure, every pass fails."""
-        if self._waited_nanoseconds[0] == GAVE_UP:
+        if (waited := int(self._waited_nanoseconds[0])) == GAVE_UP:
             raise FaultError(f"a round waited {TIMEOUT_SECONDS:g} s for rows of the Engram table; check its disk")
+        self._checked_nanoseconds = waited
 
     def counters(self) -> dict[str, float]:
-        return {"round_engram_wait_seconds": int(self._waited_nanoseconds[0]) / _NANOSECONDS}
+        return {"round_engram_wait_seconds": self._checked_nanoseconds / _NANOSECONDS}
 
     def close(self) -> None:
         for words in (self._words, self._ready, self._waited):

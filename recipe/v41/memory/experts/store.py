@@ -16,7 +16,7 @@ from v41.memory.experts.slots import StorePlan
 from v41.memory.experts.staging import StagingPass, cut_tiles, first_ring_slots, swept_layers, tile_picks
 from v41.memory.experts.trace import TraceWriter
 from v41.memory.host_buffer import HostBuffer, Readback
-from v41.memory.transfers import Copy, Transfers, copy_now
+from v41.memory.transfers import Copy, TransferQueue, Transfers, copy_now
 from v41.ops.matrix import ExpertLayout, RoutedExperts
 from v41.ops.operands import ExpertTile, Fetcher, Routing, SortedPicks
 from v41.ops.toolchain.launcher import Launcher
@@ -87,7 +87,8 @@ class ExpertStore:
         self.transfers = Transfers(device)
         self._inward, self._outward = self.transfers.inward, self.transfers.outward
         self._due_loads: np.ndarray | None = None  # from a round's start until they are issued
-        self._moves_beside_round = False
+        self._background: list[tuple[TransferQueue, int]] = []  # the jobs beside the round
+        self._round_is_running = False
         self._host_seconds = 0.0
         self._table_is_stale = True
         self._chunks: list[_Chunk] = []  # only the last may run; each one's workspace lies above the one before
@@ -121,6 +122,7 @@ class ExpertStore:
             self._catch_up()
         self._table_is_stale = len(loads) > 0  # the loads arrive after this round
         self.lane.start_round()
+        self._round_is_running = True
         self._host_seconds += perf_counter() - began
         yield
         self.await_round()
@@ -128,15 +130,24 @@ class ExpertStore:
         self.lane.finish_round()
         if self.recorder is not None:
             self.recorder.round(self.lane.last_picks(rows * k).reshape(-1, rows, k))
-        if self._moves_beside_round:
+        if self._background:
+            self._background = []
             self.placement.finish_background()
         self._host_seconds += perf_counter() - began
 
-    def await_round(self) -> None:
-        """Issues the background copies and waits for the round. Call it within `round`, after the last launch."""
+    def start_background(self) -> None:
+        """Issues the copies that run beside the round. Call it within `round`, after the last launch."""
         if (loads := self._due_loads) is not None:
             self._due_loads = None
-            self._moves_beside_round = self._copy_background(loads, self.lane.take_write_backs())
+            self._background = self._copy_background(loads, self.lane.take_write_backs())
+
+    def await_round(self) -> None:
+        """Waits for the round and the copies beside it, if there is one."""
+        if self._round_is_running:
+            self._round_is_running = False
+            self.start_background()
+            for queue, job in self._background:
+                queue.wait(job)
             if self._device.type == "cuda":
                 torch.cuda.current_stream(self._device).synchronize()
 
@@ -211,7 +222,8 @@ class ExpertStore:
         self._catch_up()
         while len(moves := self.placement.start_background()):
             is_load = moves["kind"] == MoveKind.LOAD
-            self._copy_background(moves[is_load], moves[~is_load])
+            for queue, job in self._copy_background(moves[is_load], moves[~is_load]):
+                queue.wait(job)
             self.placement.finish_background()
         self._table_is_stale = True
 
@@ -226,6 +238,7 @@ class ExpertStore:
         )
 
     def close(self) -> None:
+        self.await_round()  # it may need the lane
         self.lane.stop()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
@@ -275,16 +288,12 @@ class ExpertStore:
         self._inward.mark()
         self._outward.mark()
 
-    def _copy_background(self, loads: np.ndarray, write_backs: np.ndarray) -> bool:
-        """Runs the background copies to completion, and returns whether there were any."""
-        jobs = [
+    def _copy_background(self, loads: np.ndarray, write_backs: np.ndarray) -> list[tuple[TransferQueue, int]]:
+        return [
             (queue, queue.copy(self._copies(moves), from_mark=True))
             for queue, moves in ((self._inward, loads), (self._outward, write_backs))
             if len(moves)
         ]
-        for queue, job in jobs:
-            queue.wait(job)
-        return bool(jobs)
 
     def _copies(self, moves: np.ndarray) -> Iterator[Copy]:
         for gpu, other, nbytes, kind, *_ in moves.tolist():

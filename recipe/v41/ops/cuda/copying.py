@@ -12,12 +12,12 @@ _WORD_BYTES = 4
 
 
 class CopyingOps(KernelOps):
-    def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor], clock: Tensor | None = None) -> None:
         most = self.launcher.constant("copy_parts", "PARTS")
         if not len(targets) == len(sources) <= most:
             raise ValueError(f"one launch copies up to {most} pairs, not {len(sources)} sources to {len(targets)}")
         counts = list(map(_words, targets, sources))
-        arguments: dict[str, Argument] = {}
+        arguments: dict[str, Argument] = {"clock": None if clock is None else contiguous(clock, 1)}
         for part, target, source, words in zip_longest(range(most), targets, sources, counts):
             arguments |= {f"target{part}": target, f"source{part}": source, f"words{part}": words or 0}
         self.launcher.launch("copy_parts", (self._blocks(max(counts), "copy_parts"), len(counts)), **arguments)

@@ -52,9 +52,11 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
         self.accum_dtype = self.activation_dtype = accum_dtype
         self._dequantized = DequantizedWeights(accum_dtype)
 
-    def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor], clock: Tensor | None = None) -> None:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
+        if clock is not None:
+            clock.fill_(time.monotonic_ns())
 
     def copy_when_ready(self, target: Tensor, source: Tensor, ready: Tensor, timeout: int, waited: Tensor) -> None:
         if not ready and waited != GAVE_UP:

@@ -19,12 +19,13 @@ _OF_RANK_0 = {
     "kv_mirrored_bytes": "Bytes of new global rows copied to the host pool.",
     "prefill_engram_wait_seconds": "Seconds in which a prefill waited for Engram rows from the disk.",
     "rounds": "Decode rounds.",
+    "rounds_discarded": "Rounds that were launched ahead of vLLM's step, and then not wanted.",
     "round_seconds": "Seconds from launching a round's graph until it had finished.",
     "round_engram_wait_seconds": "Seconds of those in which the graph waited for Engram rows from the disk.",
     "round_gaps": "Gaps between two rounds of one reply.",
-    "round_gap_seconds": "Seconds in those gaps: the host's time outside the graph.",
+    "round_gap_seconds": "Seconds in those gaps: the GPU's idle time between two graphs.",
     "round_gap_ranks_seconds": "Seconds of those gaps spent waiting for the other ranks' tokens.",
-    "round_gap_scheduling_seconds": "Seconds of those gaps from then until vLLM's next step had arrived.",
+    "round_gap_scheduling_seconds": "Seconds of those gaps spent waiting for vLLM's next step.",
 }
 _OF_ALL_RANKS = {
     "expert_loaded_bytes": "Bytes of experts copied from RAM into the GPUs' slots.",

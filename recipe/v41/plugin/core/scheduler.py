@@ -143,7 +143,14 @@ class Scheduler(VllmScheduler):
             prompt = Prompt.of(
                 request.prefill_token_ids, request.cache_salt, self._user_token, reuse=reuse, images=images
             )
-            self._jobs[request] = Job(request.request_id, request.all_token_ids, prompt, request.priority)
+            self._jobs[request] = Job(
+                request.request_id,
+                request.all_token_ids,
+                prompt,
+                request.priority,
+                most_tokens=request.num_prompt_tokens + request.max_tokens,
+                has_grammar=request.use_structured_output,
+            )
             self._batcher.add(self._jobs[request])
 
     def _start(self, request: Request) -> NewRequestData:

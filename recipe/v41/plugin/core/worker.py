@@ -128,7 +128,7 @@ class Worker(WorkerBase):
             return (
                 None
                 if scheduler_output.has_structured_output_requests
-                else self._output(self._runner.decode(step.round, {}))
+                else self._output(self._runner.decode(step.round, {}, step.ahead))
             )
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:

@@ -14,23 +14,27 @@ def test_only_the_gaps_within_a_reply_count(monkeypatch):
     monkeypatch.setattr("v41.engine.round_clock.perf_counter", lambda: now[0])
     clock = RoundClock()
 
-    def run(start, rows, after):
+    def run(start, rows, after, late=0):
         clock.mark()
         now[0] += after
         clock.mark(GapPart.RANKS)
         now[0] += 4
         clock.start(range(start, start + rows))
-        now[0] += 10
-        clock.stop()
+        began = now[0]
+        now[0] += 10 + late
+        if late:
+            clock.come_back()
+        clock.stop(began * 10**9, (began + 10) * 10**9)
 
     run(20, 6, after=1000)
-    run(26, 6, after=1)  # every draft was accepted
+    run(26, 6, after=1, late=7)  # every draft was accepted, and the round ended before vLLM's step came
     run(27, 1, after=2)  # none was
     run(0, 1, after=1000)  # a probe
     clock.interrupt()
     run(1, 1, after=1000)
+    parts = {GapPart.RANKS: 3, GapPart.SCHEDULING: 7}
     counted = {name: total for name, total in clock.counters().items() if total}
-    assert counted == {"rounds": 5, "round_seconds": 50, "round_gaps": 2, "round_gap_seconds": 11, GapPart.RANKS: 3}
+    assert counted == {"rounds": 5, "round_seconds": 50, "round_gaps": 2, "round_gap_seconds": 18} | parts
 
 
 class CountingServer:

@@ -1,4 +1,4 @@
-"""The host's time between rounds, from the counters of a running server."""
+"""The GPU's idle time between rounds, from the counters of a running server."""
 
 import asyncio
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _LEAST_TOKENS, _MOST_TOKENS = 16, 256
 _REPLY_SECONDS = 6  # a reply is shortened to this where rounds are slow, as when ranks share a card
 _TIMEOUT_SECONDS = 600
 _PARTS = {
-    GapPart.SCHEDULING: "vLLM and the reply",
+    GapPart.SCHEDULING: "waiting for vLLM",
     GapPart.RANKS: "waiting for the other ranks",
 }
 
@@ -43,11 +43,11 @@ def host_rows(root: str, key: SecretStr | None) -> Iterator[Row]:
     parts = ", ".join(f"{name} {median_ms([each.parts[part] for each in replies])}" for part, name in _PARTS.items())
     yield Row(
         name="host",
-        label="host time a round outside the graph, through the server",
+        label="the GPU idle between two rounds, through the server",
         unit="ms",
         **Figure.of([each.gap for each in replies], MS_PER_SECOND).model_dump(),
         baseline="about 2 ms in the best V100 port",
-        target=1,
+        target=0.3,
         note=f"{parts}. That server's graph took {median_ms([each.round for each in replies])} ms, and waited "
         f"{median_ms([each.engram_wait for each in replies])} of them for the host's Engram reads. "
         f"Replies of {tokens} tokens; the target is for TP 4",
