@@ -173,6 +173,8 @@ class Runner:
             else:
                 with self._batch_of(expected) as batch:
                     self._engine.expect_round(batch)
+        if self._speculator is not None:
+            self._speculator.learn()
         return results
 
     def _launch(self, drafts: dict[int, list[int]], grammar_masks: Mapping[int, Tensor], ahead: bool) -> _Round:

@@ -3,7 +3,8 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import takewhile
 
 from v41.engine.speculation.adaptive_verify import RoundCost, VerifyPlanner
@@ -13,7 +14,10 @@ from v41.ops.sampling import MOST_DRAFTS
 
 
 class Speculator:
-    """Chooses each slot's drafts. The cost model and the calibration are shared, and outlast the requests."""
+    """Chooses each slot's drafts. The cost model and the calibration are shared, and outlast the requests.
+
+    The device waits for `observe` and `propose`, so they leave whatever can wait to `learn`.
+    """
 
     def __init__(self, context: int, slots: int, adaptive: bool) -> None:
         self._context = context
@@ -21,8 +25,10 @@ class Speculator:
         self._planner = VerifyPlanner() if adaptive else None
         self._lookups = [NgramLookup(context + 1) for _ in range(slots)]  # the last token chosen needs no position
         self._last_round: tuple[float, float] | None = None  # the clock and the count of misses at its end
+        self._lessons: list[Callable[[], None]] = []
 
     def begin(self, slot: int, tokens: Sequence[int]) -> None:
+        self.learn()
         self._calibration.end_reply(slot)
         self._lookups[slot].restart(tokens)
         self.interrupt()
@@ -34,14 +40,21 @@ class Speculator:
     def observe(self, rows: int, tokens: Mapping[int, Sequence[int]], total_misses: float) -> None:
         """Records a round that gave each slot `tokens`. It is timed from the round before, to include the server."""
         now = time.perf_counter()
+        self.learn()
         if self._planner is not None and self._last_round is not None:
             then, misses = self._last_round
-            self._planner.observe(RoundCost(rows, total_misses - misses, now - then, sum(map(len, tokens.values()))))
+            cost = RoundCost(rows, total_misses - misses, now - then, sum(map(len, tokens.values())))
+            self._lessons.append(partial(self._planner.observe, cost))
         self._last_round = now, total_misses
         for slot, own in tokens.items():
             self._lookups[slot].extend(own)
-            for token in own:
-                self._calibration.observe(token, slot)
+            self._lessons += [partial(self._calibration.observe, token, slot) for token in own]
+
+    def learn(self) -> None:
+        """Updates the cost model and the calibration. Call it once the next round has been launched."""
+        for lesson in self._lessons:
+            lesson()
+        self._lessons.clear()
 
     def propose(self, drafted: Mapping[int, tuple[Sequence[int], Sequence[float]]]) -> dict[int, list[int]]:
         """Each slot's drafts to verify, given the drafter's with their confidences. The likeliest get the rows."""
@@ -57,7 +70,7 @@ class Speculator:
         """The drafter's tokens or the n-gram lookup's, whichever promise more, each with its chance to be accepted."""
         sound, lookup = len(list(takewhile(_is_sound, zip(drafts, confidences, strict=True)))), self._lookups[slot]
         chains = rival_guesses(drafts[:sound], confidences[:sound], lookup.match(MOST_DRAFTS))
-        self._calibration.watch(chains, slot)
+        self._lessons.append(partial(self._calibration.watch, chains, slot))
         best, survival = max(
             ((chain, self._calibration.survival(chain)) for chain in chains), key=lambda rival: sum(rival[1])
         )
