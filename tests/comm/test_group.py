@@ -1,6 +1,7 @@
 import gc
 import os
 import threading
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -50,6 +51,21 @@ def test_a_link_that_spoils_only_long_messages_is_found_at_start(group, monkeypa
         group.connect()
 
 
+@pytest.mark.parametrize(
+    ("collective", "name"), [("all_to_all_single", "an all-to-all"), ("reduce_scatter_tensor", "a reduce-scatter")]
+)
+def test_so_is_one_that_spoils_a_sharded_chunks(group, monkeypatch, collective, name):
+    sound = getattr(dist, collective)
+
+    def faulty(result, *arguments, **options):
+        sound(result, *arguments, **options).wait()
+        return SimpleNamespace(wait=result[1 << 20 :].zero_)
+
+    monkeypatch.setattr(dist, collective, faulty)
+    with pytest.raises(FaultError, match=f"{name} of 8,388,608 bytes came out wrong.*VLLM_V41_SHARD_TOKENS=0"):
+        group.connect_for_sharding()
+
+
 def test_nccls_own_words_reach_the_user(group):
     error = dist.DistBackendError("NCCL error in: NCCLUtils.cpp:94\nLast error:\nNo space left on device")
     with patch.object(dist, "all_reduce", side_effect=error), pytest.raises(FaultError, match=r"left on device\. If"):
@@ -59,5 +75,12 @@ def test_nccls_own_words_reach_the_user(group):
 def test_nccl_allocates_for_rings_alone_and_keeps_the_users_settings(group):
     with patch.dict(os.environ, {"NCCL_RAS_ENABLE": "1"}, clear=True), patch.object(dist, "new_group") as new_group:
         group.use_nccl()
-        assert dict(os.environ) == {"NCCL_ALGO": "Ring", "NCCL_GRAPH_REGISTER": "0", "NCCL_RAS_ENABLE": "1"}
+        assert dict(os.environ) == {
+            "NCCL_ALGO": "Ring",
+            "NCCL_GRAPH_REGISTER": "0",
+            "NCCL_RAS_ENABLE": "1",
+            "NCCL_MAX_NCHANNELS": "6",
+            "NCCL_MAX_P2P_NCHANNELS": "2",
+            "TORCH_NCCL_HIGH_PRIORITY": "1",
+        }
     assert (new_group.call_args.kwargs["backend"], group.capturable) == ("nccl", True)

@@ -14,13 +14,14 @@ from v41.checkpoint.synth import RELEASE, TINY, write_checkpoint
 from v41.comm.spawn import run_ranks
 
 GEOMETRY = replace(TINY, output_groups=RELEASE.output_groups, output_rank=32, engram_heads=RELEASE.engram_heads)
-PROMPT, CHUNK = 37, 21  # more rows than the indexer selects, in chunks that eight does not divide
+PROMPT, CHUNK = 38, 21  # more rows than the indexer selects, in chunks that eight does not divide
 SAME = 1e-12  # in FP64
 
 
 def logits_of(checkpoint, group):
     tokens = random_tokens(checkpoint, PROMPT + 3)
-    with closing(reference_engine(checkpoint, CHUNK, torch.float64, group, length=256, offload=0.4)) as engine:
+    options = {"length": 256, "offload": 0.4, "shard_tokens": CHUNK}  # the first chunk is sharded, and the second not
+    with closing(reference_engine(checkpoint, CHUNK, torch.float64, group, **options)) as engine:
         prompt = prompt_logits(engine, tokens[:PROMPT], CHUNK)
         return np.concatenate([prompt, decode_logits(engine, tokens, PROMPT, rows=3)])
 

@@ -35,6 +35,16 @@ _CONNECT_REMEDY = (
     "If peer access between GPUs is broken, set NCCL_P2P_DISABLE=1; in a container, also give /dev/shm 1 GiB or more. "
     "NCCL_DEBUG=WARN shows more"
 )
+_SHARDING_REMEDY = (
+    "Between GPUs without peer access it takes up to 24 MiB of /dev/shm for each sender and receiver. "
+    "VLLM_V41_SHARD_TOKENS=0 does without it, and reads long prompts more slowly. NCCL_DEBUG=WARN shows more"
+)
+
+Wait = Callable[[], object]
+"""Ends a collective that runs beside the model's kernels. With NCCL it holds back the model's stream, not the host.
+
+Call it exactly once, and before the pass pauses. Until then the collective's tensors must not be touched.
+"""
 
 
 class Group(ABC):
@@ -47,6 +57,9 @@ class Group(ABC):
     @abstractmethod
     def connect(self) -> None:
         """Makes NCCL connect and allocate now, before the weights have filled the card."""
+
+    def connect_for_sharding(self) -> None:  # noqa: B027 (a rank by itself has nothing to connect)
+        """The same for the collectives that only a sharded chunk uses. An all-to-all has buffers of its own."""
 
     @abstractmethod
     def use_peer_memory(self, launcher: Launcher, max_bytes: int) -> None:
@@ -78,6 +91,22 @@ class Group(ABC):
         """Fills `out` [ranks, *x.shape]."""
 
     @abstractmethod
+    def start_gather(self, x: Tensor, out: Tensor) -> Wait:
+        """Starts to fill `out` with each rank's `x`, one after the other."""
+
+    @abstractmethod
+    def start_reduce_scatter(self, x: Tensor) -> Wait:
+        """Starts to sum `x` over the ranks, in place. A rank gets only `own_part(x)`, and the rest is spoilt."""
+
+    @abstractmethod
+    def start_all_to_all(self, x: Tensor, out: Tensor) -> Wait:
+        """Starts to fill `out` with this rank's `own_part` of each rank's `x`, one after the other."""
+
+    def own_part(self, x: Tensor) -> Tensor:
+        """This rank's run of the rows of `x`, which the ranks must divide."""
+        return x.view(self.world_size, -1, *x.shape[1:])[self.rank]
+
+    @abstractmethod
     def exchange(self, values: Sequence[int]) -> list[list[int]]:
         """All-gathers a few int64 `values` on the host. It is also a barrier, so no token leaves a failed step."""
 
@@ -100,6 +129,20 @@ class Group(ABC):
         self._join_columns(x, joined, workspace)
         return joined.flatten(1)
 
+    def start_gather_columns(self, x: Tensor, workspace: Workspace) -> Callable[[], Tensor]:
+        """Starts `gather_columns` in a prefill. Calling the result ends it, as a `Wait` does, and gives the columns."""
+        rows, columns = x.shape
+        by_rank = workspace.take((self.world_size, rows, columns), x.dtype)
+        wait = self.start_gather(x, by_rank)
+
+        def finish() -> Tensor:
+            joined = workspace.take((rows, self.world_size, columns), x.dtype)
+            wait()
+            transpose_into(joined, by_rank)
+            return joined.flatten(1)
+
+        return finish
+
     def _join_columns(self, x: Tensor, joined: Tensor, workspace: Workspace) -> None:
         rows, columns = x.shape
         if rows == 1:
@@ -108,7 +151,12 @@ class Group(ABC):
             with workspace.scope():
                 by_rank = workspace.take((self.world_size, rows, columns), x.dtype)
                 self._all_gather(x, by_rank)
-                _in_wide_units(joined).copy_(_in_wide_units(by_rank).transpose(0, 1))
+                transpose_into(joined, by_rank)
+
+
+def transpose_into(joined: Tensor, by_rank: Tensor) -> None:
+    """Copies `by_rank` [ranks, T, n] to `joined` [T, ranks, n]."""
+    _in_wide_units(joined).copy_(_in_wide_units(by_rank).transpose(0, 1))
 
 
 def _in_wide_units(x: Tensor) -> Tensor:
@@ -139,11 +187,26 @@ class LoopbackGroup(Group):
     def _all_gather(self, x: Tensor, out: Tensor) -> None:
         out.copy_(x)
 
+    def start_gather(self, x: Tensor, out: Tensor) -> Wait:
+        self._all_gather(x, out.view(self.world_size, *x.shape))
+        return _ended
+
+    def start_reduce_scatter(self, x: Tensor) -> Wait:
+        return _ended
+
+    def start_all_to_all(self, x: Tensor, out: Tensor) -> Wait:
+        out.copy_(x)
+        return _ended
+
     def exchange(self, values: Sequence[int]) -> list[list[int]]:
         return [list(values)] * self.world_size
 
     def close(self) -> None:
         pass
+
+
+def _ended() -> None:
+    pass
 
 
 class ProcessGroup(Group):
@@ -169,16 +232,25 @@ class ProcessGroup(Group):
         self.capturable = self.nccl = True
 
     def connect(self) -> None:
+        self._try_out("collective", self._first_collectives, _CONNECT_REMEDY)
+
+    def connect_for_sharding(self) -> None:
+        self._try_out("sharded collective", self._first_sharded_collectives, _SHARDING_REMEDY)
+
+    def _try_out(self, name: str, trial: Callable[[], None], remedy: str) -> None:
+        def on_own_card() -> None:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)  # a new thread starts on the first card
+            trial()
+
         dist.barrier()
         try:
-            _within(CONNECT_SECONDS, self._first_collectives)
+            _within(CONNECT_SECONDS, on_own_card)
         except TimeoutError:
-            raise FaultError(
-                f"the ranks' first collective did not finish in {CONNECT_SECONDS} s. {_CONNECT_REMEDY}"
-            ) from None
+            raise FaultError(f"the ranks' first {name} did not finish in {CONNECT_SECONDS} s. {remedy}") from None
         except (dist.DistBackendError, FaultError) as error:
             cause = " ".join(str(error).split()).rstrip(".")  # NCCL's own words are on the last line
-            raise FaultError(f"rank {self.rank}'s first collective failed: {cause}. {_CONNECT_REMEDY}") from None
+            raise FaultError(f"rank {self.rank}'s first {name} failed: {cause}. {remedy}") from None
 
     def use_peer_memory(self, launcher: Launcher, max_bytes: int, sharing: Sharing | None = None) -> None:
         sharing = sharing or cuda_ipc_for(launcher)
@@ -226,6 +298,19 @@ class ProcessGroup(Group):
     def _all_gather(self, x: Tensor, out: Tensor) -> None:
         dist.all_gather_into_tensor(out.view(-1), x.view(-1), group=self._tensors)
 
+    # With `async_op`, torch runs NCCL on a stream of its own, from where the model's stream has got to.
+
+    def start_gather(self, x: Tensor, out: Tensor) -> Wait:
+        return _wait_for(dist.all_gather_into_tensor(out.view(-1), x.view(-1), group=self._tensors, async_op=True))
+
+    def start_reduce_scatter(self, x: Tensor) -> Wait:
+        if x.is_cuda and not self.nccl:  # gloo would copy `x` on the card, for which the plan has no room
+            return _wait_for(dist.all_reduce(x, group=self._tensors, async_op=True))
+        return _wait_for(dist.reduce_scatter_tensor(self.own_part(x), x, group=self._tensors, async_op=True))
+
+    def start_all_to_all(self, x: Tensor, out: Tensor) -> Wait:
+        return _wait_for(dist.all_to_all_single(out, x, group=self._tensors, async_op=True))
+
     def exchange(self, values: Sequence[int]) -> list[list[int]]:
         return self._board.exchange(values)
 
@@ -235,8 +320,6 @@ class ProcessGroup(Group):
         dist.destroy_process_group()
 
     def _first_collectives(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)  # a new thread starts on the first card
         factors = torch.arange(1, self.world_size + 1)
         for count in _TRIAL_VALUES:
             counting = trial_values(count)
@@ -248,6 +331,19 @@ class ProcessGroup(Group):
                 raise FaultError(f"a gather of {joined.nbytes:,} bytes came out wrong")
             if not torch.equal(self.all_reduce(own).cpu(), counting * factors.sum()):
                 raise FaultError(f"a sum of {own.nbytes:,} bytes came out wrong")
+
+    def _first_sharded_collectives(self) -> None:
+        factors = torch.arange(1, self.world_size + 1)
+        for count in _TRIAL_VALUES:
+            counting = trial_values(self.world_size * -(-count // self.world_size))
+            own, part = (counting * factors[self.rank]).to(self.device), self.own_part(counting)
+            received = torch.empty_like(own)
+            self.start_all_to_all(own, received)()
+            if not torch.equal(received.cpu(), (part * factors[:, None]).flatten()):
+                raise FaultError(f"an all-to-all of {own.nbytes:,} bytes came out wrong")
+            self.start_reduce_scatter(own)()
+            if not torch.equal(self.own_part(own).cpu(), part * factors.sum()):
+                raise FaultError(f"a reduce-scatter of {own.nbytes:,} bytes came out wrong")
 
     def _active_peers(self) -> PeerCollectives | None:
         return self.peer_link.collectives if self._decoding and self.peer_link is not None else None
@@ -261,6 +357,11 @@ class ProcessGroup(Group):
             logger.warning(
                 "Peer memory is off, because %s. All collectives use %s, which is slower", failure, transport
             )
+
+
+def _wait_for(work: dist.Work | None) -> Wait:
+    assert work is not None  # it was started with `async_op`
+    return work.wait
 
 
 def _within(seconds: float, work: Callable[[], None]) -> None:

@@ -47,6 +47,8 @@ def start_backend(
     if switches.peer_comm:
         group.use_peer_memory(launcher, decode_message_bytes(geometry, group.world_size, sequences))
     group.connect()
+    if switches.shard_tokens:
+        group.connect_for_sharding()
     return launcher
 
 

@@ -8,7 +8,8 @@ from v41.memory.kv.store import KvStore
 from v41.model import indexer
 from v41.model.indexer import Indexer, TopK
 from v41.model.residual import Residual
-from v41.model.step import Step, Tail, last, scoped_tiles
+from v41.model.shards import Sharded
+from v41.model.step import Step, Tail, last
 from v41.model.weights import AttentionWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import Rounding, Rows
@@ -18,7 +19,6 @@ class Attention:
     def __init__(self, step: Step, kv: KvStore, ops: Ops, group: Group, index_tile_bytes: int) -> None:
         self._step = step
         self._ops = ops
-        self._group = group
         self._windows = kv.windows
         self._sources = kv.global_rows.sources
         self._top_k = TopK.empty(ops, len(step.rows))
@@ -28,49 +28,69 @@ class Attention:
 
     def forward(self, layer: int, w: AttentionWeights, residual: Residual) -> None:
         """Writes every token's KV, then attends for the layer's tail, which is all that stays in `residual`."""
-        workspace, step, tail = self._ops.workspace, self._step, self._step.tails[layer]
-        with workspace.scope(), self._windows.open(layer, step.span, tail.window, workspace) as window:
-            u = self._write_kv(layer, w, residual.x, step.rows[last(len(residual), len(step.rows))], window, tail)
+        ops, step, tail = self._ops, self._step, self._step.tails[layer]
+        with ops.workspace.scope(), self._windows.open(layer, step.span, tail.window, ops.workspace) as window:
+            self._write_global_rows(layer, w, residual, attends=tail.full > 0)
+            u = self._write_window_rows(w, residual, window, tail)
             residual.keep_last(tail.full)
-            kept = last(tail.full, len(step.rows))
-            x, rows, top_k = residual.x, step.rows[kept], self._top_k[kept]
-            for tile in scoped_tiles(workspace, tail.full):
-                residual.add(self._attend(layer, w, x[tile], u[tile], rows[tile], window, top_k[tile]), tile)
+            shards, kept = residual.shards, last(tail.full, len(step.rows))
+            rows, top_k = step.rows[kept], self._top_k[kept]
+            index_weights = None if w.indexer is None else self._indexer.head_weights(w.indexer, shards, residual.x)
+
+            def own_heads(run: slice, out: Tensor | None) -> Tensor:
+                if index_weights is not None:
+                    self._select(layer, w, index_weights[run], u[run], rows[run], top_k[run])
+                return ops.linear(self._attend(layer, w, u[run], rows[run], window, top_k[run]), w.wo_b, out)
+
+            for tile, y in shards.sums(ops.geometry.hidden_size, own_heads):
+                residual.add(y, tile.own)
+                residual.share_x(tile)  # the experts need every token's input
 
     def finish(self) -> None:
         self._latents.finish()
 
-    def _write_kv(self, layer: int, w: AttentionWeights, x: Tensor, rows: Rows, window: Tensor, tail: Tail) -> Tensor:
-        """Stores the global rows that do not exist yet, and the tail's window rows. Gives u for the tail."""
-        ops = self._ops
-        if w.compressor is not None:
-            source = self._sources[layer]
-            latents = self._latents.open(source, attends=tail.full > 0)
-            if self._new_rows:
-                new = last(self._new_rows, len(x))
-                indexer.compress(ops, w.compressor, x[new], rows[new], w.frequencies, source, latents)
-            self._latents.written(source)
+    def _write_global_rows(self, layer: int, w: AttentionWeights, residual: Residual, attends: bool) -> None:
+        """In a KV source, stores those that do not exist yet."""
+        if w.compressor is None:
+            return
+        source = self._sources[layer]
+        latents = self._latents.open(source, attends)
+        if self._new_rows:
+            new = residual.shards.last(self._new_rows)
+            x, rows = new.own(residual.x), self._last_rows(new.tokens)
+            indexer.compress(self._ops, w.compressor, new, x, rows, w.frequencies, source, latents)
+        self._latents.written(source)
+
+    def _write_window_rows(self, w: AttentionWeights, residual: Residual, window: Tensor, tail: Tail) -> Tensor:
+        """Stores the tail's window rows, and gives u for the tokens that attend."""
         if tail.window == 0:
-            return x[:0]
-        part = last(tail.window, len(x))
-        low_rank, row = ops.linear_pair(x[part], w.wq_a, w.wkv)
-        u = ops.store_and_norm(
-            window, row, w.kv_norm, rows[part], 1, w.frequencies, Rounding.WINDOW, low_rank, w.q_norm
-        )
+            return residual.x[:0]
+        ops, shards, rows = self._ops, residual.shards.last(tail.window), self._last_rows(tail.window)
+        low_rank, row = ops.linear_pair(shards.own(residual.x), w.wq_a, w.wkv)
+        stored = window, shards.gather(row), w.kv_norm, rows, 1, w.frequencies, Rounding.WINDOW
+        if isinstance(shards, Sharded):  # u is gathered after its norm, which halves its bytes
+            ops.store_rows(*stored)
+            u = shards.gather(ops.rms_norm(low_rank, w.q_norm))
+        else:
+            u = ops.store_and_norm(*stored, low_rank, w.q_norm)
         return u[last(tail.full, tail.window)]
 
-    def _attend(
-        self, layer: int, w: AttentionWeights, x: Tensor, u: Tensor, rows: Rows, window: Tensor, top_k: TopK
-    ) -> Tensor:
+    def _select(self, layer: int, w: AttentionWeights, weights: Tensor, u: Tensor, rows: Rows, top_k: TopK) -> None:
+        source_layer = self._ops.geometry.kv_source(layer)
+        assert w.indexer is not None and source_layer is not None
+        source = self._sources[source_layer]
+        self._indexer.select(layer, w.indexer, weights, u, rows, w.frequencies, source.keys, top_k)
+        self._latents.selected(source, top_k.selection, rows)
+
+    def _attend(self, layer: int, w: AttentionWeights, u: Tensor, rows: Rows, window: Tensor, top_k: TopK) -> Tensor:
+        """t, for this rank's groups of heads."""
         ops, geometry = self._ops, self._ops.geometry
         selection = None
         if (source_layer := geometry.kv_source(layer)) is not None:
-            source = self._sources[source_layer]
-            if w.indexer is not None:
-                self._indexer.select(layer, w.indexer, x, u, rows, w.frequencies, source.keys, top_k)
-                self._latents.selected(source, top_k.selection, rows)
-            selection = self._latents.selection(source, top_k.selection)
+            selection = self._latents.selection(self._sources[source_layer], top_k.selection)
         q = ops.linear(u, w.wq_b).unflatten(1, (-1, geometry.head_dim))
         o = ops.attend(q, w.sinks, window, selection, rows, w.frequencies)
-        t = ops.grouped_linear(o.reshape(len(o), w.wo_a.layout.rows // geometry.output_rank, -1), w.wo_a)
-        return self._group.all_reduce(ops.linear(t, w.wo_b))
+        return ops.grouped_linear(o.reshape(len(o), w.wo_a.layout.rows // geometry.output_rank, -1), w.wo_a)
+
+    def _last_rows(self, tokens: int) -> Rows:
+        return self._step.rows[last(tokens, len(self._step.rows))]

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from v41.checkpoint.drafter.geometry import DrafterGeometry
+from v41.model.residual import Residual
 from v41.model.step import Step, last, run_to_end, whole_pass
 from v41.model.transformer import Transformer
 from v41.model.weights import DrafterWeights
 from v41.ops.interface import Ops
-from v41.ops.operands import Draws, ResidualStream, Rounding, Rows
+from v41.ops.operands import Draws, Rounding, Rows
 from v41.ops.sampling import Anchors
 
 
@@ -39,9 +40,10 @@ class Taps:
     def __len__(self) -> int:
         return len(self._values)
 
-    def __call__(self, layer: int, stream: ResidualStream) -> None:
-        if layer in self._layers and len(stream) >= len(self) > 0:
-            self._ops.tap_stream(stream[last(len(self), len(stream))], self._values[:, self._layers.index(layer)])
+    def __call__(self, layer: int, residual: Residual) -> None:
+        if layer in self._layers and len(residual) >= len(self) > 0:
+            with self._ops.workspace.scope():
+                self._ops.tap_stream(residual.last(len(self)), self._values[:, self._layers.index(layer)])
             self._missing.discard(layer)
 
     def joined(self) -> Tensor:
@@ -109,7 +111,7 @@ class Drafter:
         self._tokens[:sequences, 0].copy_(anchors.tokens)
 
         step = Step(self._tokens.flatten()[:count], rows, None, {}, whole_pass(ops.geometry, count), outputs=count)
-        stream = run_to_end(self._stages.run_layers(step))
+        stream = run_to_end(self._stages.run_layers(step)).stream
         logits = ops.linear(ops.collapse_stream(stream, w.stages.norm), w.stages.head)
         tokens, embeddings = self._chain(anchors, logits.unflatten(0, (sequences, -1)), shifted[-1], draws)
         hidden, confidence = ops.judge_drafts(stream, embeddings, tokens, w.confidence_proj)

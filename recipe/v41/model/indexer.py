@@ -7,6 +7,7 @@ from torch import Tensor
 
 from v41.comm.group import Group
 from v41.memory.kv.global_rows import KvSource
+from v41.model.shards import Shards
 from v41.model.step import tiles
 from v41.model.weights import CompressorWeights, IndexerWeights
 from v41.ops.interface import Ops
@@ -31,13 +32,22 @@ class TopK:
 
 
 def compress(
-    ops: Ops, w: CompressorWeights, x: Tensor, rows: Rows, frequencies: Tensor, store: KvSource, latents: Tensor
+    ops: Ops,
+    w: CompressorWeights,
+    shards: Shards,
+    x: Tensor,
+    rows: Rows,
+    frequencies: Tensor,
+    store: KvSource,
+    latents: Tensor,
 ) -> None:
+    """Stores the global rows of the tokens of `shards`, of which `x` has this rank's own."""
     with ops.workspace.scope():
         if w.wgate is None:
-            ratio, pooled = 1, ops.linear(x, w.wkv)
+            ratio, pooled = 1, shards.gather(ops.linear(x, w.wkv))
         else:
-            ratio, pooled = 2, ops.pool_pairs(*ops.linear_pair(x, w.wkv, w.wgate), rows, store.waiting)
+            values, gates = map(shards.gather, ops.linear_pair(x, w.wkv, w.wgate))
+            ratio, pooled = 2, ops.pool_pairs(values, gates, rows, store.waiting)
         n = ops.store_and_norm(latents, pooled, w.norm, rows, ratio, frequencies, Rounding.LATENT, pooled, w.norm)
         key = ops.linear(n, w.index_wk)
         ops.store_rows(store.keys, key, w.index_k_norm, rows, ratio, frequencies, Rounding.INDEX)
@@ -51,11 +61,19 @@ class Indexer:
         self._group = group
         self._tile_values = tile_bytes // torch.float32.itemsize
 
+    def head_weights(self, w: IndexerWeights, shards: Shards, x: Tensor) -> Tensor:
+        """ω before its scaling, for every token of `shards`, of which `x` has this rank's own."""
+        ops = self._ops
+        own = ops.workspace.take((len(x), ops.geometry.index_heads), ops.accum_dtype)
+        for tile in shards.tiles:
+            ops.linear(x[tile.own], w.weights_proj, own[tile.own])
+        return shards.gather(own)
+
     def select(
         self,
         layer: int,
         w: IndexerWeights,
-        x: Tensor,
+        weights: Tensor,
         u: Tensor,
         rows: Rows,
         frequencies: Tensor,
@@ -67,14 +85,14 @@ class Indexer:
         has_candidates = layer == geometry.candidate_source_layer or geometry.reindexes(layer)
         with workspace.scope():
             if ranks == 1 or has_candidates or row_wise(len(rows)):
-                self._select(layer, w, x, u, rows, frequencies, keys, top_k)
+                self._select(layer, w, weights, u, rows, frequencies, keys, top_k)
                 return
             share = -(-len(rows) // ranks)
             own = slice(self._group.rank * share, (self._group.rank + 1) * share)
             selection = workspace.take((share, geometry.index_top_k), torch.int32)
             if count := len(rows[own]):
                 own_top_k = TopK(selection[:count], top_k.candidates[own])
-                self._select(layer, w, x[own], u[own], rows[own], frequencies, keys, own_top_k)
+                self._select(layer, w, weights[own], u[own], rows[own], frequencies, keys, own_top_k)
             joined = self._group.gather_columns(selection.view(1, -1), workspace)
             top_k.selection.copy_(joined.view(ranks * share, -1)[: len(rows)])
 
@@ -82,7 +100,7 @@ class Indexer:
         self,
         layer: int,
         w: IndexerWeights,
-        x: Tensor,
+        weights: Tensor,
         u: Tensor,
         rows: Rows,
         frequencies: Tensor,
@@ -98,7 +116,6 @@ class Indexer:
 
         queries = ops.linear(u, w.wq_b).unflatten(1, (geometry.index_heads, geometry.index_head_dim))
         queries = ops.rotate(queries, rows, frequencies, Rounding.INDEX)
-        weights = ops.linear(x, w.weights_proj)
         # Never smaller at a greater depth, so that a workspace sized for the deepest pass holds every other.
         scratch_values = min(len(rows) * columns, max(self._tile_values, SEQUENCE_ROWS * columns))
         scratch = ops.workspace.take((scratch_values,), ops.accum_dtype)

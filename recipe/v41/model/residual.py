@@ -5,6 +5,8 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from v41.comm.group import Wait
+from v41.model.shards import Sharded, Shards, Tile
 from v41.model.step import last
 from v41.model.weights import LayerWeights
 from v41.ops.interface import Ops
@@ -14,25 +16,44 @@ from v41.ops.operands import COEFFICIENTS, Mixer, ResidualStream, SublayerInput
 class Residual:
     """The residual stream between sublayers. Each sublayer is entered, reads `x`, and adds its output.
 
-    One launch can add an output and mix the next sublayer's input. `enter` then finds its work already done.
+    `stream` and `x` have only this rank's own rows of `shards`. One launch can add an output and mix the next
+    sublayer's input. `enter` then finds its work already done.
     """
 
-    def __init__(self, ops: Ops, stream: ResidualStream, layers: Sequence[LayerWeights]) -> None:
-        self.stream = stream
+    shards: Shards
+    stream: ResidualStream
+    _input: SublayerInput
+
+    def __init__(self, ops: Ops, shards: Shards, stream: ResidualStream, layers: Sequence[LayerWeights]) -> None:
         self._ops = ops
-        x = ops.workspace.take(stream.copies[:, 0].shape, ops.activation_dtype)
-        self._input = SublayerInput(x, ops.workspace.take((len(stream), COEFFICIENTS), ops.accum_dtype))
         self._successors = _successors(layers)
         self._next_mixer: Mixer | None = None
-        self._already_mixed = False
+        self._hold(shards, stream)
+        gathered_rows = shards.padding + shards.tokens if isinstance(shards, Sharded) else 0
+        self._gathered_x = ops.workspace.take((gathered_rows, ops.geometry.hidden_size), ops.activation_dtype)
+        self._gathers: list[Wait] = []
 
     def __len__(self) -> int:
-        return len(self.stream)
+        """The tokens that are left, on all ranks together."""
+        return self.shards.tokens
 
     @property
     def x(self) -> Tensor:
-        """The input of the sublayer that was entered last, [T, D]."""
+        """The input of the sublayer that was entered last, [rows, D]."""
         return self._input.x
+
+    def share_x(self, tile: Tile) -> None:
+        """Starts to give all ranks the next sublayer's input for a tile, whose `add` has mixed it."""
+        if isinstance(self.shards, Sharded):
+            self._gathers.append(self.shards.start_gather(tile, self.x, self._gathered_x))
+
+    def shared_x(self) -> Tensor:
+        """`x` of every token, once each tile has been shared."""
+        if not isinstance(self.shards, Sharded):
+            return self.x
+        while self._gathers:
+            self._gathers.pop(0)()
+        return self._gathered_x[self.shards.padding :][: len(self)]
 
     def enter(self, mixer: Mixer) -> None:
         if not self._already_mixed:
@@ -40,7 +61,7 @@ class Residual:
         self._next_mixer = self._successors.get(id(mixer))
 
     def add(self, y: Tensor, tile: slice, fuse: bool = True) -> None:
-        """Adds the sublayer's output for the tokens of `tile`. All its tiles must agree on `fuse`."""
+        """Adds the sublayer's output for the rows of `tile`. All its tiles must agree on `fuse`."""
         self._already_mixed = False
         if fuse and self._next_mixer is not None:
             self._ops.advance_stream(self.stream[tile], y, self._next_mixer, self._input[tile])
@@ -50,8 +71,26 @@ class Residual:
 
     def keep_last(self, tokens: int) -> None:
         """Drops all but the last `tokens`, as the earlier ones can no longer affect the pass's result."""
-        kept = last(tokens, len(self))
+        self.shards = self.shards.last(tokens)
+        kept = last(self.shards.rows, len(self.stream))
         self.stream, self._input = self.stream[kept], self._input[kept]
+
+    def last(self, tokens: int) -> ResidualStream:
+        """The stream of the last `tokens`, whichever ranks have them. All ranks must ask for it."""
+        shards = self.shards.last(tokens)
+        copies, pending = (shards.gather(shards.own(part)) for part in (self.stream.copies, self.stream.pending))
+        return ResidualStream(copies, pending)
+
+    def unshard_below(self, tokens: int) -> None:
+        """Gives every rank the whole stream, if fewer than `tokens` are left. Call it outside any scope."""
+        if isinstance(self.shards, Sharded) and len(self) < tokens:
+            self._hold(self.shards.replicated(), self.last(len(self)))
+
+    def _hold(self, shards: Shards, stream: ResidualStream) -> None:
+        self.shards, self.stream = shards, stream
+        x = self._ops.workspace.take(stream.copies[:, 0].shape, self._ops.activation_dtype)
+        self._input = SublayerInput(x, self._ops.workspace.take((len(stream), COEFFICIENTS), self._ops.accum_dtype))
+        self._already_mixed = False
 
 
 def _successors(layers: Sequence[LayerWeights]) -> dict[int, Mixer]:

@@ -13,7 +13,6 @@ from v41.ops.operands import Rows
 from v41.ops.workspace import Workspace
 
 _Result = TypeVar("_Result")
-_ALL = slice(None)
 
 TILE_TOKENS = 2048
 """The embedding, Engram and attention take a chunk in tiles of this many tokens, which bounds their scratch."""
@@ -52,10 +51,10 @@ class Step:
     def decoding(self) -> bool:
         return self.span is None
 
-    def image_rows(self, tail: int, tile: slice = _ALL) -> Iterator[tuple[slice, Tensor]]:
-        """Each run of image positions in `tile` of the last `tail` tokens: its rows in the tile, and its embeddings."""
+    def image_rows(self, tail: int, run: range) -> Iterator[tuple[slice, Tensor]]:
+        """Each image's positions in a `run` of the last `tail` tokens: their rows in the run, and their embeddings."""
         for image in self.images:
-            tokens = range(len(self.tokens) - tail, len(self.tokens))[tile]
+            tokens = range(len(self.tokens) - tail + run.start, len(self.tokens) - tail + run.stop)
             start, stop = max(image.start, tokens.start), min(image.start + len(image.embeddings), tokens.stop)
             if start < stop:
                 rows = slice(start - tokens.start, stop - tokens.start)
@@ -111,7 +110,7 @@ def tiles(total: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, total, size)]
 
 
-def scoped_tiles(workspace: Workspace, total: int, size: int = TILE_TOKENS) -> Iterator[slice]:
+def scoped_tiles(workspace: Workspace, total: int, size: int) -> Iterator[slice]:
     """Like `tiles`, but what a tile takes from the workspace is given back before the next."""
     for tile in tiles(total, size):
         with workspace.scope():

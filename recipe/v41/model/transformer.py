@@ -12,14 +12,15 @@ from v41.model.attention import Attention
 from v41.model.engram import Engram
 from v41.model.moe import MixtureOfExperts
 from v41.model.residual import Residual
-from v41.model.step import Step, last, run_to_end, scoped_tiles
+from v41.model.shards import shards_for
+from v41.model.step import Step, run_to_end
 from v41.model.weights import ModelWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import ResidualStream
 from v41.settings.machine import MIB
 from v41.settings.switches import Switches
 
-Tap = Callable[[int, ResidualStream], None]
+Tap = Callable[[int, Residual], None]
 """A callback that takes each layer's number and its input."""
 
 
@@ -33,23 +34,25 @@ class Transformer:
         self.group = group
         self._moe = MixtureOfExperts(experts, ops, group, switches.down_rows, switches.hc_window)
         self._index_tile_bytes = switches.index_tile_mb * MIB
+        self._shard_tokens = switches.shard_tokens
 
     def forward(self, step: Step, tap: Tap | None = None) -> Tensor:
         """The head's input for the last `step.outputs` tokens."""
         return self.head_input(run_to_end(self.run_layers(step, tap)), step.outputs)
 
-    def run_layers(self, step: Step, tap: Tap | None = None) -> Generator[int, None, ResidualStream]:
+    def run_layers(self, step: Step, tap: Tap | None = None) -> Generator[int, None, Residual]:
         """Gives the stream after the last layer. It yields each layer's number first, so a prefill can pause there."""
-        residual = Residual(self.ops, self._embed(step), self.weights.layers)
-        engram = Engram(step, self.ops, self.group)
+        residual = self._embed(step)
+        engram = Engram(step, self.ops)
         attention = Attention(step, self.kv, self.ops, self.group, self._index_tile_bytes)
 
         for layer, w in enumerate(self.weights.layers):
             yield layer
+            residual.unshard_below(self._shard_tokens)
             if w.engram is not None:
-                engram.forward(layer, w.engram, residual.stream)
+                engram.forward(layer, w.engram, residual)
             if tap is not None:
-                tap(layer, residual.stream)
+                tap(layer, residual)
 
             residual.enter(w.attention_mixer)
             attention.forward(layer, w.attention, residual)
@@ -60,12 +63,13 @@ class Transformer:
             self._moe.forward(layer, w.moe, residual, step)
 
         attention.finish()
-        return residual.stream
+        return residual
 
-    def head_input(self, stream: ResidualStream, outputs: int) -> Tensor:
+    def head_input(self, residual: Residual, outputs: int) -> Tensor:
+        residual.keep_last(outputs)
         if outputs == 0:
-            return stream.copies[:0, 0]
-        return self.ops.collapse_stream(stream[last(outputs, len(stream))], self.weights.norm)
+            return residual.stream.copies[:, 0]
+        return residual.shards.gather(self.ops.collapse_stream(residual.stream, self.weights.norm))
 
     def logits(self, hidden: Tensor) -> Tensor:
         ops, vocab_size = self.ops, self.ops.geometry.vocab_size
@@ -77,15 +81,16 @@ class Transformer:
             own = padded
         return self.group.gather_columns(own, ops.workspace)[:, :vocab_size]
 
-    def _embed(self, step: Step) -> ResidualStream:
-        ops, weights, tokens = self.ops, self.weights, step.tokens
-        shape = (len(tokens), STREAMS, ops.geometry.hidden_size)
+    def _embed(self, step: Step) -> Residual:
+        ops, weights, tokens, width = self.ops, self.weights, step.tokens, self.ops.geometry.hidden_size
+        shards = shards_for(ops, self.group, len(tokens), 0 if step.decoding else self._shard_tokens)
+        shape = (shards.rows, STREAMS, width)
         stream = ResidualStream(
             ops.workspace.take(shape, ops.accum_dtype), ops.workspace.take(shape[:2], ops.accum_dtype)
         )
-        for tile in scoped_tiles(ops.workspace, len(tokens)):
-            embedding = self.group.all_reduce(ops.embed(weights.embed, tokens[tile], weights.vocabulary.start))
-            for rows, image_embeddings in step.image_rows(len(tokens), tile):
+        embeddings = shards.sums(width, lambda run, _: ops.embed(weights.embed, tokens[run], weights.vocabulary.start))
+        for tile, embedding in embeddings:
+            for rows, image_embeddings in step.image_rows(len(tokens), tile.own_tokens):
                 embedding[rows].copy_(image_embeddings)
-            ops.expand_stream(embedding, stream[tile])
-        return stream
+            ops.expand_stream(embedding, stream[tile.own])
+        return Residual(ops, shards, stream, weights.layers)

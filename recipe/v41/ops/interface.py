@@ -67,8 +67,8 @@ class Ops(SamplingOps, DraftingOps):
     # Matrices
 
     @abstractmethod
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """weight · x for FP16 x [T, in]; gives [T, out]."""
+    def linear(self, x: Tensor, weight: Matrix, out: Tensor | None = None) -> Tensor:
+        """weight · x for FP16 x [T, in]; gives [T, out], in `out` if there is one."""
 
     @abstractmethod
     def linear_pair(self, x: Tensor, first: Matrix, second: Matrix) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """The groups of tensors that ops take and return. T is the number of rows (tokens) in a pass."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -172,6 +172,18 @@ class ExpertTile:
 
     experts: range
     rows: range
+    starts: Sequence[int] = field(default=(), compare=False)  # each expert's first row, if the tile may be halved
+
+    def halves(self) -> tuple["ExpertTile", ...]:
+        """The tile as two of about equal rows, or by itself if one expert has them all."""
+        start, stop = self.rows.start, self.rows.stop
+        cuts = [(abs(2 * row - start - stop), i, row) for i, row in enumerate(self.starts) if start < row < stop]
+        if not cuts:
+            return (self,)
+        _, experts, row = min(cuts)
+        return ExpertTile(self.experts[:experts], range(start, row)), ExpertTile(
+            self.experts[experts:], range(row, stop)
+        )
 
 
 @dataclass(frozen=True)

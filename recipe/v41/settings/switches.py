@@ -25,7 +25,8 @@ class Switches(BaseModel):
 
     hc_window: Annotated[int, whole_number(0)] = Field(
         default=1024,
-        description="G1: tokens in a tile of the residual-stream update after the experts. 0 is the whole chunk.",
+        description="G1: tokens in a tile of the residual-stream update after the experts, "
+        "unless the chunk is sharded. 0 is the whole chunk.",
     )
     empty_cache_tokens: Annotated[int, whole_number(0)] = Field(
         default=2048,
@@ -84,6 +85,11 @@ class Switches(BaseModel):
     peer_comm: OnOff = Field(
         default=True,
         description="Decode steps reduce and gather through peer memory. 0 uses NCCL. No effect on a CPU.",
+    )
+    shard_tokens: Annotated[int, whole_number(0, 2048)] = Field(
+        default=1024,
+        description="In a chunk of this many tokens or more, each rank keeps the residual stream of only its share, "
+        "and collectives run beside the kernels. 0 never shards.",
     )
     decoder_skip: OnOff = Field(
         default=True,

@@ -117,12 +117,20 @@ def test_a_short_prompt_borrows_little(plan):
     assert footprint.workspace_for(100) < footprint.workspace_for(8192) / 10
 
 
+def test_a_sharded_chunk_of_twice_the_length_borrows_little_more():
+    sharded, whole = (
+        plan_of(chunk=chunk, shard_tokens=fewest).ranks[0].footprint.largest_workspace_bytes
+        for chunk, fewest in ((16_384, 1024), (8192, 0))
+    )
+    assert sharded < 1.1 * whole
+
+
 def test_a_plan_survives_json(plan):
     assert Plan.model_validate_json(plan.model_dump_json()) == plan
 
 
 def test_without_lending_the_longest_chunk_costs_residency(plan):
-    kept = plan_of(chunk=16_384, lend_workspace=False)
+    kept = plan_of(chunk=16_384, lend_workspace=False, shard_tokens=0)
     assert kept.fits
     assert kept.gpu_bytes["workspace"] > 2 * GIB
     assert kept.resident_expert_fraction < plan.resident_expert_fraction - 0.06

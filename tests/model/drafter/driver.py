@@ -14,6 +14,8 @@ from v41.comm.group import LoopbackGroup
 from v41.model.drafter import Drafts
 from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.loading import WeightLoader
+from v41.model.residual import Residual
+from v41.model.shards import Replicated
 from v41.model.weights import ModelWeights
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.operands import SEQUENCE_ROWS, Draws, ResidualStream, Rows
@@ -75,7 +77,7 @@ class Driver:
         with self.workspace.scope():
             taps = self.drafter.taps(len(positions))
             for layer, values in copies.items():
-                taps(layer, ResidualStream(values, values[:, :, 0]))
+                taps(layer, residual_of(self.drafter, values))
             self.drafter.write_kv(taps, Rows(self.integers(*positions), self.integers(*[0] * len(positions)), 1 << 20))
 
     def draft(self, anchor, position, **draws):
@@ -104,13 +106,18 @@ class Recording:
         return {layer: values[part] for layer, values in self.copies.items()}
 
 
+def residual_of(drafter, copies):
+    ops, group = drafter._stages.ops, drafter._stages.group
+    return Residual(ops, Replicated(ops, group, len(copies)), ResidualStream(copies, copies[..., 0]), ())
+
+
 def record_golden_run(engine, golden, layers, chunk=2048, decoded=31):
     """A prefill with the decoder skip, then the golden continuation."""
     seen, run_layers = {layer: [] for layer in layers}, engine.model.run_layers
 
-    def keep(layer, stream):
+    def keep(layer, residual):
         if layer in seen:
-            seen[layer].append(stream.copies.clone())
+            seen[layer].append(residual.stream.copies.clone())
 
     tokens, length = [*golden["tokens"].tolist(), *golden["greedy"][:decoded].tolist()], len(golden["tokens"])
     engine.model.run_layers = lambda step, tap=None: run_layers(step, keep)

@@ -7,6 +7,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from tests.checkpoint.release import write_release_drafter
+from tests.model.drafter.driver import residual_of
 from tests.model.drafter.forms import FORMS
 from tests.model.drafter.shards import Entry, write_shard
 from v41.checkpoint.drafter.discovery import find_drafter
@@ -21,7 +22,7 @@ from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.weights import ModelWeights
 from v41.ops.cuda.backend import CudaOps, check_geometry
 from v41.ops.matrix import Layout, Matrix
-from v41.ops.operands import SEQUENCE_ROWS, Draws, ResidualStream, Rows
+from v41.ops.operands import SEQUENCE_ROWS, Draws, Rows
 from v41.ops.sampling import Anchors
 from v41.ops.toolchain.launcher import DryLauncher
 from v41.ops.workspace import StackWorkspace
@@ -133,7 +134,7 @@ def test_a_round_fits_the_kernels_and_the_peer_messages(drafters, form, world_si
     copies = torch.empty(SEQUENCE_ROWS, 4, RELEASE.hidden_size, device=META)
     taps = drafter.taps(SEQUENCE_ROWS)
     for layer in range(RELEASE.layers):
-        taps(layer, ResidualStream(copies, copies[..., 0]))
+        taps(layer, residual_of(drafter, copies))
     drafter.write_kv(taps, Rows(rows, rows, RELEASE.context_length))
     drafts = drafter.draft(Anchors(rows[:1], rows[:1], rows[:1]), Draws(rows[:1].long(), rows[:1].float()))
     assert drafts.logits.shape == (5, len(vocabulary))

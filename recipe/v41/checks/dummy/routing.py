@@ -12,7 +12,7 @@ from v41.engine.plan.planner import Plan
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.cuda.tiling import tuned_tiling
 from v41.ops.interface import Ops
-from v41.ops.operands import Fetcher, Routing
+from v41.ops.operands import Fetcher, Routing, SortedPicks
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.launcher import Launcher
 from v41.ops.workspace import StackWorkspace
@@ -47,6 +47,7 @@ class Script:
         first_experts = torch.arange(geometry.experts_per_token)
         self._picks = first_experts.repeat(most_tokens, geometry.layers, 1).to(device)
         self._layers: dict[int, int] = {}
+        self._last_routed = 0, 0  # the layer, and how many rows
         self.image_biases: set[int] = set()  # by address. They route logits that have been favoured already
 
     def write(self, picks: np.ndarray) -> None:
@@ -62,7 +63,15 @@ class Script:
         if bias.data_ptr() in self.image_biases:
             return logits
         layer = self._layers.setdefault(bias.data_ptr(), len(self._layers))
+        self._last_routed = layer, len(logits)
         return logits.scatter_(1, self._picks[-len(logits) :, layer], _WINNING_LOGIT)
+
+    def for_all_tokens(self, routing: Routing) -> Routing:
+        """Gives each token of a sharded chunk its own picks. Every rank has routed its rows by the last tokens'."""
+        (layer, rows), tokens = self._last_routed, len(routing.experts)
+        if rows != tokens:
+            routing.experts.copy_(self._picks[-tokens:, layer].sort(dim=1).values)
+        return routing
 
 
 def scripted_ops(
@@ -77,9 +86,15 @@ def scripted_ops(
         def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
             return super().route(script.favour(logits, bias) if self.geometry is geometry else logits, bias, fetcher)
 
+        def sort_picks(self, routing: Routing) -> SortedPicks:
+            return super().sort_picks(script.for_all_tokens(routing))
+
     class ScriptedReferenceOps(ReferenceOps):
         def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
             return super().route(script.favour(logits, bias) if self.geometry is geometry else logits, bias, fetcher)
+
+        def sort_picks(self, routing: Routing) -> SortedPicks:
+            return super().sort_picks(script.for_all_tokens(routing))
 
     if launcher is None:
         return ScriptedReferenceOps(geometry, device)

@@ -109,6 +109,7 @@ def check_collectives(ranks: int) -> Report:
 def check_rank(group: ProcessGroup) -> Report:
     report = Report(group.world_size)
     group.use_peer_memory(DriverLauncher(group.device, peer_kernels()), MAX_BYTES)
+    group.connect_for_sharding()  # which checks those collectives
     report.problems += eager_problems(group, MESSAGES, seed=0, decoding=False)
     if group.nccl:
         report.problems += _nccl_problems(group)

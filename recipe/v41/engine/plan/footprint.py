@@ -113,6 +113,7 @@ class DryRank:
     ) -> None:
         geometry, rank, world_size = checkpoint.geometry, group.rank, group.world_size
         self._max_model_len, self._kernels = max_model_len, kernels
+        self._shard_tokens = switches.shard_tokens if world_size > 1 else 0
         self.round_bytes = cache(self._round_bytes)
         reader = RankReader(checkpoint, rank, world_size, down_rows=switches.down_rows)
         self._layouts = expert_layouts(reader.slices, geometry)
@@ -142,7 +143,7 @@ class DryRank:
         decode_bytes = self.round_bytes(SEQUENCE_ROWS)
         sizes = *(size for size in SHORT_CHUNKS if size < chunk), chunk
         passes = [range(deepest - tokens, deepest) for tokens in sizes]
-        known |= {each: self.chunk_bytes(each) for each in passes if each not in known}
+        known |= {each: self._most_chunk_bytes(each) for each in passes if each not in known}
         # A sum, because a chunk's last tile can be short enough for the decode kernels, which have their own scratch.
         prefill_bytes = tuple((len(each), known[each] + decode_bytes) for each in passes)
         return Footprint(
@@ -165,6 +166,14 @@ class DryRank:
         self._workspace.peak_bytes = 0
         self._rounds.device_pass(rows, sequences)
         return self._workspace.peak_bytes
+
+    def _most_chunk_bytes(self, positions: range) -> int:
+        """A sharded chunk may need most once it is too short for that, as every rank then has the whole stream."""
+        nbytes, fewest = self.chunk_bytes(positions), self._shard_tokens
+        if not 1 < fewest <= len(positions):
+            return nbytes
+        _, *unsharded = whole_pass(self._model.ops.geometry, fewest - 1)
+        return max(nbytes, self.chunk_bytes(positions, (Tail(len(positions), fewest - 1), *unsharded)))
 
     def chunk_bytes(self, positions: range, tails: tuple[Tail, ...] | None = None) -> int:
         """A prefill chunk's workspace, less the room that it borrows for latents. By default it skips nothing."""

@@ -12,6 +12,7 @@ from v41.checkpoint.drafter.files import DrafterFiles
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.projector import VisionGeometry
 from v41.checkpoint.slices import share
+from v41.comm.nccl import channel_bytes
 from v41.comm.peer import peer_memory_bytes
 from v41.engine.plan import allowances
 from v41.engine.plan.advice import Advice, in_words, more_memory
@@ -23,7 +24,8 @@ from v41.memory.kv.pages import PoolPlan
 from v41.settings.machine import GIB, Machine
 from v41.settings.switches import Switches
 
-_OFFLOAD_STEPS = 10_000  # of an automatic offload; one step is 3 MiB of a card of the reference box
+_OFFLOAD_STEPS = 1000  # an automatic offload is a multiple of a thousandth
+_RANKS_IN_CONTEXT_BYTES = 4  # that estimate includes NCCL's buffers for so many
 
 AUTO_CACHE_BYTES = 8 * GIB
 """The spare RAM that an automatic prefix cache takes before the Engram table gets any."""
@@ -336,9 +338,10 @@ class Planner:
         world_size = len(self._footprints)
         peers = world_size > 1 and self._switches.peer_comm
         message = allowances.decode_message_bytes(self._geometry, world_size, self._inputs.sequences)
+        further_channels = max(0, channel_bytes(world_size) - channel_bytes(_RANKS_IN_CONTEXT_BYTES))
         return {
             "page tables": self._most_pinned_bytes(offload) // allowances.PINNED_BYTES_PER_TABLE_BYTE,
-            "peer buffers": peer_memory_bytes(world_size, message) if peers else 0,
+            "peer buffers": (peer_memory_bytes(world_size, message) if peers else 0) + further_channels,
             "scratch": allowances.SCRATCH_BYTES,
             CONTEXT_ITEM: allowances.CONTEXT_BYTES + allowances.graph_bytes(self._inputs.sequences),
             "margin": allowances.MARGIN_BYTES,

@@ -14,7 +14,15 @@ from v41.memory.kv.pages import PoolPlan
 RESULTS_VERSION = 1
 """Raise it in a release that corrects a wrong result. What earlier releases stored is then kept, but not reused."""
 
-SUSPECT_SWITCHES = ("cuda_graphs", "decoder_skip", "lend_workspace", "packed_kv", "peer_comm", "stage_ring")
+SUSPECT_SWITCHES = (
+    "cuda_graphs",
+    "decoder_skip",
+    "lend_workspace",
+    "packed_kv",
+    "peer_comm",
+    "shard_tokens",
+    "stage_ring",
+)
 """Those that HANDOFF.md has a user turn off to find a fault. Such a run must not resume from the faulty one."""
 
 _UNRECORDED_RESULTS_VERSION = 1

@@ -55,7 +55,7 @@ def cut_tiles(starts: np.ndarray, swept: bool, ring_slots: int, most_picks: int)
         counted, most_counted = np.concatenate([[0], np.cumsum(starts[1:] > starts[:-1])]), ring_slots
     while first < experts:
         stop = min(_reach(counted, first, most_counted), _reach(starts, first, most_picks))
-        yield ExpertTile(range(first, stop), range(starts[first], starts[stop]))
+        yield ExpertTile(range(first, stop), range(starts[first], starts[stop]), starts[first:stop].tolist())
         first = stop
 
 

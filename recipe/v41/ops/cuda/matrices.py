@@ -20,8 +20,8 @@ def kernel_for(stem: str, layout: Layout) -> str:
 
 
 class MatrixOps(KernelOps):
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return self._linear_into(self._floats(len(x), weight.layout.rows), x[:, None], weight)
+    def linear(self, x: Tensor, weight: Matrix, out: Tensor | None = None) -> Tensor:
+        return self._linear_into(self._floats(len(x), weight.layout.rows) if out is None else out, x[:, None], weight)
 
     def linear_pair(self, x: Tensor, first: Matrix, second: Matrix) -> tuple[Tensor, Tensor]:
         one, other = (

@@ -66,8 +66,9 @@ class ReferenceOps(ReferencePagingOps, ReferenceSamplingOps, ReferenceDraftingOp
             waited.fill_(int(waited) + time.monotonic_ns() - start if ready else GAVE_UP)
         target.copy_(source)
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return _product(x.to(self.accum_dtype), self._weight(weight))
+    def linear(self, x: Tensor, weight: Matrix, out: Tensor | None = None) -> Tensor:
+        product = _product(x.to(self.accum_dtype), self._weight(weight))
+        return product if out is None else out.copy_(product)
 
     def linear_pair(self, x: Tensor, first: Matrix, second: Matrix) -> tuple[Tensor, Tensor]:
         return self.linear(x, first), self.linear(x, second)

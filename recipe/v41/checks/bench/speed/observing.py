@@ -11,12 +11,12 @@ import torch
 from torch.autograd.profiler import record_function
 
 from v41.checkpoint.geometry import Geometry
+from v41.model.residual import Residual
 from v41.model.step import Step
 from v41.model.transformer import Tap, Transformer
 from v41.ops.interface import Ops
-from v41.ops.operands import ResidualStream
 
-_COLLECTIVES = ("all_reduce", "gather_columns")
+_COLLECTIVES = ("all_reduce", "gather_columns", "start_gather", "start_reduce_scatter", "start_all_to_all")
 
 
 class Kind(Enum):
@@ -46,17 +46,15 @@ def observing(target: Transformer, observer: Observer) -> Iterator[None]:
     """
     run_layers = Transformer.run_layers
 
-    def run_observed_layers(
-        model: Transformer, step: Step, tap: Tap | None = None
-    ) -> Generator[int, None, ResidualStream]:
+    def run_observed_layers(model: Transformer, step: Step, tap: Tap | None = None) -> Generator[int, None, Residual]:
         kind, label = (Kind.LAYER, "layer") if model is target else (Kind.DRAFTER_LAYER, "drafter layer")
         with ExitStack() as open_layer:
 
-            def next_layer(layer: int, stream: ResidualStream) -> None:
+            def next_layer(layer: int, residual: Residual) -> None:
                 open_layer.close()
                 open_layer.enter_context(observer(Call(kind, f"{label} {layer}", model.ops.geometry)))
                 if tap is not None:
-                    tap(layer, stream)
+                    tap(layer, residual)
 
             return (yield from run_layers(model, step, next_layer))
 

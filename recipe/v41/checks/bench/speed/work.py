@@ -17,6 +17,12 @@ _Argument = TypeVar("_Argument")
 _NO_PRODUCT = ("embed", "dequantize")
 
 
+def received_bytes(collective: str, message: int, ranks: int) -> int:
+    """What a rank receives when each hands `message` bytes to a method of `Group`. A sum goes twice round a ring."""
+    shares = {"all_reduce": 2, "start_reduce_scatter": 1, "start_all_to_all": 1}.get(collective, ranks)
+    return (ranks - 1) * shares * message // ranks
+
+
 class WorkCounter:
     """An observer that counts work. It counts only weights and the large products, so its sums are lower bounds."""
 
@@ -32,9 +38,8 @@ class WorkCounter:
             self._count_op(call)
             self._within_op = True
         elif call.kind is Kind.COLLECTIVE:
-            others, message = self._ranks - 1, call.arguments[0].nbytes
             self.work.collectives += 1
-            self.work.received_bytes += others * (2 * message // self._ranks if call.name == "all_reduce" else message)
+            self.work.received_bytes += received_bytes(call.name, call.arguments[0].nbytes, self._ranks)
         yield
         self._within_op &= not outermost
 
