@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,13 +19,16 @@ from v41.checks.bench.rehearsal.rank import lone_rank
 from v41.checks.bench.rehearsal.timeline import Activity
 from v41.checks.bench.speed.launches import count_launches
 from v41.checks.bench.speed.model import Sizes
+from v41.checks.bench.speed.observing import observing
 from v41.checks.bench.speed.result import Part, read_results
 from v41.checks.bench.speed.run import Benchmark
 from v41.checks.bench.speed.tables import render, speed_blocks
+from v41.checks.bench.speed.work import WorkCounter
 from v41.checks.selftest.ops import gpu
 from v41.comm.group import LoopbackGroup
 from v41.memory.engram.reader import EngramReader
 from v41.model.transformer import Transformer
+from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.driver import DriverLauncher
 from v41.ops.toolchain.launcher import DryLauncher
 from v41.settings.switches import Switches
@@ -55,7 +59,7 @@ def check_model_rows(result, timeline):
     assert result.failed == {}
     targets = {row.name: row.target for row in result.rows if row.target}
     assert targets.items() >= {("round.warm", 5.2), ("prefill.gpu", 3.3), ("prefill.bytes", 80), ("launches", 20)}
-    assert targets.keys() >= {"prefill.received", "miss", "longest.ratio", "batch.ratio"}
+    assert targets.keys() >= {"prefill.received", "prefill.overlapped", "miss", "longest.ratio", "batch.ratio"}
     for prefill, name, whole, scale in (
         (result.prefills[0], "follow_up.9", "follow_up.9", 1e3),
         (result.prefills[2], "prefill", "prefill.wall", 1),
@@ -139,6 +143,18 @@ def test_launches_count_kernels_collectives_and_torchs_own(load, monkeypatch):
         not {"torch scatter_", "torch copy_"} & plain.median_layer.keys()
     )  # neither the scripted routing's nor a gather's
     assert plain.in_round > sum(plain.by_layer) > 10 * GEOMETRY.layers
+
+
+def test_a_collective_is_overlapped_only_if_an_op_comes_before_its_wait():
+    group, ops, counter = LoopbackGroup(CPU, 0, 4), ReferenceOps(GEOMETRY, CPU), WorkCounter(ranks=4)
+    with observing(SimpleNamespace(ops=ops, group=group), counter):
+        beside = group.start_reduce_scatter(torch.zeros(400, dtype=torch.uint8))
+        group.all_reduce(torch.zeros(4, dtype=torch.uint8))
+        ops.route(torch.zeros(1, GEOMETRY.experts), torch.zeros(GEOMETRY.experts))
+        alone = group.start_reduce_scatter(torch.zeros(40, dtype=torch.uint8))
+        beside()
+        alone()
+    assert (counter.work.received_bytes, counter.work.overlapped_bytes) == (336, 300)
 
 
 def test_a_failing_part_loses_no_other(monkeypatch):

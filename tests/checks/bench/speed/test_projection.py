@@ -64,6 +64,12 @@ def test_a_projection_takes_the_counted_reads_and_chunks_and_none_of_the_measuri
     assert theirs.terms["uplink"].high == pytest.approx(16 * 3.6, rel=0.01)
 
 
+def test_at_best_the_collectives_beside_kernels_cost_nothing():
+    work = PROMPT.work.model_copy(update={"overlapped_bytes": 90 * G})
+    *_, prompt = Projection(MADE_UP.model_copy(update={"prefills": [PROMPT.model_copy(update={"work": work})]})).ours()
+    assert prompt.terms["NVLink"] == pytest.approx((30 / 120, 120 / 40))
+
+
 def test_tokens_a_second_follow_from_a_fresh_round(tmp_path):
     _, fresh, _ = Projection(MADE_UP).ours()
     path = stored(tmp_path / "speed.json")

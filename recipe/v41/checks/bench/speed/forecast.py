@@ -8,7 +8,7 @@ import numpy as np
 
 from v41.checkpoint.synth import RELEASE
 from v41.checks.bench.speed import projection
-from v41.checks.bench.speed.projection import Projection, Range, first_token_seconds, seconds_for, times
+from v41.checks.bench.speed.projection import Projection, Range, first_token_seconds, link_seconds, seconds_for, times
 from v41.checks.bench.speed.result import GIGA, MS_PER_SECOND, Prefill, Result, Work, read_results
 from v41.engine.plan.planner import Plan
 
@@ -117,7 +117,8 @@ class Forecast:
             chunks = math.ceil(prefill.tokens / setup.chunk)
             # Each chunk streams the cold experts of the layers that it runs: with the skip, half, but for the last.
             sweeps = (chunks + 1) / 2 if setup.decoder_skip else chunks
-            work = max(1, _MEASURED_CHUNK / setup.chunk) ** _SHORT_CHUNK_EXPONENT * (1 if setup.decoder_skip else 2)
+            shortening = max(1, min(prefill.chunk, prefill.tokens) / setup.chunk)
+            work = shortening**_SHORT_CHUNK_EXPONENT * (1 if setup.decoder_skip else 2)
             seconds[prefill.tokens] = self._prefill(prefill, chunks, sweeps, work)
         return seconds
 
@@ -126,10 +127,11 @@ class Forecast:
         assert prefill.gpu_seconds is not None
         setup, (_, link_bytes) = self._setup, self._links()
         cold_bytes = (1 - setup.resident) * RELEASE.layers * RELEASE.experts * setup.expert_bytes
-        received = prefill.work.received_bytes * (1 - 1 / setup.ranks) / (1 - 1 / self._measured.ranks)
+        received = (1 - 1 / setup.ranks) / (1 - 1 / self._measured.ranks)  # over the measured pass's bytes
+        received *= 1 if setup.decoder_skip or prefill.follows else 2
         return first_token_seconds(
             kernels=self._kernels(prefill.gpu_seconds, prefill.work, work * self._kernel_scale(_SPLIT_IN_PREFILLS)),
-            links=seconds_for(link_bytes, received * (1 if setup.decoder_skip or prefill.follows else 2)),
+            links=times(link_seconds(link_bytes, prefill.work), received),
             uplink=seconds_for(self._wiring.uplink_bytes, sweeps * cold_bytes),
             host=Range(0, work * max(0, prefill.own_seconds - prefill.gpu_seconds)),
             disk=self._disk(prefill.disk_reads),

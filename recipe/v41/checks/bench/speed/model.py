@@ -38,6 +38,7 @@ _WARM_ROUND_MS = 5.2
 _FOLLOW_UP_MS = {64: 35, 512: 90, 2 * K: 190}
 _LONG_GPU_SECONDS = 3.3
 _LONG_UPLINK_GB, _LONG_RECEIVED_GB = 80, 170
+_LONG_OVERLAPPED_PERCENT = 100 * 2 / 3
 
 
 @dataclass(frozen=True)
@@ -250,6 +251,15 @@ class ModelRows:
             median=prefill.work.received_bytes / GIGA,
             target=_LONG_RECEIVED_GB,
             note=f"counted from the arguments of {prefill.work.collectives:,} collectives",
+        )
+        yield Row(
+            name="prefill.overlapped",
+            label="of those, beside kernels",
+            unit="%",
+            median=100 * prefill.work.overlapped_bytes / max(prefill.work.received_bytes, 1),
+            target=_LONG_OVERLAPPED_PERCENT,
+            at_least=True,
+            note="counted from the order of launches; only real links show whether the kernels last long enough",
         )
 
     def longest_prompt(self) -> Iterator[Row]:

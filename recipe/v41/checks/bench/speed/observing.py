@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -11,12 +12,14 @@ import torch
 from torch.autograd.profiler import record_function
 
 from v41.checkpoint.geometry import Geometry
+from v41.comm.group import Wait
 from v41.model.residual import Residual
 from v41.model.step import Step
 from v41.model.transformer import Tap, Transformer
 from v41.ops.interface import Ops
 
-_COLLECTIVES = ("all_reduce", "gather_columns", "start_gather", "start_reduce_scatter", "start_all_to_all")
+_OVERLAPPED = ("start_gather", "start_reduce_scatter", "start_all_to_all")
+_COLLECTIVES = ("all_reduce", "gather_columns", *_OVERLAPPED)
 
 
 class Kind(Enum):
@@ -24,6 +27,7 @@ class Kind(Enum):
     DRAFTER_LAYER = auto()
     OP = auto()
     COLLECTIVE = auto()
+    WAIT = auto()  # for a collective that runs beside the kernels. Its argument is the call that started it
 
 
 @dataclass(frozen=True)
@@ -61,10 +65,16 @@ def observing(target: Transformer, observer: Observer) -> Iterator[None]:
     def observed(kind: Kind, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def run(owner: Any, *arguments: Any, **named: Any) -> Any:
             geometry = (owner if kind is Kind.OP else target.ops).geometry
-            with observer(Call(kind, name, geometry, (*arguments, *named.values()))):
-                return method(owner, *arguments, **named)
+            call = Call(kind, name, geometry, (*arguments, *named.values()))
+            with observer(call):
+                result = method(owner, *arguments, **named)
+            return partial(observed_wait, call, result) if name in _OVERLAPPED else result
 
         return run
+
+    def observed_wait(start: Call, wait: Wait) -> None:
+        with observer(Call(Kind.WAIT, f"wait for {start.name}", start.geometry, (start,))):
+            wait()
 
     # On the classes, as the drafter has a copy of the target's ops.
     wrapped = (Kind.OP, type(target.ops), Ops.__abstractmethods__), (Kind.COLLECTIVE, type(target.group), _COLLECTIVES)

@@ -133,7 +133,7 @@ class Projection:
         """Estimates a first token for `work` times the measured work."""
         assert prefill.gpu_seconds is not None
         kernels = times(self.kernels(prefill.gpu_seconds, prefill.work), work)
-        nvlink = seconds_for(NVLINK_BYTES, work * prefill.work.received_bytes)
+        nvlink = times(link_seconds(NVLINK_BYTES, prefill.work), work)
         uplink = seconds_for(UPLINK_BYTES, uplink_bytes)
         disk = seconds_for(self._disk_reads, self._result.ranks * prefill.disk_reads)
         host = Range(0, work * max(0, prefill.own_seconds - prefill.gpu_seconds))
@@ -159,6 +159,11 @@ def first_token_seconds(kernels: Range, links: Range, uplink: Range, host: Range
     return Range(
         *(d / chunks + max(rest, d - d / chunks) for d, rest in zip(disk, (overlapping, in_turn), strict=True))
     )
+
+
+def link_seconds(rate: Range, work: Work) -> Range:
+    """What a prefill's collectives add to its kernels. At best, those that run beside kernels add nothing."""
+    return Range((work.received_bytes - work.overlapped_bytes) / rate.high, work.received_bytes / rate.low)
 
 
 def _chunks(tokens: int, chunk: int) -> list[range]:

@@ -88,6 +88,7 @@ class Work(_Part):
     flops: int = 0
     collectives: int = 0
     received_bytes: int = 0  # from the other ranks, were they there
+    overlapped_bytes: int = 0  # of those, in collectives that had an op launched between their start and their wait
 
 
 class KernelTime(_Part):

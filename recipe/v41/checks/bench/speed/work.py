@@ -30,6 +30,7 @@ class WorkCounter:
         self.work = Work()
         self._ranks = ranks
         self._within_op = False
+        self._unaccompanied: set[int] = set()  # the collectives, by id, since which no op has been launched
 
     @contextmanager
     def __call__(self, call: Call) -> Iterator[None]:
@@ -37,11 +38,18 @@ class WorkCounter:
         if outermost:
             self._count_op(call)
             self._within_op = True
+            self._unaccompanied.clear()
         elif call.kind is Kind.COLLECTIVE:
             self.work.collectives += 1
-            self.work.received_bytes += received_bytes(call.name, call.arguments[0].nbytes, self._ranks)
+            self.work.received_bytes += self._received(call)
+            self._unaccompanied.add(id(call))
+        elif call.kind is Kind.WAIT and id(call.arguments[0]) not in self._unaccompanied:
+            self.work.overlapped_bytes += self._received(call.arguments[0])
         yield
         self._within_op &= not outermost
+
+    def _received(self, collective: Call) -> int:
+        return received_bytes(collective.name, collective.arguments[0].nbytes, self._ranks)
 
     def _count_op(self, call: Call) -> None:
         if call.name in _NO_PRODUCT:
