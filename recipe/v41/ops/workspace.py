@@ -52,32 +52,48 @@ class StackWorkspace(Workspace):
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8)
         self._top = 0
+        # Every layer takes the same tensors, and making one costs as much as a launch. Each is kept with its end.
+        self._taken: dict[tuple[int, tuple[int, ...], torch.dtype], tuple[Tensor, int]] = {}
         self.peak_bytes = 0
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        start = self._top
+        key = self._top, tuple(shape), dtype
+        if (taken := self._taken.get(key)) is None:
+            taken = self._taken[key] = self._cut(*key)
+        tensor, self._top = taken
+        if self._top > self.peak_bytes:
+            self.peak_bytes = self._top
+        return tensor
+
+    def scope(self) -> AbstractContextManager[None]:
+        return _Scope(self)
+
+    def begin_pass(self, memory: Tensor) -> None:
+        self._buffer, self._top, self._taken = memory, 0, {}
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        own = self._buffer, self._top, self._taken
+        yield
+        self._buffer, self._top, self._taken = own
+
+    def _cut(self, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, int]:
         stop = start + math.prod(shape) * dtype.itemsize
         if stop > self._buffer.numel():
             raise FaultError(
                 f"a pass needs at least {stop} bytes of workspace, and {self._buffer.numel()} were set aside"
             )
-        self._top = aligned(stop)
-        self.peak_bytes = max(self.peak_bytes, self._top)
-        return self._buffer[start:stop].view(dtype).view(shape)
+        return self._buffer[start:stop].view(dtype).view(shape), aligned(stop)
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        top = self._top
-        try:
-            yield
-        finally:
-            self._top = top
 
-    def begin_pass(self, memory: Tensor) -> None:
-        self._buffer, self._top = memory, 0
+class _Scope:
+    """A class, as a pass opens hundreds of these and a generator's context costs several times as much."""
 
-    @contextmanager
-    def set_aside(self) -> Iterator[None]:
-        own = self._buffer, self._top
-        yield
-        self._buffer, self._top = own
+    def __init__(self, workspace: StackWorkspace) -> None:
+        self._workspace = workspace
+
+    def __enter__(self) -> None:
+        self._top = self._workspace._top
+
+    def __exit__(self, *_: object) -> None:
+        self._workspace._top = self._top
