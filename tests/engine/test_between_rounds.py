@@ -22,9 +22,11 @@ from v41.engine.inputs import RoundPart, StepInputs
 from v41.engine.runner import Request
 from v41.engine.sampling.options import SamplingOptions
 from v41.errors import FaultError
+from v41.memory.engram.chunk import fill
 from v41.memory.engram.row_file import RowFile
 from v41.memory.kv.windows import Span
 from v41.memory.transfers import copy_now
+from v41.model.step import run_to_end
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.workspace import HeapWorkspace
@@ -48,7 +50,9 @@ def test_what_a_round_fetches_is_what_a_prefill_would_write(synth, table_type):
         ops = ReferenceOps(geometry, CPU)
         ours, fetches = posted.round_step(ops, count, 20)
         copy_now(fetches)
-        theirs = written.chunk_step(ops, Span(SLOT, positions), tokens, blocks, (), count)
+        theirs = written.chunk_step(ops, Span(SLOT, positions), tokens, (), count)
+        for rows, of_layer in zip(theirs.engram_rows.values(), blocks, strict=True):
+            fill(rows, of_layer)
         for layer, rows in ours.engram_rows.items():
             ours.fetch_engram(layer, rows)
         assert ours.tokens.tolist() == tokens[9 : 9 + count]
@@ -94,6 +98,30 @@ def test_a_round_waits_for_late_engram_rows_and_fails_with_their_reader(synth, b
         monkeypatch.setattr(RowFile, "gather", failing_gather)
         with pytest.raises(FaultError, match="the planted failure"):
             engine.decode([5], 0)
+
+
+@pytest.mark.parametrize("backend", ["reference", GPU])
+def test_a_chunk_runs_up_to_the_layer_whose_engram_rows_are_late_and_fails_with_their_reader(
+    synth, backend, monkeypatch
+):
+    gather, allowed, tokens = RowFile.gather, threading.Semaphore(0), list(range(5, 13))
+    with closing(ENGINES[backend](synth, chunk=8)) as engine:
+        expected = engine.prefill(tokens, 0, 8, 0).cpu().clone()
+        monkeypatch.setattr(RowFile, "gather", lambda *arguments: allowed.acquire(timeout=60) and gather(*arguments))
+        chunk, before = engine.start_prefill(tokens, 0, 8, 0), engine.counters()["token_layers"]
+        for layer in synth.geometry.engram_layers:
+            while engine.counters()["token_layers"] - before < 8 * layer:
+                next(chunk)
+            assert [next(chunk), next(chunk)] == [True, True]
+            allowed.release()
+        assert torch.equal(run_to_end(chunk).cpu(), expected)
+
+        def failing_gather(file, offsets):
+            raise FaultError("the planted failure")
+
+        monkeypatch.setattr(RowFile, "gather", failing_gather)
+        with pytest.raises(FaultError, match="the planted failure"):
+            engine.prefill(tokens, 0, 8, 0)
 
 
 @pytest.mark.parametrize("backend", ["reference", GPU])

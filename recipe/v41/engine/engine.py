@@ -26,6 +26,7 @@ from v41.engine.plan.planner import Plan, engram_readers
 from v41.engine.plan.room import allocating, fit_to_cards, report_margin
 from v41.engine.prefix.commands import CacheCommands
 from v41.engine.round_clock import GapPart, RoundClock
+from v41.memory.engram.chunk import ChunkEngram
 from v41.memory.engram.reader import EngramReader
 from v41.memory.experts.store import ExpertStore
 from v41.memory.host_buffer import HostBuffer
@@ -35,7 +36,7 @@ from v41.memory.kv.windows import Span
 from v41.model.drafter_loading import DrafterSource, place_drafter
 from v41.model.image import ImageSpan
 from v41.model.loading import Progress, WeightLoader, WeightSource, embedding_bytes, expert_layouts, read_weights
-from v41.model.step import ImageRows, Tail, run_to_end, skipping_pass, whole_pass
+from v41.model.step import ImageRows, Step, Tail, run_to_end, skipping_pass, whole_pass
 from v41.model.transformer import Transformer
 from v41.ops.interface import Ops
 from v41.ops.operands import SEQUENCE_ROWS
@@ -44,7 +45,6 @@ from v41.settings.switches import Switches
 
 logger = logging.getLogger(__name__)
 
-_DISK_POLL_SECONDS = 0.005
 _ROUND_READ_SECONDS = 0.002  # a round's Engram reads usually take less
 
 
@@ -211,16 +211,13 @@ class Engine:
         self._clock.interrupt()
         span = self._begin_pass(Span(slot, range(start, stop)), decoding=False)
         self._reading.add(slot)
+        engram = ChunkEngram(self._engram, tokens, span.positions, self.plan.chunk)  # the disk works beside the rest
         image_rows: tuple[ImageRows, ...] = ()
         image_biases = None
         if images:
             assert self.images is not None
-            self._engram.prefetch(tokens, start, stop)  # the disk works beside the tower
             image_rows = yield from self.images.rows_for(images, span.positions, self.shared)
             image_biases = self.images.router_biases
-        while not self._has_engram_rows(tokens, start, stop):
-            yield True
-        blocks = self._engram.read(tokens, start, stop)
         if 0 < self._switches.empty_cache_tokens <= stop - start and self.device.type == "cuda":
             torch.cuda.empty_cache()
         ops, resumed, tails = self.model.ops, self._slots.resumed[slot], self._tails(span, logits_from)
@@ -230,18 +227,16 @@ class Engine:
         nbytes = self._footprint.workspace_for(stop - start) + self.model.kv.global_rows.borrowed_bytes(stop, slot)
         with self.experts.prefill(nbytes, layer_tokens, ends_prompt_of, self.shared) as memory:
             ops.workspace.begin_pass(memory)
-            step = self._inputs.chunk_step(ops, span, tokens, blocks, tails, len(outputs), len(replayed))
+            step = self._inputs.chunk_step(ops, span, tokens, tails, len(outputs), len(replayed))
             step = replace(step, images=image_rows, image_router_biases=image_biases)
             layers = run_chunk(self.model, self.drafter, step)
             try:
                 while True:
                     if layer := next(layers):
-                        with ops.workspace.set_aside():
-                            yield False
-                        self.experts.stage(layer, self.shared)
+                        yield from self._pause(layer, for_the_disk=False)
+                    while not self._has_engram_rows(engram, step, layer):
+                        yield from self._pause(layer, for_the_disk=True)
                     self._token_layers += layer_tokens[layer]
-                    if stop < len(tokens):  # at each layer, as a chunk that overtakes this one cancels it
-                        self._engram.prefetch(tokens, stop, min(stop + self.plan.chunk, len(tokens)))
             except StopIteration as end:
                 hidden: Tensor = end.value
         if stop == len(tokens):
@@ -389,10 +384,16 @@ class Engine:
         self._slots.begin_pass(span, decoding)
         return span
 
-    def _has_engram_rows(self, tokens: Sequence[int], start: int, stop: int) -> bool:
-        """Whether every rank has read a chunk's rows, after a short wait."""
-        self._engram.prefetch(tokens, start, stop)
-        return all(ready for (ready,) in self.model.group.exchange([self._engram.has_prefetched(_DISK_POLL_SECONDS)]))
+    def _pause(self, layer: int, for_the_disk: bool) -> Iterator[bool]:
+        """Lets other passes run before a chunk's `layer`."""
+        with self.model.ops.workspace.set_aside():
+            yield for_the_disk
+        self.experts.stage(layer, self.shared)
+
+    def _has_engram_rows(self, engram: ChunkEngram, step: Step, layer: int) -> bool:
+        """Whether every rank has the rows that `layer` needs, after a short wait."""
+        has_own = engram.upload(step.engram_rows, layer)
+        return layer not in step.engram_rows or all(ready for (ready,) in self.model.group.exchange([has_own]))
 
     def _tails(self, span: Span, logits_from: int) -> tuple[Tail, ...]:
         if not self._switches.decoder_skip:

@@ -49,23 +49,19 @@ class StepInputs:
         ops: Ops,
         span: Span,
         tokens: Sequence[int],
-        engram_blocks: np.ndarray | None,
         tails: tuple[Tail, ...],
         outputs: int,
         replayed: int = 0,
     ) -> Step:
-        """The step for `span` of the sequence `tokens`. Without `engram_blocks` it only takes the inputs' room."""
+        """The step for `span` of the sequence `tokens`. Its Engram rows are left to fill, and without `tokens` all."""
         positions, count = span.positions, len(span.positions)
         numbers, engram = self._take(ops, count)
-        if engram_blocks is not None:
+        if len(tokens):
             on_host = np.empty((_NUMBERS, count), dtype=np.int32)
             on_host[0] = tokens[positions.start : positions.stop]
             on_host[1] = np.arange(positions.start, positions.stop)
             on_host[2] = span.slot
-            numbers.copy_(torch.from_numpy(on_host))
-            packed = torch.empty_like(engram, device="cpu")
-            self._engram_layout(count).pack(torch.from_numpy(engram_blocks), packed)
-            engram.copy_(packed)
+            numbers.copy_(torch.from_numpy(on_host), non_blocking=True)  # pageable, so it has been read by now
         rows = Rows(numbers[1], numbers[2], positions.stop)
         return Step(numbers[0], rows, span, self._engram_rows(engram, count), tails, outputs, replayed)
 

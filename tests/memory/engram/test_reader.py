@@ -137,9 +137,13 @@ def test_only_the_callers_waits_for_a_chunks_rows_are_timed(stored, monkeypatch)
     monkeypatch.setattr("v41.memory.engram.reader.perf_counter", itertools.count().__next__)
     tokens = random_tokens(40)
     with closing(EngramReader(*stored, COLUMN)) as reader:
+        gather, asked = reader.file.gather, threading.Event()
+        monkeypatch.setattr(reader.file, "gather", lambda offsets: (asked.wait(timeout=10), gather(offsets))[1])
         reader.prefetch(tokens, 0, 40)
+        assert reader.prefetched(0, 1) == []
         assert reader.counters()["prefill_engram_wait_seconds"] == 0
-        reader.has_prefetched(0)
+        assert reader.prefetched(1, 0) == []
+        asked.set()
         reader.read(tokens, 0, 40)
     assert reader.counters()["prefill_engram_wait_seconds"] == 2
 
@@ -172,7 +176,7 @@ def test_a_prefetch_reads_in_the_background_and_is_taken(stored, monkeypatch):
         reader.prefetch(tokens, 50, 100)
         returned.set()
         assert np.array_equal(reader.read(tokens, 50, 100), stored_blocks(*stored, COLUMN, tokens, 50, 100))
-    assert gathers == [True]
+    assert gathers == [True] * len(stored[0].primes)
 
 
 @pytest.mark.parametrize("changed", [47, 99], ids=["in the n-grams' reach", "last"])
@@ -306,7 +310,8 @@ def test_the_planned_bytes_cover_the_resident_memory(stored):
                 held = blocks
                 reader.prefetch(tokens, count, 2 * count)
     planned = engram_host_bytes(table.row_bytes, len(hashing.primes) * len(columns), longest, 1, 0)
-    assert held.nbytes < peak - before < planned < 3 * held.nbytes
+    held_bytes = sum(each.nbytes for each in held)
+    assert held_bytes < peak - before < planned < 3 * held_bytes
 
 
 @pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])

@@ -182,7 +182,7 @@ class DryRank:
         tails = tails or whole_pass(self._model.ops.geometry, len(positions))
         self._workspace.peak_bytes = 0
         self._workspace.begin_pass(self._memory)
-        step = self._inputs.chunk_step(self._model.ops, Span(0, positions), (), None, tails, tails[-1].full)
+        step = self._inputs.chunk_step(self._model.ops, Span(0, positions), (), tails, tails[-1].full)
         if len(hidden := run_to_end(run_chunk(self._model, self._drafter, step))):
             self._model.logits(hidden[:LOGIT_ROWS])
         return self._workspace.peak_bytes - self.kv.global_rows.borrowed_bytes(positions.stop)

@@ -3,7 +3,7 @@
 import ctypes
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from time import perf_counter
@@ -36,6 +36,8 @@ _OFFSET_BYTES = np.dtype(np.int64).itemsize
 _TOKEN_BYTES = 40  # a Python integer in a list
 
 _Rows = TypeVar("_Rows")
+Blocks = NDArray[np.uint8]
+"""One Engram layer's ggml blocks, [tokens, bytes]. Each token's rows are joined in column order."""
 
 
 class _Columns(ctypes.Structure):
@@ -101,8 +103,8 @@ class RowSink(Protocol):
     def expect(self) -> None:
         """Called first, on the caller's thread, to discard the rows of any earlier pass."""
 
-    def take(self, index: int, blocks: NDArray[np.uint8]) -> None:
-        """Receives `blocks` [tokens, bytes] of Engram layer `index`, on the reader's thread."""
+    def take(self, index: int, blocks: Blocks) -> None:
+        """Receives the rows of Engram layer `index`, on the reader's thread."""
 
     def release(self) -> None:
         """Called last, even if the read has failed."""
@@ -131,9 +133,11 @@ class _Queue(Generic[_Rows]):
         assert self._job is None
         self._key, self._job = key, self._thread.submit(work)
 
-    def is_done(self, seconds: float) -> bool:
+    def is_done(self, seconds: float, *sooner: Future[None]) -> bool:
+        """Waits for the job for up to `seconds`, or until one of `sooner` is done."""
         assert self._job is not None
-        return bool(wait([self._job], seconds).done)
+        wait([self._job, *sooner], seconds, FIRST_COMPLETED)
+        return self._job.done()
 
     def result(self) -> _Rows:
         job = self._job
@@ -183,7 +187,9 @@ class EngramReader:
 
         round_cache_bytes = cache_bytes // _ROUND_CACHE_SHARE
         self.file = open_table(cache_bytes - round_cache_bytes, max_tokens)
-        self._chunks: _Queue[NDArray[np.uint8]] = _Queue(self.file)
+        self._chunks: _Queue[list[Blocks]] = _Queue(self.file)
+        self._arrived: list[Blocks] = []  # the layers that the prefetch has read so far
+        self._arrivals: list[Future[None]] = []  # one for each layer, which is done once it is in `_arrived`
         self._rounds: _Queue[None] = _Queue(open_table(round_cache_bytes, ROUND_ROWS))
         if refusal := self.file.refusal or self._rounds.file.refusal:
             logger.warning("Reading %s through the page cache, which is slower: %s", table.path, refusal)
@@ -197,29 +203,36 @@ class EngramReader:
             queue.file.hold(held)
         return held
 
-    def read(self, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.uint8]:
-        """ggml blocks [Engram layers, stop - start, bytes], each token's rows joined in column order.
-
-        Takes the rows of a prefetch of the same tokens, and cancels any other: read a chunk, then prefetch the next.
-        """
+    def read(self, tokens: Sequence[int], start: int, stop: int) -> list[Blocks]:
+        """Each Engram layer's rows. It takes those of a prefetch of the same tokens, and cancels any other."""
         excerpt = self._excerpt(tokens, start, stop, self._max_tokens)
         with self._waiting():
             if self._chunks.has(excerpt):
                 return self._chunks.result()
             self._chunks.cancel()
-            return self._gather(excerpt)
+            return list(self._gather(self.file, [excerpt]))
 
     def prefetch(self, tokens: Sequence[int], start: int, stop: int) -> None:
-        """Starts reading for the next `read`, and cancels any other prefetch. Only that `read` sees a failure."""
+        """Starts reading layer by layer, and cancels any other prefetch. Only who asks for its rows sees a failure."""
         excerpt = self._excerpt(tokens, start, stop, self._max_tokens)
         if not self._chunks.has(excerpt):
             self._chunks.cancel()
-            self._chunks.start(excerpt, lambda: self._gather(excerpt))
+            self._arrived, self._arrivals = [], [Future() for _ in range(self._columns.layers)]
+            self._chunks.start(excerpt, lambda: self._collect(excerpt))
 
-    def has_prefetched(self, seconds: float) -> bool:
-        """Whether the last prefetch ends within `seconds`."""
-        with self._waiting():
-            return self._chunks.is_done(seconds)
+    def prefetched(self, layers: int, seconds: float) -> list[Blocks]:
+        """The layers that the prefetch has read, after waiting up to `seconds` for the first `layers` of them.
+
+        Once it has given them all, the prefetch is over.
+        """
+        if len(self._arrived) < layers:
+            with self._waiting():
+                self._chunks.is_done(seconds, self._arrivals[layers - 1])
+        arrived = list(self._arrived)
+        if len(arrived) < self._columns.layers and not self._chunks.is_done(0):
+            return arrived
+        self._arrived = []
+        return self._chunks.result()
 
     def start_delivery(self, parts: Sequence[tuple[Sequence[int], int]], sink: RowSink) -> None:
         """Starts handing a round's rows to `sink`, unless that has begun. A call for other rows cancels it.
@@ -267,13 +280,20 @@ class EngramReader:
 
     def _hand_over(self, excerpts: Sequence[_Excerpt], sink: RowSink) -> None:
         try:
-            by_layer = np.concatenate([self._columns.offsets(*excerpt) for excerpt in excerpts], axis=1)
-            for index, offsets in enumerate(by_layer):
-                sink.take(index, self._rounds.file.gather(offsets).reshape(len(offsets), -1))
+            for index, blocks in enumerate(self._gather(self._rounds.file, excerpts)):
+                sink.take(index, blocks)
         finally:
             sink.release()
 
-    def _gather(self, excerpt: _Excerpt) -> NDArray[np.uint8]:
-        rows = self.file.gather(self._columns.offsets(*excerpt))
-        layers, tokens, columns, row_bytes = rows.shape
-        return rows.reshape(layers, tokens, columns * row_bytes)
+    def _collect(self, excerpt: _Excerpt) -> list[Blocks]:
+        arrived = self._arrived
+        for blocks, arrival in zip(self._gather(self.file, [excerpt]), self._arrivals, strict=True):
+            arrived.append(blocks)
+            arrival.set_result(None)
+        return arrived
+
+    def _gather(self, file: RowFile, excerpts: Sequence[_Excerpt]) -> Iterator[Blocks]:
+        for offsets in np.concatenate([self._columns.offsets(*excerpt) for excerpt in excerpts], axis=1):
+            rows = file.gather(offsets)
+            tokens, columns, row_bytes = rows.shape
+            yield rows.reshape(tokens, columns * row_bytes)
