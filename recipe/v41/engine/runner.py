@@ -149,6 +149,8 @@ class Runner:
             self._discard_ahead()
         running, self._ahead = self._ahead or self._launch(wanted, grammar_masks, ahead=False), None
         rows = [len(own) + 1 for own in running.drafts.values()]
+        if self._speculator is not None:
+            self._speculator.learn()
         self._engine.finish_round(running.ahead)
 
         # From here until the next launch the device is idle.
@@ -173,8 +175,6 @@ class Runner:
             else:
                 with self._batch_of(expected) as batch:
                     self._engine.expect_round(batch)
-        if self._speculator is not None:
-            self._speculator.learn()
         return results
 
     def _launch(self, drafts: dict[int, list[int]], grammar_masks: Mapping[int, Tensor], ahead: bool) -> _Round:

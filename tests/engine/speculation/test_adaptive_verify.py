@@ -77,6 +77,7 @@ def speculator_after(tokens, context=4096):
 
 
 def proposed(speculator, drafts, confidences):
+    speculator.learn()
     return speculator.propose({0: (drafts, confidences)})[0]
 
 
@@ -131,6 +132,7 @@ def test_the_rows_of_a_round_go_to_the_likeliest_drafts_of_all_slots(monkeypatch
     speculator = Speculator(4096, 3, adaptive=True)
     for slot in range(3):
         speculator.begin(slot, [slot])
+    speculator.learn()
     confidences = [9.0] * 5, [-9.0] * 5, [9.0, *[-9.0] * 4]
     drafts = speculator.propose({slot: (DRAFTS, own) for slot, own in enumerate(confidences)})
     assert drafts == {0: DRAFTS, 1: [], 2: DRAFTS[:1]}

@@ -16,7 +16,7 @@ from v41.ops.sampling import MOST_DRAFTS
 class Speculator:
     """Chooses each slot's drafts. The cost model and the calibration are shared, and outlast the requests.
 
-    The device waits for `observe` and `propose`, so they leave whatever can wait to `learn`.
+    The device waits for the other methods, so they leave whatever can wait to `learn`.
     """
 
     def __init__(self, context: int, slots: int, adaptive: bool) -> None:
@@ -28,9 +28,7 @@ class Speculator:
         self._lessons: list[Callable[[], None]] = []
 
     def begin(self, slot: int, tokens: Sequence[int]) -> None:
-        self.learn()
-        self._calibration.end_reply(slot)
-        self._lookups[slot].restart(tokens)
+        self._lessons += [partial(self._calibration.end_reply, slot), partial(self._lookups[slot].restart, tokens)]
         self.interrupt()
 
     def interrupt(self) -> None:
@@ -51,7 +49,7 @@ class Speculator:
             self._lessons += [partial(self._calibration.observe, token, slot) for token in own]
 
     def learn(self) -> None:
-        """Updates the cost model and the calibration. Call it once the next round has been launched."""
+        """Takes in new prompts, and updates the cost model and the calibration. Call it while a round runs."""
         for lesson in self._lessons:
             lesson()
         self._lessons.clear()
