@@ -29,6 +29,7 @@ class TransferQueue:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._card = None if self._stream is None else self._stream.device_index
         self._mark = torch.cuda.Event() if device.type == "cuda" else None
         self._running: deque[_Job] = deque()
         self._idle_events: list[torch.cuda.Event] = []
@@ -39,7 +40,7 @@ class TransferQueue:
     def mark(self) -> None:
         """Notes how far the model's stream has got, for a later job to start `from_mark` instead."""
         if self._mark is not None:
-            self._mark.record()
+            self._mark.record(self._model_stream())
 
     def start(self, work: Callable[[], None], nbytes: int, from_mark: bool = False) -> int:
         """Issues `work`, to begin after all that the model's stream has been given so far. Returns the job's id."""
@@ -50,13 +51,17 @@ class TransferQueue:
             return self._completed - 1
         self.poll()
         job = _Job(nbytes, self._event(), self._event())
+        model_stream = self._model_stream()
         if not from_mark:
-            job.done.record()  # borrowed for a moment, to mark how far the model's stream has got
-        with torch.cuda.stream(self._stream):
-            (self._mark if from_mark else job.done).wait()
-            job.began.record()
+            job.done.record(model_stream)  # borrowed for a moment, to mark how far the model's stream has got
+        (self._mark if from_mark else job.done).wait(self._stream)
+        job.began.record(self._stream)
+        torch.cuda.set_stream(self._stream)
+        try:
             work()
-            job.done.record()
+        finally:
+            torch.cuda.set_stream(model_stream)
+        job.done.record(self._stream)
         self._running.append(job)
         return self._completed + len(self._running) - 1
 
@@ -67,7 +72,7 @@ class TransferQueue:
     def join(self, job: int) -> None:
         """Holds back the model's stream, not the host, until the job is done."""
         if job >= self._completed:
-            self._running[job - self._completed].done.wait()
+            self._running[job - self._completed].done.wait(self._model_stream())
 
     def wait(self, job: int) -> None:
         if job >= self._completed:
@@ -83,6 +88,10 @@ class TransferQueue:
             self.busy_seconds += began.elapsed_time(done) / _MS_PER_SECOND
             self._idle_events += (began, done)
         return self._completed
+
+    def _model_stream(self) -> torch.cuda.Stream:
+        """Calls here name their stream, as torch takes longer to look one up than to issue a copy."""
+        return torch.cuda.current_stream(self._card)
 
     def _event(self) -> torch.cuda.Event:
         return self._idle_events.pop() if self._idle_events else torch.cuda.Event(enable_timing=True)
