@@ -101,9 +101,7 @@ def test_a_round_waits_for_late_engram_rows_and_fails_with_their_reader(synth, b
 
 
 @pytest.mark.parametrize("backend", ["reference", GPU])
-def test_a_chunk_runs_up_to_the_layer_whose_engram_rows_are_late_and_fails_with_their_reader(
-    synth, backend, monkeypatch
-):
+def test_a_chunk_runs_up_to_its_late_engram_rows_and_fails_with_their_reader(synth, backend, monkeypatch):
     gather, allowed, tokens = RowFile.gather, threading.Semaphore(0), list(range(5, 13))
     with closing(ENGINES[backend](synth, chunk=8)) as engine:
         expected = engine.prefill(tokens, 0, 8, 0).cpu().clone()

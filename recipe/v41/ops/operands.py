@@ -38,6 +38,12 @@ def packed_bytes(width: int, rounding: Rounding) -> int:
     return width // 2 + width // ROUNDING_BLOCKS[rounding]
 
 
+def is_all_of(part: slice, tensor: Tensor) -> bool:
+    """Whether `part` takes every row. In a short pass most do, and slicing is slow."""
+    rows = tensor.shape[0]
+    return part.indices(rows) == (0, rows, 1)
+
+
 @dataclass(frozen=True)
 class Rows:
     """The position and sequence of each token in a pass. One sequence's tokens are adjacent, at consecutive positions.
@@ -54,6 +60,8 @@ class Rows:
         return self.positions.shape[0]
 
     def __getitem__(self, part: slice) -> "Rows":
+        if is_all_of(part, self.positions):
+            return self
         window_ends = None if self.window_ends is None else self.window_ends[part]
         return Rows(self.positions[part], self.slots[part], self.max_seq_len, window_ends)
 
@@ -67,7 +75,7 @@ class ResidualStream:
         return self.copies.shape[0]
 
     def __getitem__(self, part: slice) -> "ResidualStream":
-        return ResidualStream(self.copies[part], self.pending[part])
+        return self if is_all_of(part, self.copies) else ResidualStream(self.copies[part], self.pending[part])
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ class SublayerInput:
     coefficients: Tensor  # FP32 [T, 24], with which its output joins the stream
 
     def __getitem__(self, part: slice) -> "SublayerInput":
-        return SublayerInput(self.x[part], self.coefficients[part])
+        return self if is_all_of(part, self.x) else SublayerInput(self.x[part], self.coefficients[part])
 
 
 @dataclass(frozen=True)

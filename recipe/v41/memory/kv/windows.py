@@ -58,8 +58,9 @@ class Windows:
     def saving(self, saved: Tensor, slot: int, length: int) -> Iterator[Copy]:
         """The copies that save the window before position `length` to uint8 `saved`. Reversed, they restore it."""
         layers = saved.view(torch.float16).view(len(self.rings), self._reach, -1)
-        for saved_ring, ring in zip(layers, self.rings[:, slot], strict=True):
-            yield from ring_copies(saved_ring, ring, range(max(0, length - self._reach), length))
+        rows = range(max(0, length - self._reach), length)
+        for target, source in ring_copies(layers.transpose(0, 1), self.rings[:, slot].transpose(0, 1), rows):
+            yield from zip(target.unbind(1), source.unbind(1), strict=True)  # a copy to the host must be contiguous
 
 
 def ring_copies(target: Tensor, source: Tensor, rows: range) -> Iterator[Copy]:
