@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from time import perf_counter
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -133,7 +133,7 @@ class _Queue(Generic[_Rows]):
         assert self._job is None
         self._key, self._job = key, self._thread.submit(work)
 
-    def is_done(self, seconds: float, *sooner: Future[None]) -> bool:
+    def is_done(self, seconds: float, *sooner: Future[Any]) -> bool:
         """Waits for the job for up to `seconds`, or until one of `sooner` is done."""
         assert self._job is not None
         wait([self._job, *sooner], seconds, FIRST_COMPLETED)
