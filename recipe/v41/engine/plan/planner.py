@@ -24,8 +24,8 @@ from v41.memory.kv.pages import PoolPlan
 from v41.settings.machine import GIB, Machine
 from v41.settings.switches import Switches
 
-_OFFLOAD_STEPS = 1000  # an automatic offload is a multiple of a thousandth
 _RANKS_IN_CONTEXT_BYTES = 4  # that estimate includes NCCL's buffers for so many
+_OFFLOAD_STEPS = 10_000  # of an automatic offload; one step is 3 MiB of a card of the reference box
 
 AUTO_CACHE_BYTES = 8 * GIB
 """The spare RAM that an automatic prefix cache takes before the Engram table gets any."""
