@@ -36,22 +36,61 @@ struct AttentionShared {
   float2 turns[WIDTH / 2];        // (cos, sin) of each pair
 };
 
-// Copies this warp's slice of a tile of rows. `load(i, entry)` starts to read the i-th, and `unpack` makes halves of
-// that. The whole warp calls both.
-template <class Load, class Unpack>
-DEVICE void stage_slice(half* slice, Load load, Unpack unpack) {
+// Copies this warp's slice of a tile of FP16 rows. Lane i has the number of the i-th `row`, or -1 for none.
+DEVICE void stage_halves(half* slice, const half* cache, int row) {
   constexpr int AT_ONCE = WARP / SLICE_VECTORS;
   const int entry = lane_id() % SLICE_VECTORS * VECTOR, first = lane_id() / SLICE_VECTORS;
-  decltype(load(0, 0)) loaded[TILE_ROWS / AT_ONCE];
+  uint4 loaded[TILE_ROWS / AT_ONCE];
 #pragma unroll
-  for (int i = 0; i < TILE_ROWS / AT_ONCE; ++i) loaded[i] = load(first + i * AT_ONCE, warp_id() * SLICE + entry);
+  for (int i = 0; i < TILE_ROWS / AT_ONCE; ++i) {
+    const int64_t source = __shfl_sync(ALL_LANES, row, first + i * AT_ONCE);
+    loaded[i] = source < 0 ? zero_vector() : load_vector(cache + source * WIDTH + warp_id() * SLICE + entry);
+  }
   __syncwarp();  // the slice's last readers are done
 #pragma unroll
   for (int i = 0; i < TILE_ROWS / AT_ONCE; ++i) {
-    store_vector(slice + (first + i * AT_ONCE) * ROW_STRIDE + entry, unpack(loaded[i]));
+    store_vector(slice + (first + i * AT_ONCE) * ROW_STRIDE + entry, loaded[i]);
   }
   __syncwarp();
 }
+
+// A warp's slice of a tile of packed rows. It takes so few registers that it can be loaded a tile ahead.
+struct PackedSlice {
+  static constexpr int PIECE = 2 * LATENT_BLOCK;  // the entries that a lane has of a row
+  static constexpr int ROW_LANES = SLICE / PIECE, AT_ONCE = WARP / ROW_LANES;
+  uint4 codes[ROW_LANES];
+  uint32_t scales[ROW_LANES];
+
+  // Takes `row` as stage_halves does.
+  DEVICE void load(const uint8_t* cache, int row) {
+    const int entry = warp_id() * SLICE + lane_id() % ROW_LANES * PIECE;
+#pragma unroll
+    for (int i = 0; i < ROW_LANES; ++i) {
+      const int64_t source = __shfl_sync(ALL_LANES, row, lane_id() / ROW_LANES + i * AT_ONCE);
+      if (source < 0) continue;
+      const uint8_t* bytes = cache + source * PACKED_BYTES;
+      codes[i] = *reinterpret_cast<const uint4*>(bytes + entry / 2);
+      scales[i] = *reinterpret_cast<const uint16_t*>(bytes + WIDTH / 2 + entry / LATENT_BLOCK);
+    }
+  }
+
+  DEVICE void stage(half* slice) const {
+    // Half of the lanes start with their second block, or two lanes would store to each bank.
+    const int start = lane_id() / 2 % 2;
+    half* own = slice + lane_id() / ROW_LANES * ROW_STRIDE + lane_id() % ROW_LANES * PIECE;
+    __syncwarp();  // the slice's last readers are done
+#pragma unroll
+    for (int i = 0; i < 2 * ROW_LANES; ++i) {
+      const int block = i % 2 ^ start;
+      const uint4 both = codes[i / 2];
+      const uint32_t scale = scales[i / 2] >> 8 * block & 0xff;
+      half* to = own + i / 2 * AT_ONCE * ROW_STRIDE + block * LATENT_BLOCK;
+      store_vector(to, unpack_latent({block ? both.z : both.x, scale}));
+      store_vector(to + VECTOR, unpack_latent({block ? both.w : both.y, scale}));
+    }
+    __syncwarp();
+  }
+};
 
 // The entry of this warp's slice at which a lane's i-th pair starts.
 DEVICE int pair_entry(int i) { return 2 * (i * WARP + lane_id()); }
@@ -144,12 +183,29 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
   const int start = blockIdx.z * split_rows, stop = min(start + split_rows, window_items + selection_size);
   WarpSlice& slice = shared.slices[warp_id()];
 
-  // Indices are read a tile ahead, so that a tile's rows do not wait for them.
+  // A tile's rows are fetched while the tile before it is worked on, and its indices a tile before that.
   const auto selected_in = [&](int first) {
     const int item = first + lane_id();
     return item >= window_items && item < stop ? selection[token * selection_size + item - window_items] : -1;
   };
-  int next_selected = selected_in(start);
+  const auto halves_for = [&](int first) {
+    return first < window_items ? window : reinterpret_cast<const half*>(own_latents);
+  };
+  int row, next_selected = selected_in(start);
+  PackedSlice fetched;
+  const auto fetch = [&](int first) {
+    const int item = first + lane_id();
+    row = gathered && next_selected >= 0 ? item - window_items : next_selected;
+    if (item < min(window_size, stop) && oldest + item >= 0) row = (oldest + item) % window_capacity;
+    next_selected = selected_in(first + TILE_ROWS);
+    fetched = {};
+    if (packed && first >= window_items) {
+      fetched.load(own_latents, row);
+    } else if (row >= 0) {
+      const half* own = halves_for(first) + static_cast<int64_t>(row) * WIDTH + warp_id() * SLICE;
+      prefetch_to_l2(own), prefetch_to_l2(own + SLICE / 2);
+    }
+  };
 
   // The sink is the first entry of the softmax: it starts every split's peak, and the first split's total.
   const int own_head = threadIdx.x / HEAD_LANES, head_lane = threadIdx.x % HEAD_LANES;
@@ -165,6 +221,7 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
       if (head < tile_heads) unturned[i][head] = load_pair(own + pair_entry(i));
     }
   }
+  fetch(start);
 #pragma unroll
   for (int i = 0; i < LANE_PAIRS; ++i) {
     const int column = warp_id() * SLICE + pair_entry(i);
@@ -185,27 +242,14 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
   }
 
   for (int first = start; first < stop; first += TILE_ROWS) {
-    const int item = first + lane_id();
-    int row = gathered && next_selected >= 0 ? item - window_items : next_selected;
-    if (item < window_size && oldest + item >= 0) row = (oldest + item) % window_capacity;
-    next_selected = selected_in(first + TILE_ROWS);
     const uint32_t present = __ballot_sync(ALL_LANES, row >= 0);  // the same in every warp
-    if (present == 0) continue;
-    if (packed && first >= window_items) {
-      const auto load = [&](int i, int entry) {
-        const int64_t source = __shfl_sync(ALL_LANES, row, i);
-        return source < 0 ? PackedVector{}
-                          : load_packed<WIDTH, LATENT_BLOCK>(own_latents + source * PACKED_BYTES, entry);
-      };
-      stage_slice(slice.rows, load, [](PackedVector vector) { return unpack_latent(vector); });
-    } else {
-      const half* halves = first < window_items ? window : reinterpret_cast<const half*>(own_latents);
-      const auto load = [&](int i, int entry) {
-        const int64_t source = __shfl_sync(ALL_LANES, row, i);
-        return source < 0 ? zero_vector() : load_vector(halves + source * WIDTH + entry);
-      };
-      stage_slice(slice.rows, load, [](uint4 vector) { return vector; });
+    if (present && packed && first >= window_items) {
+      fetched.stage(slice.rows);
+    } else if (present) {
+      stage_halves(slice.rows, halves_for(first), row);
     }
+    fetch(first + TILE_ROWS);
+    if (!present) continue;
 
 #pragma unroll
     for (int part = 0; part < TILE_ROWS; part += FRAGMENT) {

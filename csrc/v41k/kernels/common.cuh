@@ -37,6 +37,12 @@ DEVICE uint4 load_vector(const half* from) { return *reinterpret_cast<const uint
 DEVICE void store_vector(half* to, uint4 value) { *reinterpret_cast<uint4*>(to) = value; }
 DEVICE uint4 zero_vector() { return make_uint4(0, 0, 0, 0); }
 
+DEVICE void prefetch_to_l2(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // These reduce over aligned runs of `lanes` lanes. The whole warp must call them.
 DEVICE float lanes_sum(float v, int lanes = WARP) {
 #pragma unroll
