@@ -1,11 +1,11 @@
 // score_j = Σ_h ω_h max(ι_h · κ_j, 0), on the tensor cores. The sums are FP32, as real scores pass FP16's range.
 //
-// The grid is (blocks that share the tiles of columns, tiles of tokens). A warp holds 16 keys as fragments, and reuses
+// The grid is (blocks that share the tiles of columns, tiles of tokens). A warp holds 32 keys as fragments, and reuses
 // them for the tokens of its tile. Only live columns cost anything, so one graph serves every depth.
 #include "columns.cuh"
 #include "packing.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 128;
 constexpr int KEY_WIDTH = 128;
 constexpr int MAX_HEADS = 64;
 constexpr int TILE_COLUMNS = 128;
@@ -13,12 +13,14 @@ constexpr int PACKED_BYTES = KEY_WIDTH / 2 + KEY_WIDTH / KEY_BLOCK;
 constexpr int STRIDE = KEY_WIDTH + VECTOR;
 constexpr int KEY_VECTORS = KEY_WIDTH / VECTOR;
 constexpr int KEY_FRAGMENTS = KEY_WIDTH / FRAGMENT;
-static_assert(TILE_COLUMNS == THREADS / WARP * FRAGMENT);
+constexpr int WARP_PARTS = WARP / FRAGMENT;  // of a warp's keys, each as wide as a fragment
+constexpr int SUM_STRIDE = WARP + 4;
+static_assert(TILE_COLUMNS == THREADS);
 
 struct TokenOperands {
   alignas(32) half queries[MAX_HEADS * STRIDE];
   alignas(32) float weights[MAX_HEADS * FRAGMENT];  // ω_h along the whole of row h, to be loaded as a fragment
-  alignas(32) float head_sums[THREADS / WARP][FRAGMENT * FRAGMENT];
+  alignas(32) float head_sums[THREADS / WARP][FRAGMENT * SUM_STRIDE];
 };
 
 union ScorerShared {
@@ -29,7 +31,7 @@ union ScorerShared {
 // Eight entries of each of this thread's keys, as `load(row, entry)` gives them. All are loaded before any is unpacked.
 template <class RowAt, class Load, class Unpack>
 DEVICE void stage_keys(half* staged, RowAt row_at, Load load, Unpack unpack) {
-  constexpr int AT_ONCE = THREADS / KEY_VECTORS, BATCH = 4;
+  constexpr int AT_ONCE = THREADS / KEY_VECTORS, BATCH = 8;
   const int entry = threadIdx.x % KEY_VECTORS * VECTOR;
 #pragma unroll 1
   for (int first = threadIdx.x / KEY_VECTORS; first < TILE_COLUMNS; first += BATCH * AT_ONCE) {
@@ -43,6 +45,33 @@ DEVICE void stage_keys(half* staged, RowAt row_at, Load load, Unpack unpack) {
   }
 }
 
+// A thread's part of one token's queries and weights, on its way to shared memory.
+struct Fetched {
+  static constexpr int AT_ONCE = THREADS / KEY_VECTORS;
+  static_assert(KEY_VECTORS == FRAGMENT);  // so a thread has an entry of the weights for each vector of the queries
+  uint4 vectors[MAX_HEADS / AT_ONCE];
+  float weights[MAX_HEADS / AT_ONCE];
+
+  DEVICE void load(const half* token_queries, const float* token_weights, int heads) {
+#pragma unroll
+    for (int i = 0; i < MAX_HEADS / AT_ONCE; ++i) {
+      const int head = threadIdx.x / KEY_VECTORS + i * AT_ONCE;
+      vectors[i] = head < heads ? load_vector(token_queries + (threadIdx.x + i * THREADS) * VECTOR) : zero_vector();
+      weights[i] = head < heads ? token_weights[head] : 0.0f;
+    }
+  }
+
+  DEVICE void stage(TokenOperands& to, int padded_heads, float weight_scale) const {
+#pragma unroll
+    for (int i = 0; i < MAX_HEADS / AT_ONCE; ++i) {
+      if (i * AT_ONCE >= padded_heads) break;
+      const int head = threadIdx.x / KEY_VECTORS + i * AT_ONCE;
+      store_vector(to.queries + head * STRIDE + threadIdx.x % KEY_VECTORS * VECTOR, vectors[i]);
+      to.weights[threadIdx.x + i * THREADS] = weights[i] * weight_scale;
+    }
+  }
+};
+
 KERNEL(index_scores, THREADS, 2)(const half* __restrict__ queries, const float* __restrict__ weights, int heads,
                                  float weight_scale, const void* __restrict__ keys, bool packed, int64_t slot_bytes,
                                  int capacity, const int* __restrict__ positions, const int* __restrict__ slots,
@@ -53,11 +82,17 @@ KERNEL(index_scores, THREADS, 2)(const half* __restrict__ queries, const float* 
   const int padded_heads = ceil_div(heads, FRAGMENT) * FRAGMENT;
 
   for (int first_column = blockIdx.x * TILE_COLUMNS;; first_column += gridDim.x * TILE_COLUMNS) {
-    TransposedFragment held[KEY_FRAGMENTS];
-    int held_slot = -1;
+    TransposedFragment held[WARP_PARTS][KEY_FRAGMENTS];
+    Fetched fetched;
+    int held_slot = -1, fetched_token = -1;
+    const auto fetch = [&](int64_t token) {
+      fetched.load(queries + token * heads * KEY_WIDTH, weights + token * heads, heads);
+      fetched_token = token;
+    };
     for (int token = first_token; token < stop_token; ++token) {
       const Columns columns(positions[token], ratio, candidates, token, block_count, block_size);
       if (first_column >= columns.bound()) continue;
+      if (fetched_token != token) fetch(token);
 
       if (candidates || slots[token] != held_slot) {
         held_slot = slots[token];
@@ -81,47 +116,52 @@ KERNEL(index_scores, THREADS, 2)(const half* __restrict__ queries, const float* 
         }
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < KEY_FRAGMENTS; ++i) {
-          wmma::load_matrix_sync(held[i], shared.keys + warp_id() * FRAGMENT * STRIDE + i * FRAGMENT, STRIDE);
+        for (int i = 0; i < WARP_PARTS * KEY_FRAGMENTS; ++i) {
+          const half* part = shared.keys + (warp_id() * WARP + i / KEY_FRAGMENTS * FRAGMENT) * STRIDE;
+          const int depth = i % KEY_FRAGMENTS;
+          wmma::load_matrix_sync(held[i / KEY_FRAGMENTS][depth], part + depth * FRAGMENT, STRIDE);
         }
       }
 
       __syncthreads();
-      static_assert(KEY_VECTORS == FRAGMENT);  // so one loop fills both the queries and the weights
-      for (int item = threadIdx.x; item < padded_heads * KEY_VECTORS; item += THREADS) {
-        const int head = item / KEY_VECTORS, entry = item % KEY_VECTORS * VECTOR;
-        const int64_t source = static_cast<int64_t>(token) * heads + head;
-        store_vector(shared.token.queries + head * STRIDE + entry,
-                     head < heads ? load_vector(queries + source * KEY_WIDTH + entry) : zero_vector());
-        shared.token.weights[item] = head < heads ? weights[source] * weight_scale : 0.0f;
-      }
+      fetched.stage(shared.token, padded_heads, weight_scale);
       __syncthreads();
+      if (token + 1 < stop_token) fetch(token + 1);
 
-      SumFragment total;
-      wmma::fill_fragment(total, 0.0f);
+      SumFragment totals[WARP_PARTS];
+#pragma unroll
+      for (int part = 0; part < WARP_PARTS; ++part) wmma::fill_fragment(totals[part], 0.0f);
 #pragma unroll 1
       for (int head = 0; head < padded_heads; head += FRAGMENT) {
-        SumFragment matches, omega;
-        wmma::fill_fragment(matches, 0.0f);
+        SumFragment matches[WARP_PARTS], omega;
+#pragma unroll
+        for (int part = 0; part < WARP_PARTS; ++part) wmma::fill_fragment(matches[part], 0.0f);
 #pragma unroll
         for (int i = 0; i < KEY_FRAGMENTS; ++i) {
           LeftFragment query;
           wmma::load_matrix_sync(query, shared.token.queries + head * STRIDE + i * FRAGMENT, STRIDE);
-          wmma::mma_sync(matches, query, held[i], matches);
+#pragma unroll
+          for (int part = 0; part < WARP_PARTS; ++part)
+            wmma::mma_sync(matches[part], query, held[part][i], matches[part]);
         }
         wmma::load_matrix_sync(omega, shared.token.weights + head * FRAGMENT, FRAGMENT, wmma::mem_row_major);
 #pragma unroll
-        for (int i = 0; i < total.num_elements; ++i)
-          total.x[i] = fmaf(omega.x[i], fmaxf(matches.x[i], 0.0f), total.x[i]);
+        for (int part = 0; part < WARP_PARTS; ++part) {
+#pragma unroll
+          for (int i = 0; i < omega.num_elements; ++i)
+            totals[part].x[i] = fmaf(omega.x[i], fmaxf(matches[part].x[i], 0.0f), totals[part].x[i]);
+        }
       }
       float* head_sums = shared.token.head_sums[warp_id()];
-      wmma::store_matrix_sync(head_sums, total, FRAGMENT, wmma::mem_row_major);
+#pragma unroll
+      for (int part = 0; part < WARP_PARTS; ++part) {
+        wmma::store_matrix_sync(head_sums + part * FRAGMENT, totals[part], SUM_STRIDE, wmma::mem_row_major);
+      }
       __syncwarp();
-      const int column = first_column + warp_id() * FRAGMENT + lane_id();
-      if (lane_id() < FRAGMENT && columns.row(column) >= 0) {
+      if (const int column = first_column + threadIdx.x; columns.row(column) >= 0) {
         float score = 0.0f;
 #pragma unroll
-        for (int head = 0; head < FRAGMENT; ++head) score += head_sums[head * FRAGMENT + lane_id()];
+        for (int head = 0; head < FRAGMENT; ++head) score += head_sums[head * SUM_STRIDE + lane_id()];
         out[token * out_stride + column] = score;
       }
     }
