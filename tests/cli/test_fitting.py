@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from v41.checkpoint.release import build_checkpoint
 from v41.checks.bench.speed.tables import render, span
 from v41.cli.bench.hardware import box_tables, check_table, release_footprints
 from v41.engine.plan.footprint import Footprints
+from v41.engine.plan.search import Sizes, find_plan
 from v41.settings.gpus import Gpus
 from v41.settings.machine import DRIVER_BYTES, GIB, MIB, Machine
 from v41.settings.switches import Switches
@@ -127,8 +129,11 @@ def test_the_release_fits_four_v100s(plan):
     report = plan(*REFERENCE_BOX)
     assert (report["fits"], report["problem"], report["advice"]) == (True, None, [])
     assert report["settings"].items() >= {"phase": 3, "tp": 4, "max_model_len": 524_288, "device": "cuda"}.items()
-    assert (report["settings"]["chunk"], report["settings"]["max_num_seqs"]) == (8192, 4)
-    assert 0.85 <= report["resident_expert_fraction"] < 1
+    assert (report["settings"]["chunk"], report["settings"]["max_num_seqs"]) == (16_384, 4)
+    assert "to fit this machine" not in report["log"]
+    shorter = plan(*REFERENCE_BOX, "--chunk", 8192)
+    assert shorter["settings"]["chunk"] == 8192
+    assert 0.85 <= shorter["resident_expert_fraction"] <= report["resident_expert_fraction"] < 1
     assert sum(report["gpu_bytes"].values()) <= 31.7 * GIB
     assert sum(report["host_bytes"].values()) <= 54 * GIB
 
@@ -163,10 +168,22 @@ def test_slots_give_way_to_other_programs_but_the_drafter_and_the_context_do_not
         settings = dry_run(Machine(32 * GIB - DRIVER_BYTES, 64 * GIB, free_gib * GIB), {})
         return [settings[name] for name in ("draft", *CHOSEN)]
 
-    assert started(60) == ["auto", 524_288, 8192, 4]
-    assert started(43) == ["auto", 524_288, 8192, 2]  # four need 42.3 GiB with images, and the system needs two more
-    assert started(39) == ["auto", 524_288, 8192, 1]
+    assert started(60) == ["auto", 524_288, 16_384, 4]
+    assert started(37) == ["auto", 524_288, 8192, 1]
     assert started(10) == ["auto", 524_288, 2048, 1]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "switches", "chunk"),
+    [(2, {}, 16_384), (1, {}, 8192), (2, {"shard_tokens": 0}, 8192), (2, {"lend_workspace": False}, 8192)],
+)
+def test_an_open_chunk_is_raised_only_if_it_is_sharded_and_costs_no_expert(synth, ranks, switches, chunk):
+    footprints = Footprints(synth, None, ranks, Switches(**switches), kernels=True)
+    wanted = Sizes(False, 32_768, 8192, 1, 0.4, None, None)
+    roomy, _ = find_plan(footprints, Machine(GIB << 4, GIB << 6), wanted, unset=[])
+    machine = Machine(sum(roomy.gpu_bytes.values()) + (0 if "lend_workspace" in switches else GIB), GIB << 6)
+    plan, sizes = find_plan(footprints, machine, replace(wanted, offload=None), unset=["chunk"])
+    assert (plan.fits, plan.chunk, sizes.chunk) == (True, chunk, chunk)
 
 
 def test_footprints_do_not_depend_on_what_was_measured_before(synth):

@@ -73,11 +73,12 @@ def fit_to_memory(choices: Choices, checkpoint: Checkpoint, machine: Machine) ->
     )
     plan, sizes = find_plan(footprints, machine, wanted, unset)
 
-    lowered = sizes.flags(wanted)
+    changed = sizes.flags(wanted)
     for name in unset:
-        if (flag := flag_name(name)) in lowered and plan.fits:
-            logger.warning("chose %s %s to fit this machine's memory: %s", flag, lowered[flag], _COSTS[name])
-        if flag in lowered or name == "max_num_seqs":
+        flag = flag_name(name)
+        if getattr(sizes, name) < getattr(wanted, name) and plan.fits:
+            logger.warning("chose %s %s to fit this machine's memory: %s", flag, changed[flag], _COSTS[name])
+        if flag in changed or name == "max_num_seqs":
             choices = choices | {name: Choice(getattr(sizes, name) or None, "machine", "what the memory plan allows")}
     return choices, plan
 

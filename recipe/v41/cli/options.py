@@ -50,7 +50,8 @@ MaxModelLenOption = Annotated[
     str | None, text_option("TOKENS", "The longest prompt and reply together, such as 128K.", "the phase's")
 ]
 ChunkOption = Annotated[
-    str | None, text_option("TOKENS", f"Prompt tokens in one pass, up to {MAX_CHUNK}.", DEFAULT.chunk)
+    str | None,
+    text_option("TOKENS", f"Prompt tokens in one pass, up to {MAX_CHUNK}.", f"{DEFAULT.chunk}, or what fits"),
 ]
 MaxNumSeqsOption = Annotated[
     str | None, text_option("N", f"Requests that run at once, up to {MAX_SEQUENCES}.", "4, or fewer if they do not fit")

@@ -205,6 +205,7 @@ class Footprints:
                 check_geometry(geometry, down_parts=1 if switches.down_rows else world_size)
         self.checkpoint, self.drafter, self.switches, self._kernels = checkpoint, drafter, switches, kernels
         self.world_size, self._vision = world_size, vision
+        self.shards = kernels and world_size > 1 and switches.shard_tokens > 0  # whether the cards shard long chunks
         slices = (rank_slices(checkpoint, rank, world_size, switches.down_rows).values() for rank in range(world_size))
         shapes = [[(len(part.rows), len(part.columns), part.nbytes) for part in parts] for parts in slices]
         self._twins = [shapes.index(own) for own in shapes]  # for each rank, the first whose slices have its shapes

@@ -17,6 +17,7 @@ from v41.ops.operands import SEQUENCE_ROWS
 from v41.ops.toolchain.sources import kernel_table
 from v41.settings.choices import flag_name
 from v41.settings.machine import Machine
+from v41.settings.serve import MAX_CHUNK
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,8 @@ class Sizes:
 def find_plan(footprints: Footprints, machine: Machine, wanted: Sizes, unset: Collection[str]) -> tuple[Plan, Sizes]:
     """The plan that gives up least of `wanted`, of which it may lower the settings named in `unset`.
 
-    If nothing fits, it is the plan with all of those at their lowest, and has advice.
+    If nothing fits, it is the plan with all of those at their lowest, and has advice. If everything does, an unset
+    chunk may be raised.
     """
     return _Search(footprints, machine, wanted, unset).run()
 
@@ -74,6 +76,7 @@ def find_plan(footprints: Footprints, machine: Machine, wanted: Sizes, unset: Co
 class _Search:
     def __init__(self, footprints: Footprints, machine: Machine, wanted: Sizes, unset: Collection[str]) -> None:
         self._footprints, self._machine, self._wanted = footprints, machine, wanted
+        self._may_raise_chunk = "chunk" in unset and footprints.shards and wanted.max_model_len > wanted.chunk
         self._ladders = {
             name: [getattr(wanted, name), *(_below(wanted, name, _CHOSEN) if name in unset else ())] for name in _CHOSEN
         }
@@ -92,7 +95,7 @@ class _Search:
             replace(self._wanted, **{name: ladder[end] for name, ladder in self._ladders.items()}) for end in (0, -1)
         )
         if self._has_room(first):
-            return self._planner(first).final(), first
+            return self._with_longest_chunk(first)
         if first != floor:
             logger.info("The default settings leave too little memory; trying smaller ones")
         # The drafter, the context and images are given up only where the server could not start otherwise.
@@ -104,6 +107,15 @@ class _Search:
         if self._has_room(kept):
             best = next(filter(self._has_room, self._variants(kept, "chunk", "max_num_seqs")))
         return self._planner(best).final(), best
+
+    def _with_longest_chunk(self, sizes: Sizes) -> tuple[Plan, Sizes]:
+        """Each chunk streams the cold experts, so longer ones save the uplink. Sharding makes them take little room."""
+        plan, longest = self._planner(sizes).final(), replace(sizes, chunk=MAX_CHUNK)
+        if self._may_raise_chunk and self._has_room(longest):
+            raised = self._planner(longest).final()
+            if raised.resident_expert_fraction >= plan.resident_expert_fraction:
+                return raised, longest
+        return plan, sizes
 
     def _variants(self, base: Sizes, *names: str) -> Iterator[Sizes]:
         """`base` with each combination of these settings' values, best first. The last one gives way first."""
