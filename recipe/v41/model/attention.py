@@ -29,12 +29,14 @@ class Attention:
     def forward(self, layer: int, w: AttentionWeights, residual: Residual) -> None:
         """Writes every token's KV, then attends for the layer's tail, which is all that stays in `residual`."""
         ops, step, tail = self._ops, self._step, self._step.tails[layer]
+        top_k = self._top_k[last(tail.full, len(self._top_k))]
+        if layer == ops.geometry.candidate_source_layer:
+            top_k = self._top_k = top_k.with_candidates(ops)
         with ops.workspace.scope(), self._windows.open(layer, step.span, tail.window, ops.workspace) as window:
             self._write_global_rows(layer, w, residual, attends=tail.full > 0)
             u = self._write_window_rows(w, residual, window, tail)
             residual.keep_last(tail.full)
-            shards, kept = residual.shards, last(tail.full, len(step.rows))
-            rows, top_k = step.rows[kept], self._top_k[kept]
+            shards, rows = residual.shards, self._last_rows(tail.full)
             index_weights = None if w.indexer is None else self._indexer.head_weights(w.indexer, shards, residual.x)
 
             def own_heads(run: slice, out: Tensor | None) -> Tensor:

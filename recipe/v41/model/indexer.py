@@ -20,12 +20,18 @@ class TopK:
     """The latest index source's selection and the candidate source's blocks, which later layers reuse."""
 
     selection: Tensor  # int32 [T, K]
-    candidates: Tensor  # int32 [T, Kb]
+    candidates: Tensor  # int32 [T, Kb]; [T, 0] below the candidate source, which leaves their room to Engram
 
     @classmethod
     def empty(cls, ops: Ops, tokens: int) -> "TopK":
-        widths = (ops.geometry.index_top_k, ops.geometry.candidate_blocks)
-        return cls(*(ops.workspace.take((tokens, width), torch.int32) for width in widths))
+        selection = ops.workspace.take((tokens, ops.geometry.index_top_k), torch.int32)
+        return cls(selection, selection[:, :0])
+
+    def with_candidates(self, ops: Ops) -> "TopK":
+        return TopK(self.selection, ops.workspace.take((len(self), ops.geometry.candidate_blocks), torch.int32))
+
+    def __len__(self) -> int:
+        return len(self.selection)
 
     def __getitem__(self, part: slice) -> "TopK":
         return TopK(self.selection[part], self.candidates[part])
