@@ -114,7 +114,7 @@ def test_a_given_offload_is_kept_or_refused_with_one_that_fits(plan):
 
 def test_a_short_prompt_borrows_little(plan):
     footprint = plan.ranks[0].footprint
-    assert footprint.workspace_for(100) < footprint.workspace_for(8192) / 10
+    assert footprint.workspace_for(100) < 100 * MIB < footprint.workspace_for(8192) / 5
 
 
 def test_a_sharded_chunk_of_twice_the_length_borrows_little_more():

@@ -122,12 +122,13 @@ def test_the_kv_benchmark_moves_every_row():
     assert "1,000 tokens" in bench_kv.as_text(timings, "CPU")
 
 
-def test_the_kernels_route_as_the_script_says(checkpoint, gpu_plan, tmp_path):
+@pytest.mark.parametrize("shard_tokens", [0, 8])
+def test_the_kernels_route_as_the_script_says(checkpoint, gpu_plan, shard_tokens, tmp_path):
     shape = GEOMETRY.layers, GEOMETRY.experts, GEOMETRY.experts_per_token
     picks, script = RoutingSource(*shape, seed=0).conversation(0, 10), Script(GEOMETRY, CHUNK, CPU)
     ops = scripted_ops(script, GEOMETRY, CPU, ShimLauncher(), Switches())
     weights = RepeatedWeights.of_model(checkpoint, 0, 4, down_rows=True)
-    engine = Engine(checkpoint, weights, LoopbackGroup(CPU, 0, 4), ops, gpu_plan, Switches())
+    engine = Engine(checkpoint, weights, LoopbackGroup(CPU, 0, 4), ops, gpu_plan, Switches(shard_tokens=shard_tokens))
     engine.experts.recorder = recorder = TraceWriter(tmp_path / "trace", *shape)
     script.write(picks[:, :8])
     engine.prefill(range(8), 0, 8, logits_from=7)
