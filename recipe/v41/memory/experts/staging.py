@@ -4,6 +4,7 @@ The experts form one list, by layer and number, and the i-th goes to slot i % sl
 tile that read it has been issued, so copies run ahead of the model across tiles and layers.
 """
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -48,19 +49,20 @@ def cut_tiles(starts: np.ndarray, swept: bool, ring_slots: int, most_picks: int)
     A tile must fit the ring even if no expert is resident. In a sweep it takes half, so that the other half can fill
     meanwhile. Otherwise only picked experts count, and few of those are cold, so a short prompt has few launches.
     """
-    first, experts = 0, len(starts) - 1
+    first, experts, rows = 0, len(starts) - 1, starts.tolist()
+    counted: Sequence[int]
     if swept:
-        counted, most_counted = np.arange(experts + 1), max(1, min(TILE_EXPERTS, ring_slots // 2))
+        counted, most_counted = range(experts + 1), max(1, min(TILE_EXPERTS, ring_slots // 2))
     else:
-        counted, most_counted = np.concatenate([[0], np.cumsum(starts[1:] > starts[:-1])]), ring_slots
+        counted, most_counted = [0, *(starts[1:] > starts[:-1]).cumsum().tolist()], ring_slots
     while first < experts:
-        stop = min(_reach(counted, first, most_counted), _reach(starts, first, most_picks))
-        yield ExpertTile(range(first, stop), range(starts[first], starts[stop]), starts[first:stop].tolist())
+        stop = min(_reach(counted, first, most_counted), _reach(rows, first, most_picks))
+        yield ExpertTile(range(first, stop), range(rows[first], rows[stop]), rows[first:stop])
         first = stop
 
 
-def _reach(running_sums: np.ndarray, first: int, most: int) -> int:
-    return int(running_sums.searchsorted(running_sums[first] + most, side="right")) - 1
+def _reach(running_sums: Sequence[int], first: int, most: int) -> int:
+    return bisect_right(running_sums, running_sums[first] + most) - 1
 
 
 class StagingPass:
@@ -109,7 +111,9 @@ class StagingPass:
 
     def cold_experts(self, layer: int, picked: np.ndarray) -> np.ndarray:
         """The non-resident experts that `layer` has to stage."""
-        return np.flatnonzero((self._placement.gpu_offsets[layer] == NOWHERE) & (picked | (layer < self.swept_layers)))
+        cold = self._placement.gpu_offsets[layer] == NOWHERE
+        (experts,) = (cold if layer < self.swept_layers else cold & picked).nonzero()
+        return np.asarray(experts)
 
     def begin_layer(self, layer: int, cold: np.ndarray, tiles: Sequence[ExpertTile]) -> np.ndarray:
         """The layer's slot table. An entry in the ring is good only from `acquire` to `release` of its tile."""
@@ -147,7 +151,7 @@ class StagingPass:
             batch = range(self._issued, min(self._issued + BATCH_EXPERTS, tile_end, stop))
             copies = [self._copy(index) for index in batch]
             self._jobs.append((batch.start, self._queue.copy(copies)))
-            self.staged_bytes += sum(len(target) for target, _ in copies)
+            self.staged_bytes += sum(target.nbytes for target, _ in copies)
             self._issued = batch.stop
 
     def _join(self, stop: int) -> None:
