@@ -4,15 +4,17 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
 
 from tests.shim.launcher import ShimLauncher
 from v41.checks.selftest.ops.guards import GuardedWorkspace
+from v41.checks.selftest.ops.table.experts import Picks, TileDown, TileUp
 from v41.checks.selftest.ops.table.rows import StoreAndNorm
 from v41.checks.selftest.ops.table.stream import AdvanceStream
 from v41.checks.selftest.ops.tensors import by_path, same_bits
 from v41.checks.selftest.ops.tokens import at
 from v41.ops.cuda.backend import CudaOps
-from v41.ops.operands import Rounding
+from v41.ops.operands import ExpertTile, Rounding
 
 CPU = torch.device("cpu")
 
@@ -53,3 +55,26 @@ def test_a_norm_is_the_same_beside_a_store():
     assert same_bits(normed, ops.rms_norm(apart.pop("other"), apart.pop("other_norm")))
     ops.store_rows(**apart)
     assert differing(apart, fused) == []
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(40, "quantize_rows"), (160, "expert_gemm_large_iq2_xxs")])
+def test_a_tile_of_experts_is_its_experts_one_by_one(tokens, kernel):
+    """With 40 tokens, the whole tile has its activations rounded by a launch of their own, and one expert does not."""
+    shape = {"type": Type.IQ2_XXS, "shape": (256, 256), "picks_of": (3, 19), "picks": Picks.SKEWED, "tokens": tokens}
+    ops, up, _ = on_the_shim(TileUp(**shape, inexact=True))
+    _, down, apart = on_the_shim(TileDown(**shape, inexact=True))
+
+    def each_expert(operands):
+        starts, tile = operands["picks"].starts.tolist(), operands["tile"]
+        tiles = (ExpertTile(range(each, each + 1), range(starts[each], starts[each + 1])) for each in tile.experts)
+        return [each for each in tiles if each.rows]
+
+    hidden = ops.tile_up(**up)
+    ops.tile_down(**down)
+    assert ops.launcher.launched[kernel] == 2
+    assert same_bits(hidden, torch.cat([ops.tile_up(**up | {"tile": tile}) for tile in each_expert(up)]))
+    tiles = each_expert(apart)
+    for tile, rows in zip(tiles, apart["hidden"].split([len(tile.rows) for tile in tiles]), strict=True):
+        ops.tile_down(**apart | {"tile": tile, "hidden": rows})
+    assert ops.launcher.launched["quantize_rows"] == 2 * (kernel == "quantize_rows")
+    assert same_bits(down["total"], apart["total"])

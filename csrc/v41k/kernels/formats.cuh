@@ -17,16 +17,11 @@ DEVICE int block_of(int group) { return static_cast<uint32_t>(group) / GROUPS_PE
 struct Planes {
   const uint8_t* data;
   int groups;  // in the whole matrix
-  bool only_to_l2 = false;  // if set, `at` only prefetches the item to L2, and returns zeros
 
   // Item `index` of the plane that follows `bytes_before` bytes of each group.
   template <class T>
   DEVICE T at(int bytes_before, int index) const {
-    const T* item = reinterpret_cast<const T*>(data + static_cast<int64_t>(groups) * bytes_before) + index;
-#ifdef __CUDA_ARCH__
-    if (only_to_l2) asm volatile("prefetch.L2 [%0];" ::"l"(item));
-#endif
-    return only_to_l2 ? T{} : *item;
+    return reinterpret_cast<const T*>(data + static_cast<int64_t>(groups) * bytes_before)[index];
   }
 };
 
@@ -56,6 +51,14 @@ struct Words {
   }
 };
 
+// Hides that a value is narrow. Otherwise the compiler keeps it so from one turn of a loop to the next, and masks it.
+DEVICE uint32_t as_word(uint32_t value) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+r"(value));
+#endif
+  return value;
+}
+
 DEVICE uint32_t byte_of(uint32_t word, int place) { return (word >> (8 * place)) & 0xff; }
 
 // __byte_perm without the instruction that it spends on masking its selectors. One above 7 gives its byte's sign.
@@ -74,6 +77,34 @@ DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
 DEVICE void look_up_bytes(uint32_t low, uint32_t high, uint32_t selectors, uint32_t* bytes) {
   bytes[0] = permute(low, high, selectors);
   bytes[1] = permute(low, high, selectors >> 16);
+}
+
+DEVICE uint32_t entry_at(const uint32_t* codebook, uint32_t offset) {
+  return *reinterpret_cast<const uint32_t*>(reinterpret_cast<const uint8_t*>(codebook) + offset);
+}
+
+// The codebook word whose index is byte `place` of `indices`. One dot product picks the byte and makes it an offset.
+DEVICE uint32_t entry_by_byte(const uint32_t* codebook, uint32_t indices, int place) {
+  return entry_at(codebook, __dp4a(indices, 4u << 8 * place, 0u));
+}
+
+// The same for two indices of 16 bits.
+DEVICE uint32_t entry_by_half(const uint32_t* codebook, uint32_t indices, int place) {
+#ifdef __CUDA_ARCH__
+  return entry_at(codebook, __dp2a_lo(indices, 4u << 8 * place, 0u));
+#else
+  return codebook[indices >> 16 * place & 0xffff];
+#endif
+}
+
+// (bits & mask) | ones in one instruction. The compiler spends two if both are constants.
+DEVICE uint32_t masked_onto(uint32_t bits, uint32_t mask, uint32_t ones) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(ones));
+  return bits;
+#else
+  return (bits & mask) | ones;
+#endif
 }
 
 DEVICE float half_bits(uint32_t bits) { return __half2float(__ushort_as_half(static_cast<uint16_t>(bits))); }
@@ -105,9 +136,10 @@ struct BF16 : FloatFormat<GROUP / 2> {
   }
 };
 
-template <int CODEBOOK, bool OFFSET = false>
+template <int CODEBOOK, int SCALES_ = 1, bool OFFSET = false>
 struct IntegerFormat {
   static constexpr bool INTEGER = true, HAS_OFFSET = OFFSET;
+  static constexpr int SCALES = SCALES_;           // how many of a group's two scales can differ
   static constexpr int CODEBOOK_WORDS = CODEBOOK;  // as v41.ops.cuda.base packs them
 };
 
@@ -131,7 +163,7 @@ struct Q8_0 : IntegerFormat<0> {
 };
 
 // A block's header is d, dmin and 12 bytes of 6-bit scales and minima.
-struct Q5_K : IntegerFormat<0, true> {
+struct Q5_K : IntegerFormat<0, 1, true> {
   struct Raw { Words<4> nibbles; uint4 header; uint32_t fifth_bits; };
 
   static DEVICE Raw load(const Planes& planes, int group) {
@@ -161,7 +193,7 @@ struct Q5_K : IntegerFormat<0, true> {
 };
 
 // A weight is a 6-bit code less 32, and each 16 weights have a signed byte that scales d.
-struct Q6_K : IntegerFormat<0> {
+struct Q6_K : IntegerFormat<0, 2> {
   struct Raw { Words<4> nibbles; uint2 high_bits; uint16_t scales, d; };
 
   static DEVICE Raw load(const Planes& planes, int group) {
@@ -220,9 +252,10 @@ DEVICE void unpack_iq1(uint32_t entry, uint32_t downwards, uint32_t* codes) {
   look_up_bytes(0x000901f9u + downwards * 0x00010202u, 0, entry, codes);
 }
 
-// d (2s + 1) / 8, for the three bits s from `place` on. They go straight into a float, which is then 2s + 17.
+// d (2s + 1) / 8, for the three bits s from `place` on. They go straight into a float, in which s counts quarters.
 DEVICE float iq1_scale(float d, uint32_t bits, int place) {
-  return fmaf(__uint_as_float((bits << (20 - place) & 0x00700000u) | 0x41880000u), d * 0.125f, d * -2.0f);
+  const uint32_t base = (127u + 21 - place) << 23;
+  return d * (__uint_as_float(masked_onto(bits, 7u << place, base)) - (__uint_as_float(base) - 0.125f));
 }
 
 struct IQ1_S : IntegerFormat<2048> {
@@ -245,26 +278,30 @@ struct IQ1_S : IntegerFormat<2048> {
   }
 };
 
-struct IQ1_M : IntegerFormat<2048> {
+struct IQ1_M : IntegerFormat<2048, 2> {
   struct Raw { uint32_t low, high; uint2 scales; };
 
   static DEVICE Raw load(const Planes& planes, int group) {
-    return {planes.at<uint32_t>(0, group), planes.at<uint16_t>(4, group), planes.at<uint2>(6, block_of(group))};
+    return {planes.at<uint32_t>(0, group), as_word(planes.at<uint16_t>(4, group)),
+            planes.at<uint2>(6, block_of(group))};
   }
 
   static DEVICE Unpacked unpack(const Raw& raw, int group, const uint32_t* codebook) {
     Unpacked out;
-    const uint32_t high_bytes[2] = {raw.high & 0x0707u, raw.high >> 4 & 0x0707u};
+    // Nibble i of `high` has the top of index i, under a bit that says whether its weights are shifted down.
+    const uint32_t raised = raw.high << 12, high_bytes = (raw.high | raised) & 0x07070707u;  // of indices 0, 2, 1, 3
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t index = __byte_perm(raw.low, high_bytes[i % 2], 0x7740 + i + i / 2 * 16);
-      const uint32_t downwards = permute(i % 2 ? raw.high : raw.high << 4, 0, i < 2 ? 0x8888 : 0x9999);  // bit 4i + 3
-      unpack_iq1(codebook[index], downwards, out.codes + 2 * i);
+      const uint32_t indices = __byte_perm(raw.low, high_bytes, i < 2 ? 0x6140 : 0x7352);
+      const uint32_t downwards = i % 2 ? permute(raw.high, 0, i < 2 ? 0x8888 : 0x9999)
+                                       : permute(raised, 0, i < 2 ? 0x9999 : 0xaaaa);
+      unpack_iq1(entry_by_half(codebook, indices, i % 2), downwards, out.codes + 2 * i);
     }
     // Each of four 16-bit words has the 3-bit scales of two groups, under a nibble of d.
     const uint32_t tops = __byte_perm(raw.scales.x, raw.scales.y, 0x7531) & 0xf0f0f0f0u;
     const float d = half_bits(__byte_perm(tops * 0x11, 0, 0x4431));
-    const uint32_t scales = (group & 4 ? raw.scales.y : raw.scales.x) >> (8 * (group & 2) + 6 * (group & 1));
+    const uint64_t words = static_cast<uint64_t>(raw.scales.y) << 32 | raw.scales.x;
+    const uint32_t scales = words >> (8 * (group & 6) + 6 * (group & 1));
     out.scales[0] = iq1_scale(d, scales, 0);
     out.scales[1] = iq1_scale(d, scales, 3);
     return out;
@@ -310,14 +347,14 @@ struct IQ2_XXS : IntegerFormat<256> {
     const uint32_t signs = complete_sign_nibbles(raw.bits.y);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      unpack_iq2(codebook[__byte_perm(raw.bits.x, 0, 0x4440 + i)], signs_of(signs, i), out.codes + 2 * i);
+      unpack_iq2(entry_by_byte(codebook, raw.bits.x, i), signs_of(signs, i), out.codes + 2 * i);
     }
     out.scales[0] = out.scales[1] = iq2_scale(raw.d, raw.bits.y >> 28);
     return out;
   }
 };
 
-struct IQ2_XS : IntegerFormat<512> {
+struct IQ2_XS : IntegerFormat<512, 2> {
   struct Raw { uint2 bits; uint32_t scales, d; };  // four low bytes of indices; then 28 signs, 4 ninth bits
 
   static DEVICE Raw load(const Planes& planes, int group) {
@@ -326,12 +363,12 @@ struct IQ2_XS : IntegerFormat<512> {
 
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
     Unpacked out;
-    const uint32_t signs = complete_sign_nibbles(raw.bits.y), ninth_bits = (raw.bits.y >> 28) * 0x00204081u;
+    const uint32_t signs = complete_sign_nibbles(raw.bits.y);
+    const uint32_t ninth_bits = (raw.bits.y >> 28) * 0x00204081u & 0x01010101u;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t high_bytes = ninth_bits >> i / 2 * 16 & 0x0101u;
-      const uint32_t index = __byte_perm(raw.bits.x, high_bytes, 0x7740 + i + i % 2 * 16);
-      unpack_iq2(codebook[index], signs_of(signs, i), out.codes + 2 * i);
+      const uint32_t indices = __byte_perm(raw.bits.x, ninth_bits, i < 2 ? 0x5140 : 0x7362);
+      unpack_iq2(entry_by_half(codebook, indices, i % 2), signs_of(signs, i), out.codes + 2 * i);
     }
     out.scales[0] = iq2_scale(raw.d, raw.scales);
     out.scales[1] = iq2_scale(raw.d, raw.scales >> 4);
@@ -342,7 +379,7 @@ struct IQ2_XS : IntegerFormat<512> {
 // Moves bit i of a byte to bit 2 of nibble i, half a byte at a time. Other bits of the result are not cleared.
 DEVICE uint32_t spread_signs(uint32_t byte) { return ((byte * 0x1001 & 0x000f000fu) * 0x41 & 0x03030303u) * 0x24; }
 
-struct IQ2_S : IntegerFormat<1024> {
+struct IQ2_S : IntegerFormat<1024, 2> {
   struct Raw { uint32_t low, signs; uint8_t high, scales; uint16_t d; };
 
   static DEVICE Raw load(const Planes& planes, int group) {
@@ -471,17 +508,6 @@ DEVICE const uint32_t* stage_codebook(const uint32_t* codebook) {
       if (i < Format::CODEBOOK_WORDS / 4) staged[i] = reinterpret_cast<const uint4*>(codebook)[i];
     }
     return reinterpret_cast<const uint32_t*>(staged);
-  }
-}
-
-// Prefetches the groups from `first` to `stop` to L2, which takes no register. The whole block calls it.
-template <class Format, int THREADS>
-DEVICE void prefetch_groups(Planes planes, int first, int stop) {
-  constexpr int SECTOR_GROUPS = 4;  // of the two-bit formats; of wider ones it fetches only a part
-  planes.only_to_l2 = true;
-#pragma unroll 1
-  for (int group = first + threadIdx.x * SECTOR_GROUPS; group < stop; group += THREADS * SECTOR_GROUPS) {
-    Format::load(planes, group);
   }
 }
 

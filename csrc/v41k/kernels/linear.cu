@@ -9,32 +9,28 @@ DEVICE void linear_gemm(const TileInput& input, int tokens, const uint8_t* weigh
                         const uint32_t* codebook, float* out, half* half_out) {
   __shared__ typename T::Shared shared;
   const int first_token = blockIdx.y * T::TOKENS, rows = part_rows * gridDim.z;
-  const int row_in_part = blockIdx.x * T::ROWS, first_row = blockIdx.z * part_rows + row_in_part;
+  const int row_in_part = blockIdx.x * GEMM_ROWS, first_row = blockIdx.z * part_rows + row_in_part;
   if (threadIdx.x < T::TOKENS) {
     const int token = min(first_token + static_cast<int>(threadIdx.x), tokens - 1);
-    shared.out_rows[threadIdx.x] = token;
     shared.x_starts[threadIdx.x] = (token * gridDim.z + blockIdx.z) * input.inputs;
   }
 
-  const TileWeights weights{{weight, rows * (columns / GROUP)}, stage_codebook<FORMAT, THREADS>(codebook),
-                            columns / GROUP, first_row, part_rows - row_in_part};
-  multiply_tile<T, FORMAT>(shared, input, min(T::TOKENS, tokens - first_token), weights,
-                           [&](int token, int row, float sum) {
-                             const int64_t place = static_cast<int64_t>(token) * rows + first_row + row;
-                             if (out) out[place] = sum;
-                             else half_out[place] = __float2half(sum);
-                           });
+  const TileWeights weights{{weight, rows * (columns / GROUP)}, stage_codebook<FORMAT, T::THREADS>(codebook),
+                            columns / GROUP, first_row, part_rows - row_in_part, 0};
+  const TileOutput output{out, half_out, static_cast<int64_t>(first_token) * rows + first_row, rows, 0.0f};
+  multiply_tile<T, FORMAT, sizeof(FORMAT::Raw) <= 64>(shared, input, min(T::TOKENS, tokens - first_token), weights,
+                                                      output);
 }
 
-KERNEL(linear_gemm_large, THREADS, GEMM_BLOCKS)(
-    const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
+KERNEL(linear_gemm_large, LARGE_THREADS, GEMM_BLOCKS)(
+    const half* x, int tokens, int first_input, int inputs, const uint8_t* weight,
     int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out) {
   linear_gemm<LargeTile>({x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out);
 }
 
 // Smaller tiles give twice the blocks, for a product that would leave multiprocessors idle. The bits are the same.
-KERNEL(linear_gemm_small, THREADS, GEMM_BLOCKS)(
-    const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
+KERNEL(linear_gemm_small, SMALL_THREADS, GEMM_BLOCKS)(
+    const half* x, int tokens, int first_input, int inputs, const uint8_t* weight,
     int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out) {
   linear_gemm<SmallTile>({x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out);
 }

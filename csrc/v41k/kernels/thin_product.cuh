@@ -55,7 +55,7 @@ union ThinTile {
   DEVICE void multiply(const TileInput& input, int tokens, XStart x_start, const WeightRow& own, int first, int stop,
                        const uint32_t* codebook) {
     static_assert(FRAGMENT_TOKENS == THIN_WARPS);  // a warp fetches one token of each fragment
-    const int own_group = held(threadIdx.x % THIN_GROUPS), warp = uniform(warp_id());
+    const int own_group = threadIdx.x % THIN_GROUPS, warp = uniform(warp_id());
     const int row_start = held(own.row * own.groups), own_column = held(lane_id() * VECTOR - input.first_input);
     const auto own_token = [&](int i) { return i * FRAGMENT_TOKENS + warp; };
     const auto has_token = [&](int i) { return i < FRAGMENTS - 1 || own_token(i) < tokens; };

@@ -1,5 +1,9 @@
 """The mixture of experts: moe.cu, expert_gemv.cu and expert_gemm.cu."""
 
+from collections.abc import Mapping
+from functools import partial
+
+import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
@@ -13,6 +17,12 @@ from v41.ops.toolchain.arguments import Argument
 SHARED_BESIDE_ROUTED = Type.Q5_K
 """The one type of shared expert that can run in the routed experts' launch: `SharedFormat` in expert_gemv.cu."""
 
+FEW_MEAN_PICKS = 16
+"""The most mean picks for each expert at which a chunk uses dp4a. With more, the tensor cores are faster."""
+
+QUANTIZE_ONCE_PICKS = 96
+"""From this many picks on, a launch of its own rounds x to 8 bits. For fewer, it costs more than the blocks save."""
+
 
 def _run_beside(part: ExpertPart, *shared: Matrix) -> bool:
     """Whether the shared expert's matrices can run in the launch of that routed part."""
@@ -22,6 +32,11 @@ def _run_beside(part: ExpertPart, *shared: Matrix) -> bool:
 
 def _bytes_of(matrix: Matrix | None) -> Tensor | None:
     return None if matrix is None else vectors(matrix.data, matrix.layout.nbytes)
+
+
+def _most_runs(tile: ExpertTile, length: int) -> int:
+    """A bound on the runs of up to `length` picks that the tile's experts have. Each expert's last has at least one."""
+    return (len(tile.rows) + min(len(tile.experts), len(tile.rows)) * (length - 1)) // length
 
 
 class MoeOps(MatrixOps):
@@ -48,18 +63,18 @@ class MoeOps(MatrixOps):
         part, picks = routed.layout.gate_up_part, routing.experts.numel()
         kernel, rows = kernel_for("expert_up_gemv", part.layout), part.layout.rows
         hidden = self._halves(picks + len(x), rows // 2)
-        shared_blocks = 0 if gate is None else self._blocks(rows, kernel, "THIN_ROWS")
-        shared_blocks *= self._blocks(len(x), kernel, "FRAGMENT_TOKENS")
-        self.launcher.launch(
-            kernel,
-            (shared_blocks + picks * self._gemv_tiles(rows, kernel, "UP_LANES"),),
-            x=vectors(x, len(routing.experts), part.layout.columns),
-            **self._gemv_operands(routing, routed, part),
-            shared_gate=_bytes_of(gate),
-            shared_up=_bytes_of(up),
-            limit=self.geometry.swiglu_limit,
-            out=hidden,
-        )
+        tiles, shared_blocks = self._gemv_grid(rows, len(x), kernel, "UP_LANES")
+        with self.workspace.scope():
+            self.launcher.launch(
+                kernel,
+                (tiles, picks + (0 if gate is None else shared_blocks)),
+                **self._activations(vectors(x, len(routing.experts), part.layout.columns), picks, part),
+                **self._gemv_operands(routing, routed, part),
+                shared_gate=_bytes_of(gate),
+                shared_up=_bytes_of(up),
+                limit=self.geometry.swiglu_limit,
+                out=hidden,
+            )
         return hidden
 
     def routed_down(
@@ -68,22 +83,21 @@ class MoeOps(MatrixOps):
         """`experts_down`'s launch. Without the shared expert's `down`, the last rows of `outputs` hold its results."""
         part, (tokens, k) = routed.layout.down_part, routing.experts.shape
         kernel, rows, picks = kernel_for("expert_down_gemv", part.layout), part.layout.rows, tokens * k
-        out, tiles = self._floats(tokens, rows), self._gemv_tiles(rows, kernel, "DOWN_LANES")
-        shared_blocks = 0 if down is None else self.launcher.constant(kernel, "DOWN_SHARED_BLOCKS")
-        shared_blocks *= self._blocks(tokens, kernel, "FRAGMENT_TOKENS")
-        self.launcher.launch(
-            kernel,
-            (tiles * (shared_blocks + picks),),
-            x=vectors(hidden, picks + tokens, len(part.inputs)),
-            first_input=part.inputs.start,
-            inputs=len(part.inputs),
-            **self._gemv_operands(routing, routed, part),
-            shared_down=_bytes_of(down),
-            pick_weights=contiguous(routing.weights, tokens, k),
-            outputs=contiguous(outputs, picks + tokens, rows),
-            arrivals=self._counters(tiles),
-            out=out,
-        )
+        out, (tiles, shared_blocks) = self._floats(tokens, rows), self._gemv_grid(rows, tokens, kernel, "DOWN_LANES")
+        with self.workspace.scope():
+            self.launcher.launch(
+                kernel,
+                (tiles, picks + (0 if down is None else shared_blocks)),
+                **self._activations(vectors(hidden, picks + tokens, len(part.inputs)), picks, part),
+                first_input=part.inputs.start,
+                inputs=len(part.inputs),
+                **self._gemv_operands(routing, routed, part),
+                shared_down=_bytes_of(down),
+                pick_weights=contiguous(routing.weights, tokens, k),
+                outputs=contiguous(outputs, picks + tokens, rows),
+                arrivals=self._counters(tiles),
+                out=out,
+            )
         return out
 
     def sort_picks(self, routing: Routing) -> SortedPicks:
@@ -106,9 +120,18 @@ class MoeOps(MatrixOps):
     def tile_up(self, x: Tensor, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts) -> Tensor:
         (tokens, k), part = picks.rows.shape, routed.layout.gate_up_part
         hidden = self._halves(len(tile.rows), part.layout.rows // 2)
-        with self.workspace.scope():
-            gate_up = self._gemm(vectors(x, tokens, len(part.inputs)), k, picks, tile, routed, part)
-            self._swiglu(hidden, *gate_up.chunk(2, dim=1))
+        x = vectors(x, tokens, len(part.inputs))
+        operands: dict[str, Argument] = {
+            **self._tile_operands(picks, tile, routed, part),
+            "k": k,
+            "sorted_ids": picks.sorted_ids,
+            "limit": self.geometry.swiglu_limit,
+            "hidden": hidden,
+        }
+        if self._has_few_picks(picks):
+            self._by_dp4a("expert_gemm_few_up", "UP_LANES", x, tile, part, operands)
+        else:
+            self._by_tensor_cores(x, k, tile, part, operands | {"first_input": 0, "inputs": x.shape[1], "out": None})
         return hidden
 
     def tile_down(
@@ -121,11 +144,24 @@ class MoeOps(MatrixOps):
         total: Tensor,
     ) -> None:
         (tokens, k), part = picks.rows.shape, routed.layout.down_part
+        x = vectors(hidden, len(tile.rows), len(part.inputs))
         with self.workspace.scope():
+            outputs = self._floats(len(tile.rows), part.layout.rows)
+            operands: dict[str, Argument] = {
+                **self._tile_operands(picks, tile, routed, part),
+                "first_input": part.inputs.start,
+                "inputs": len(part.inputs),
+                "out": outputs,
+            }
+            if self._has_few_picks(picks):
+                self._by_dp4a("expert_gemm_few_down", "DOWN_LANES", x, tile, part, operands)
+            else:
+                unused: dict[str, Argument] = {"k": 0, "sorted_ids": None, "limit": 0.0, "hidden": None}
+                self._by_tensor_cores(x, 1, tile, part, operands | unused)
             self.launcher.launch(
                 "add_picks",
                 (tokens,),
-                outputs=self._gemm(vectors(hidden, len(tile.rows), len(part.inputs)), 0, picks, tile, routed, part),
+                outputs=outputs,
                 first_row=tile.rows.start,
                 count=len(tile.rows),
                 rows=contiguous(picks.rows, tokens, k),
@@ -166,42 +202,71 @@ class MoeOps(MatrixOps):
             "slots": contiguous(routed.slots, self.geometry.experts),
         }
 
-    def _gemv_tiles(self, rows: int, kernel: str, lanes: str) -> int:
-        threads = self._blocks(rows, kernel, "LANE_ROWS") * self.launcher.constant(kernel, lanes)
-        return self._blocks(threads, kernel)
+    def _gemv_grid(self, rows: int, tokens: int, kernel: str, lanes: str) -> tuple[int, int]:
+        """The tiles of weight rows, and how many blocks the shared expert needs for each."""
+        tile_rows = self._quantized_tile_rows(kernel, lanes)
+        shared_blocks = self._blocks(tile_rows, kernel, "THIN_ROWS") * self._blocks(tokens, kernel, "FRAGMENT_TOKENS")
+        return -(-rows // tile_rows), shared_blocks
 
-    def _gemm(
-        self, x: Tensor, k: int, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts, part: ExpertPart
-    ) -> Tensor:
-        """Launches a tile's grouped GEMM. x has a row for each token, or with `k` 0 for each of the tile's picks."""
-        kernel, rows = kernel_for("expert_gemm_thin", part.layout), part.layout.rows
+    def _quantized_tile_rows(self, kernel: str, lanes: str) -> int:
+        constant = partial(self.launcher.constant, kernel)
+        return constant("QUANTIZED_THREADS") // constant(lanes) * constant("LANE_ROWS")
 
-        def most_runs(tokens: str) -> int:
-            return len(tile.rows) // self.launcher.constant(kernel, tokens) + min(len(tile.experts), len(tile.rows))
-
-        # The two kernels add in different orders, so the whole chunk decides, and not the tile.
-        if len(picks.sorted_ids) <= self.launcher.constant(kernel, "THIN_MEAN_PICKS") * self.geometry.experts:
-            items = self._blocks(rows, kernel, "THIN_ROWS") * most_runs("THIN_TOKENS")
-            grid = min(items, self._on_card(self._tiling.thin_expert_blocks)), 1
-        else:
-            kernel = kernel_for("expert_gemm_large", part.layout)
-            grid = self._blocks(rows, kernel, "GEMM_ROWS"), most_runs("LARGE_TOKENS")
-        out = self._floats(len(tile.rows), part.layout.rows)
+    def _activations(self, x: Tensor, picks: int, part: ExpertPart) -> dict[str, Argument]:
+        """x as the dp4a kernels take it. Who rounds it changes no bit."""
+        if picks < QUANTIZE_ONCE_PICKS:
+            return {"x": x, "x_codes": None, "x_scales": None}
+        codes, scales = self._quantized_scratch(len(x), part)
+        columns = part.layout.columns
         self.launcher.launch(
-            kernel,
-            grid,
+            "quantize_rows",
+            (self._blocks(self._blocks(columns, "quantize_rows", "VECTOR"), "quantize_rows"), len(x)),
             x=x,
-            k=k,
             first_input=part.inputs.start,
             inputs=len(part.inputs),
-            sorted_ids=picks.sorted_ids,
-            starts=contiguous(picks.starts, self.geometry.experts + 1)[tile.experts.start :],
-            experts=len(tile.experts),
-            slots=contiguous(routed.slots, self.geometry.experts)[tile.experts.start :],
-            **self._weights(routed, part),
-            out=out,
+            columns=columns,
+            codes=codes,
+            scales=scales,
         )
-        return out
+        return {"x": x, "x_codes": codes, "x_scales": scales}
+
+    def _quantized_scratch(self, rows: int, part: ExpertPart) -> tuple[Tensor, Tensor]:
+        columns = part.layout.columns
+        codes = self.workspace.take((rows, columns), torch.int8)
+        return codes, self._floats(rows, self._blocks(columns, "quantize_rows", "GROUP"))
+
+    def _has_few_picks(self, picks: SortedPicks) -> bool:
+        """Whether dp4a is used. The tensor cores give other bits, so the whole chunk decides, and not the tile."""
+        return len(picks.sorted_ids) <= FEW_MEAN_PICKS * self.geometry.experts
+
+    def _by_dp4a(
+        self, stem: str, lanes: str, x: Tensor, tile: ExpertTile, part: ExpertPart, operands: Mapping[str, Argument]
+    ) -> None:
+        kernel = kernel_for(stem, part.layout)
+        row_tiles = -(-part.layout.rows // self._quantized_tile_rows(kernel, lanes))
+        items = row_tiles * _most_runs(tile, self.launcher.constant(kernel, "FEW_PICKS"))
+        with self.workspace.scope():
+            grid = (min(items, self._on_card(self._tiling.thin_expert_blocks)),)
+            self.launcher.launch(kernel, grid, items=items, **self._activations(x, len(tile.rows), part), **operands)
+
+    def _by_tensor_cores(
+        self, x: Tensor, picks_per_row: int, tile: ExpertTile, part: ExpertPart, operands: Mapping[str, Argument]
+    ) -> None:
+        kernel = kernel_for("expert_gemm_large", part.layout)
+        runs = _most_runs(tile, self.launcher.constant(kernel, "LARGE_TOKENS"))
+        with self.workspace.scope():
+            # Unused, but a workspace that was sized on this chunk must also hold a shorter one, which uses dp4a.
+            self._quantized_scratch(min(len(x), FEW_MEAN_PICKS * self.geometry.experts // picks_per_row), part)
+            self.launcher.launch(kernel, (self._blocks(part.layout.rows, kernel, "GEMM_ROWS"), runs), x=x, **operands)
+
+    def _tile_operands(
+        self, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts, part: ExpertPart
+    ) -> dict[str, Argument]:
+        return self._weights(routed, part) | {
+            "starts": contiguous(picks.starts, self.geometry.experts + 1)[tile.experts.start :],
+            "experts": len(tile.experts),
+            "slots": contiguous(routed.slots, self.geometry.experts)[tile.experts.start :],
+        }
 
     def _weights(self, routed: RoutedExperts, part: ExpertPart) -> dict[str, Argument]:
         return {

@@ -24,7 +24,7 @@ SMALL_CASES = {
     "deep_blocks": [Linear(type=Type.Q5_K, shape=(40, 1280), tokens=6)],
     "wide_blocks": [Linear(type=Type.Q5_K, shape=(40, 512), tokens=41)],
     "small_tile_blocks": [Linear(type=Type.Q5_K, shape=(40, 256), tokens=130)],
-    "thin_expert_blocks": [TileDown(**EXPERTS, tokens=35)],
+    "thin_expert_blocks": [TileDown(**EXPERTS, tokens=19)],
     "picks_at_once": [ExpertsUp(**EXPERTS, tokens=5), ExpertsDown(**EXPERTS, tokens=5)],
 }
 

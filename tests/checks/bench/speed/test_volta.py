@@ -61,10 +61,10 @@ def test_a_gemms_loop_over_a_tiles_depth_counts_for_each_of_its_turns():
         ".L_x_0:",
         *lines("LDG.E R0, [R2]", "BAR.SYNC 0x0"),
         ".L_x_1:",
-        *lines(*[HMMA] * 128, "@P0 BRA `(.L_x_1)", "@P2 BRA `(.L_x_0)", "EXIT"),
+        *lines(*[HMMA] * 256, "@P0 BRA `(.L_x_1)", *[HMMA] * 256, "@P2 BRA `(.L_x_0)", "EXIT"),
     ]
     loop = inner_loop("\n".join(listing), kernel_table()["linear_gemm_large_q8_0"])
-    assert (loop.instructions, loop.weights, loop.tokens) == (4 * 129 + 3, 32, 128)
+    assert (loop.instructions, loop.weights, loop.tokens) == (3 * 257 + 256 + 3, 64, 128)
 
 
 def test_every_matrix_kernel_of_a_format_has_its_loop_counted():

@@ -21,7 +21,7 @@ _PARTITIONS, _PARTITION_REGISTERS = 4, 16_384
 _REGISTER_STEP, _SHARED_STEP = 8, 256  # the units in which a thread's registers and a block's bytes are allocated
 
 _PRODUCTS = {"HMMA": 8, "IDP": 4}  # multiplications in one instruction, for each thread
-_TILES = ("WIDE", "THIN", "SMALL", "LARGE")
+_TILES = ("WIDE", "SMALL", "LARGE")
 _INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+((?:@\S+\s+)?(\w+).*)")
 _LEAVES = re.compile(r"BRA `|EXIT|RET")  # with no condition, so the next instruction does not follow it
 _LABEL = re.compile(r"\.L_\w+")
@@ -116,21 +116,22 @@ def inner_loop(listing: str, kernel: Kernel) -> InnerLoop | None:
     if "_gem" not in kernel.name:
         return None
     constants = kernel.constants
-    if "expert_" in kernel.name and "_gemv" in kernel.name:  # a format with an offset has a few more, to sum x
-        product, tokens, step = "IDP", constants["BLOCK_PICKS"], constants["LANE_ROWS"] * constants["GROUP"]
+    tile = next((tile for tile in _TILES if f"_{tile.lower()}_" in kernel.name), "FRAGMENT")
+    if "expert_" in kernel.name and tile == "FRAGMENT":  # a few more dp4a find codebook entries, or sum x
+        product, step = "IDP", constants["LANE_ROWS"] * constants["GROUP"]
+        tokens = constants["BLOCK_PICKS" if "_gemv" in kernel.name else "FEW_PICKS"]
     else:
-        tile = next((tile for tile in _TILES if f"_{tile.lower()}_" in kernel.name), "FRAGMENT")
         product, tokens, step = "HMMA", constants[f"{tile}_TOKENS"], constants["GROUP"]
-    most = max((loop.count(product) for loop in loops), default=0)
-    candidates = sorted((loop for loop in loops if most and loop.count(product) == most), key=len)
-    if not candidates:
+    products = max((loop.count(product) for loop in loops), default=0)
+    if not products:
         return None
-    inner, turns, around = candidates[0], 1, 0
-    if product == "HMMA" and "BAR" not in inner:  # it goes through the depth of a tile, which the next loop unpacks
-        turns = constants["THREADS"] * constants["GROUP"] // constants["GEMM_ROWS"] // constants["FRAGMENT"]
-        around = len(candidates[1]) - len(inner)
-    weights = turns * most * _PRODUCTS[product] // tokens // step * step
-    return InnerLoop(turns * len(inner) + around, weights, tokens) if weights else None
+    instructions = min(len(loop) for loop in loops if loop.count(product) == products)
+    if tile in ("SMALL", "LARGE"):  # a step has a loop over its depth, and that loop's last turn apart
+        further_turns = constants["GEMM_DEPTH"] // constants["FRAGMENT"] - 2
+        instructions += further_turns * min(len(loop) for loop in loops if 2 * loop.count(product) == products)
+        products += further_turns * products // 2
+    weights = products * _PRODUCTS[product] // tokens // step * step
+    return InnerLoop(instructions, weights, tokens) if weights else None
 
 
 def _rounded_up(count: int, step: int) -> int:

@@ -15,8 +15,9 @@ from v41.checkpoint.synth import RELEASE
 from v41.checks.selftest.ops.case import FP16_BYTES, FP32_BYTES, Case, Cost, Operands, Work
 from v41.checks.selftest.ops.draw import Draw
 from v41.checks.selftest.ops.rules import EXACT, FP16, FP32, INT8, Rule
-from v41.checks.selftest.ops.table.sizes import BATCH_ROWS, RANKS, TIMED, release_cost
+from v41.checks.selftest.ops.table.sizes import BATCH_ROWS, PREFILL, RANKS, TIMED, release_cost
 from v41.memory.experts.staging import TILE_EXPERTS
+from v41.ops.cuda.moe import FEW_MEAN_PICKS
 from v41.ops.matrix import MATRIX_ALIGNMENT, ExpertLayout, Layout, Matrix, RoutedExperts
 from v41.ops.operands import SEQUENCE_ROWS, Experts, ExpertTile, Routing
 from v41.ops.reference.backend import ReferenceOps
@@ -26,6 +27,7 @@ _OVERLAPPING_EXPERTS = 31
 _NAN_BYTE = 0xFF  # as the scale of any block, and as any float
 _PACKED_AT_ONCE = 32  # experts; bounds the temporaries
 _FAR_ARENA_BYTES = 5 << 30
+_GROUP, _TOP_CODE = 32, 127  # of the activations that are rounded to 8 bits
 _HELD_COPIES = 4  # copies of the arena that the harness holds at once
 
 
@@ -162,9 +164,6 @@ class _ExpertsCase(_RoutedCase):
     def _down_gain(self) -> float:
         return 4096.0 if self.large else 1.0  # each expert's output passes FP16's range
 
-    def _hidden(self, draw: Draw, rows: int) -> Tensor:
-        return draw.halves(rows, len(self._layout.down_inputs), std=25.0 if self.large else 1.0)
-
     def _shared_half(self, draw: Draw, gain: float) -> Matrix:
         gate_up = self._layout.gate_up
         return draw.matrix(replace(gate_up, type=self.shared, rows=gate_up.rows // 2), gain)
@@ -266,17 +265,35 @@ class ExpertsDown(_DecodeCase):
         return self._work(layout, read + self.tokens * layout.rows * FP32_BYTES)
 
     def operands(self, draw: Draw) -> Operands:
-        hidden = self._hidden(draw, self._pick_count + self.tokens)
+        hidden = draw.halves(
+            self._pick_count + self.tokens, len(self._layout.down_inputs), std=25.0 if self.large else 1.0
+        )
         return {"hidden": hidden, **self._routing_and_experts(draw, self._down_gain)}
 
     def share_of(self, token: int, path: str, tensor: Tensor) -> Tensor:
         return self._hidden_rows_of(token, tensor) if path == "hidden" else super().share_of(token, path, tensor)
 
 
+@dataclass(frozen=True, kw_only=True)
 class _TileCase(_ExpertsCase):
     """A case on one tile: the last experts, leaving out at least the first."""
 
     per_token = ()
+
+    inexact: bool = False  # with few picks, the activations are otherwise ones that 8 bits hold exactly
+
+    @property
+    def _rule(self) -> Rule:
+        return INT8 if self.inexact else FP16
+
+    def _activations(self, draw: Draw, rows: int, columns: int, size: float = 1.0) -> Tensor:
+        """Values of about `size`, which is a power of two."""
+        if self.inexact or self._pick_count > FEW_MEAN_PICKS * self.picks_of[1]:
+            return draw.halves(rows, columns, std=size)
+        groups = rows, columns // _GROUP
+        codes = draw.normal(*groups, _GROUP, std=_TOP_CODE / 3).round_().clamp_(-_TOP_CODE, _TOP_CODE)
+        codes.scatter_(2, draw.integers(0, _GROUP, *groups, 1), -_TOP_CODE)
+        return (codes * draw.powers_of_two(-6, -4, *groups, 1) * size).flatten(1).half()
 
     @property
     def _experts(self) -> range:
@@ -317,7 +334,7 @@ class TileUp(_TileCase):
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return {"result": FP16}
+        return {"result": self._rule}
 
     @property
     def work(self) -> Work:
@@ -325,7 +342,8 @@ class TileUp(_TileCase):
         return self._work(layout, (layout.columns + layout.rows // 2) * FP16_BYTES)
 
     def operands(self, draw: Draw) -> Operands:
-        return {"x": draw.halves(self.tokens, self.shape[1]), **self._tile(draw, self._routing(draw), self._up_gain)}
+        x = self._activations(draw, self.tokens, self.shape[1])
+        return {"x": x, **self._tile(draw, self._routing(draw), self._up_gain)}
 
 
 class TileDown(_TileCase):
@@ -333,7 +351,7 @@ class TileDown(_TileCase):
 
     @property
     def rules(self) -> dict[str, Rule]:
-        return {"total": FP16}
+        return {"total": self._rule}
 
     @property
     def work(self) -> Work:
@@ -344,12 +362,9 @@ class TileDown(_TileCase):
         routing = self._routing(draw)
         tile = self._tile(draw, routing, self._down_gain)
         total = draw.normal(self.tokens, self._layout.down.rows, std=0.1)
-        return {
-            "hidden": self._hidden(draw, len(tile["tile"].rows)),
-            "weights": routing.weights,
-            **tile,
-            "total": total,
-        }
+        rows, inputs = len(tile["tile"].rows), len(self._layout.down_inputs)
+        hidden = self._activations(draw, rows, inputs, size=32.0 if self.large else 1.0)
+        return {"hidden": hidden, "weights": routing.weights, **tile, "total": total}
 
 
 def _rolled(routed: RoutedExperts, experts: int) -> RoutedExperts:
@@ -358,7 +373,7 @@ def _rolled(routed: RoutedExperts, experts: int) -> RoutedExperts:
 
 _IQ_TYPES = [type for type in SUPPORTED_TYPES if type.name.startswith("IQ")]
 _RELEASE_TYPES = (Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS)
-_FEW = (2, 4)  # with these, up to 48 tokens take the thin tile
+_FEW = (2, 4)  # with these, the shorter cases are multiplied by dp4a
 _SMALL = (256, 256)
 
 
@@ -400,6 +415,7 @@ def _decode_cases(kind: type[ExpertsUp] | type[ExpertsDown]) -> list[Case]:
         *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (1, SEQUENCE_ROWS)),
         replace(small, picks=Picks.SKEWED, picks_of=(3, 19)),
         replace(small, tokens=17, in_round=True, cost=Cost.QUICK),
+        replace(small, tokens=17, picks_of=(6, 19), in_round=True),  # so many picks that x is rounded only once
         replace(small, shared=Type.Q8_0, picks=Picks.SAME, tokens=9, in_round=True),
         *(
             replace(release, type=type, tokens=BATCH_ROWS, in_round=True, cost=Cost.GPU, timed=True)
@@ -421,13 +437,17 @@ def _tile_cases(kind: type[TileUp] | type[TileDown]) -> list[Case]:
     small = kind(type=Type.IQ2_XXS, shape=_SMALL, picks_of=_FEW, tokens=33)
     release = kind(type=Type.IQ2_XXS, tokens=7)
     return [
-        *_common_cases(small, (19, 83), [tokens for tokens in TIMED if tokens > SEQUENCE_ROWS]),
-        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (7, 9, 17, 32, 33, 64, 65, 128, 129)),
+        *_common_cases(small, (19, 83), [64, *PREFILL]),
+        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (7, 8, 15, 32, 33, 64, 65, 97, 128, 129, 193)),
         *(replace(small, picks=Picks.SKEWED, picks_of=(3, 19), tokens=tokens) for tokens in (70, 259)),
+        replace(small, picks_of=(3, 19), tokens=40, cost=Cost.QUICK),  # so many picks that x is rounded only once
+        replace(small, picks_of=(3, 19), tokens=40, shape=(768, 256), by_input=True),
+        replace(small, picks_of=(3, 19), tokens=40, shape=(768, 768), ranks=1, inexact=True),
         replace(small, picks_of=release.picks_of),
         replace(release, picks=Picks.SAME, picks_of=(2, 12), distinct=2),
         *(replace(release, picks=Picks.SKEWED, distinct=16, tokens=tokens, cost=Cost.GPU) for tokens in (100, 2100)),
-        *(replace(release, ranks=1, picks_of=(6, 12), tokens=tokens, cost=Cost.GPU) for tokens in (40, 300)),
+        replace(release, distinct=16, tokens=300, inexact=True, cost=Cost.GPU),
+        *(replace(release, ranks=1, picks_of=(6, 12), tokens=tokens, cost=Cost.GPU) for tokens in (20, 300)),
     ]
 
 
