@@ -1,15 +1,25 @@
-// Rows of a quantised table: the token embedding, and a pass's Engram rows. A thread decodes one group.
+// Rows of a quantised table: the token embedding, a pass's Engram rows, and weights for cuBLAS.
 // One build for each weight format.
 #include "formats.cuh"
 
 constexpr int THREADS = 128;
 
-KERNEL(dequantize, THREADS, 1)(const uint8_t* __restrict__ table, int groups, const uint32_t* __restrict__ codebook,
-                               half* out) {
-  const int group = blockIdx.x * THREADS + threadIdx.x;
-  if (group >= groups) return;
-  store_halves<FORMAT>(FORMAT::load({table, groups}, group), group, codebook,
-                       out + static_cast<int64_t>(group) * GROUP);
+// Decodes `count` of the table's `groups`, from `first` on. They pass through shared memory, so that neighbouring
+// threads write neighbouring bytes.
+KERNEL(dequantize, THREADS, 1)(const uint8_t* __restrict__ table, int groups, int first, int count,
+                               const uint32_t* __restrict__ codebook, half* out) {
+  constexpr int STRIDE = GROUP + VECTOR, VECTORS = GROUP / VECTOR;
+  __shared__ alignas(16) half decoded[THREADS * STRIDE];
+  const int start = blockIdx.x * THREADS, group = first + min(start + static_cast<int>(threadIdx.x), count - 1);
+  store_halves<FORMAT>(FORMAT::load({table, groups}, group), group, codebook, decoded + threadIdx.x * STRIDE);
+  __syncthreads();
+#pragma unroll
+  for (int turn = 0; turn < VECTORS; ++turn) {
+    const int own = (turn * THREADS + threadIdx.x) / VECTORS, column = threadIdx.x % VECTORS * VECTOR;
+    if (start + own >= count) break;
+    const uint4 vector = load_vector(decoded + own * STRIDE + column);
+    store_vector(out + static_cast<int64_t>(start + own) * GROUP + column, vector);
+  }
 }
 
 // A block for each token.

@@ -156,7 +156,9 @@ class Engine:
             return
         profile = self.experts.scores()
         tokens = list(range(min(self.plan.chunk, self._geometry.vocab_size, 2 * self._geometry.window)))
-        self.logits(self.prefill(tokens, 0, len(tokens), logits_from=0)[: self.logit_rows])
+        with self.model.ops.warming_up():
+            hidden = self.prefill(tokens, 0, len(tokens), logits_from=0)
+        self.logits(hidden[: self.logit_rows])
         capture = self._switches.cuda_graphs and self.model.group.capturable
         for rows, sequences in self.rounds.shapes():
             self.decode_batch([RoundPart(slot, [0] * (rows // sequences), 0) for slot in range(sequences)])

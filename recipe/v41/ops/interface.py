@@ -9,6 +9,7 @@ packed bytes], which changes no bit of any result.
 import copy
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
 import torch
@@ -49,6 +50,10 @@ class Ops(SamplingOps, DraftingOps):
         other = copy.copy(self)
         other.geometry = geometry
         return other
+
+    def warming_up(self) -> AbstractContextManager[None]:
+        """A context for a short prefill. At its end, the backend loads what a long one would need for its matrices."""
+        return nullcontext()
 
     @abstractmethod
     def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor], clock: Tensor | None = None) -> None:

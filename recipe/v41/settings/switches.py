@@ -91,6 +91,11 @@ class Switches(BaseModel):
         description="In a chunk of this many tokens or more, each rank keeps the residual stream of only its share, "
         "and collectives run beside the kernels. 0 never shards.",
     )
+    cublas: OnOff = Field(
+        default=True,
+        description="Dense products of 1,024 tokens or more dequantise their weights and call cuBLAS. "
+        "0 uses v41's own kernels. No effect on a CPU.",
+    )
     decoder_skip: OnOff = Field(
         default=True,
         description="In a prefill, run the decoder layers only on the tokens that can affect what follows. "

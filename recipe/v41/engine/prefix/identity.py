@@ -15,6 +15,7 @@ RESULTS_VERSION = 1
 """Raise it in a release that corrects a wrong result. What earlier releases stored is then kept, but not reused."""
 
 SUSPECT_SWITCHES = (
+    "cublas",
     "cuda_graphs",
     "decoder_skip",
     "lend_workspace",

@@ -39,6 +39,7 @@ class KernelOps(Ops):
         self.workspace = workspace
         self._tiling = tiling or Tiling()
         self._activation_blocks = switches.act_programs
+        self.uses_cublas = switches.cublas and launcher.device.type != "cpu"  # the tests' shim has only our kernels
         self._codebooks = device_codebooks(launcher.device)
         # Counters for last_block.cuh. Every launch leaves them at zero, so all on the model's stream share them.
         self._arrivals = torch.zeros(ARRIVAL_COUNTERS, dtype=torch.int32, device=launcher.device)

@@ -1,18 +1,28 @@
-"""Dense matrices: dense_gemv.cu, linear.cu and dequantize.cu."""
+"""Dense matrices: dense_gemv.cu, linear.cu and dequantize.cu, and cuBLAS for a long prompt."""
 
+import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 
+import torch
 from torch import Tensor
 
+from v41.checkpoint.formats import MXFP8
+from v41.ops.cuda import cublas
 from v41.ops.cuda.base import KernelOps, contiguous, vectors
 from v41.ops.matrix import Layout, Matrix
 from v41.ops.rounds import row_wise
 from v41.ops.toolchain.arguments import Argument
+from v41.ops.workspace import HeapWorkspace
 
 GEMV_TOKENS = 64
 """The most tokens for the GEMV kernels. Up to here, rereading the weights for every 8 or 32 beats a GEMM."""
+
+_Product = tuple[Layout, range, int, torch.dtype]  # a matrix's layout and inputs, its parts, and the result's type
+_warm_up_products: ContextVar[dict[_Product, Matrix] | None] = ContextVar("warm_up_products", default=None)
 
 
 def kernel_for(stem: str, layout: Layout) -> str:
@@ -39,18 +49,7 @@ class MatrixOps(KernelOps):
         return self._linear_into(self._halves(len(x), weight.layout.rows), x, weight)
 
     def dequantize(self, matrix: Matrix) -> Tensor:
-        layout, kernel = matrix.layout, kernel_for("dequantize", matrix.layout)
-        out = self._halves(layout.rows, layout.columns)
-        groups = out.numel() // self.launcher.constant(kernel, "GROUP")
-        self.launcher.launch(
-            kernel,
-            (self._blocks(groups, kernel),),
-            table=vectors(matrix.data, layout.nbytes),
-            groups=groups,
-            codebook=self._codebooks.get(layout.type),
-            out=out,
-        )
-        return out
+        return self._dequantized(matrix, range(matrix.layout.rows))
 
     def embed(self, table: Matrix, tokens: Tensor, first_token: int) -> Tensor:
         layout = table.layout
@@ -68,6 +67,43 @@ class MatrixOps(KernelOps):
         )
         return out
 
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        products: dict[_Product, Matrix] = {}
+        token = _warm_up_products.set(products)
+        try:
+            yield
+        finally:
+            _warm_up_products.reset(token)
+        ops = copy.copy(self)
+        ops.workspace = HeapWorkspace(self.launcher.device)
+        for (layout, inputs, parts, dtype), weight in products.items():
+            x = ops._halves(cublas.CALL_TOKENS, parts, len(inputs)).zero_()
+            ops._by_cublas(ops.workspace.take((len(x), layout.rows), dtype), x, weight)
+            del x
+            torch.cuda.empty_cache()
+
+    def _dequantized(self, matrix: Matrix, rows: range) -> Tensor:
+        layout, kernel = matrix.layout, kernel_for("dequantize", matrix.layout)
+        out, row_groups = self._halves(len(rows), layout.columns), self._blocks(layout.columns, kernel, "GROUP")
+        self.launcher.launch(
+            kernel,
+            (self._blocks(len(rows) * row_groups, kernel),),
+            table=vectors(matrix.data, layout.nbytes),
+            groups=layout.rows * row_groups,
+            first=rows.start * row_groups,
+            count=len(rows) * row_groups,
+            codebook=self._codebooks.get(layout.type),
+            out=out,
+        )
+        return out
+
+    def _by_cublas(self, out: Tensor, x: Tensor, weight: Matrix) -> None:
+        for part, rows in cublas.row_runs(weight.layout, x.shape[1]):
+            with self.workspace.scope():
+                weights = self._dequantized(weight, rows)[:, weight.inputs.start : weight.inputs.stop]
+                cublas.multiply(out[:, rows.start : rows.stop], x[:, part], weights)
+
     def _linear_into(
         self, out: Tensor, x: Tensor, weight: Matrix, second: tuple[Matrix, Tensor] | None = None
     ) -> Tensor:
@@ -75,8 +111,19 @@ class MatrixOps(KernelOps):
         tokens, parts, _ = x.shape
         part_rows = weight.layout.rows // parts
         contiguous(out, tokens, parts * part_rows)
+        vectors(x, tokens, parts, len(weight.inputs))
+        may_use_cublas = self.uses_cublas and weight.layout.type != MXFP8  # which has no `dequantize` kernel
+        if may_use_cublas and (products := _warm_up_products.get()) is not None:
+            for each in (weight,) if second is None else (weight, second[0]):
+                products[each.layout, each.inputs, parts, out.dtype] = each
+        if may_use_cublas and tokens >= cublas.CALL_TOKENS:
+            whole = tokens - tokens % cublas.CALL_TOKENS
+            self._by_cublas(out[:whole], x[:whole], weight)
+            if whole < tokens:
+                self._linear_into(out[whole:], x[whole:], weight)
+            return out
         operands: dict[str, Argument] = {
-            "x": vectors(x, tokens, parts, len(weight.inputs)),
+            "x": x,
             "tokens": tokens,
             "first_input": weight.inputs.start,
             "inputs": len(weight.inputs),

@@ -276,6 +276,14 @@ CASES: list[Case] = [
         for type, shape in ((Type.F32, (384, 5120)), (Type.Q6_K, _QUERY), (Type.Q6_K, _OUTPUT), (Type.Q6_K, _HEAD))
         for tokens in (SEQUENCE_ROWS, 40, 1000)
     ),
+    # On a GPU these go through cuBLAS, but for the last tokens. The largest is dequantised in several runs of rows.
+    Linear(type=Type.Q5_K, shape=(37, 256), tokens=1027, inputs=range(64, 128), large=True),
+    GroupedLinear(type=Type.Q8_0, shape=(2 * 40, 64), groups=2, tokens=1024),
+    Linear(type=Type.Q8_0, shape=(25600, _ENGRAM_ROW // RANKS), tokens=2150, cost=Cost.GPU),
+    *(
+        Linear(type=Type.Q5_K, shape=_OUTPUT, tokens=tokens, cost=Cost.GPU, timed=True)  # too few tokens for cuBLAS
+        for tokens in (128, 1000)
+    ),
     Linear(type=Type.Q5_K, shape=_WHOLE_HEAD, tokens=2, cost=Cost.GPU),
     LinearPair(type=Type.Q8_0, shape=(37, 288), second=(Type.Q8_0, 21), tokens=3, cost=Cost.QUICK),
     *(
