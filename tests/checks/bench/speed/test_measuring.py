@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,9 +19,9 @@ from v41.checkpoint.synth import TINY, write_checkpoint
 from v41.checks.bench.rehearsal.rank import lone_rank
 from v41.checks.bench.rehearsal.timeline import Activity
 from v41.checks.bench.speed.launches import count_launches
-from v41.checks.bench.speed.model import Sizes
+from v41.checks.bench.speed.model import ModelRows, Sizes
 from v41.checks.bench.speed.observing import observing
-from v41.checks.bench.speed.result import Part, read_results
+from v41.checks.bench.speed.result import Part, Result, read_results
 from v41.checks.bench.speed.run import Benchmark
 from v41.checks.bench.speed.tables import render, speed_blocks
 from v41.checks.bench.speed.work import WorkCounter
@@ -31,6 +32,7 @@ from v41.model.transformer import Transformer
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.driver import DriverLauncher
 from v41.ops.toolchain.launcher import DryLauncher
+from v41.ops.workspace import StackWorkspace
 from v41.settings.switches import Switches
 
 GEOMETRY = replace(TINY, experts=24)
@@ -143,6 +145,17 @@ def test_launches_count_kernels_collectives_and_torchs_own(load, monkeypatch):
         not {"torch scatter_", "torch copy_"} & plain.median_layer.keys()
     )  # neither the scripted routing's nor a gather's
     assert plain.in_round > sum(plain.by_layer) > 10 * GEOMETRY.layers
+
+
+def test_the_long_prompt_is_also_profiled_without_cublas(tmp_path, monkeypatch):
+    ops, seen = KernelRig(DryLauncher()).ops(GEOMETRY, StackWorkspace()), []
+    ops.uses_cublas = True
+    rank = Mock(folder=tmp_path, **{"engine.model.ops": ops, "engine.plan.ranks": range(4)})
+    rank.conversation.return_value.chunks.return_value = [lambda: seen.append(ops.uses_cublas)] * 2
+    monkeypatch.setattr("v41.checks.bench.speed.breakdown.read_activity", lambda _: Activity([("a", (0, 5e5))], []))
+    monkeypatch.setattr("v41.checks.bench.speed.breakdown.record_timeline", lambda work, device, path: work())
+    (row,) = ModelRows(rank, None, Result(), SIZES).prompt_without_cublas()
+    assert (row.median, seen, ops.uses_cublas) == (1, [False, False], True)
 
 
 def test_a_collective_is_overlapped_only_if_an_op_comes_before_its_wait():

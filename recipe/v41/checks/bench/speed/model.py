@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, median
 from time import perf_counter
+from unittest.mock import patch
 
 from v41.checks.bench.rehearsal.conversation import Conversation, Pass
 from v41.checks.bench.rehearsal.rank import LoneRank
@@ -26,6 +27,7 @@ from v41.checks.bench.speed.result import (
 )
 from v41.checks.bench.speed.work import WorkCounter
 from v41.errors import FaultError
+from v41.ops.cuda.base import KernelOps
 
 K = 1024
 _SETTLING_ROUNDS = 3
@@ -261,6 +263,19 @@ class ModelRows:
             at_least=True,
             note="counted from the order of launches; only real links show whether the kernels last long enough",
         )
+
+    def prompt_without_cublas(self) -> Iterator[Row]:
+        """Profiles the long prompt on our kernels alone. On Hopper, cuBLAS uses instructions that a V100 lacks."""
+        ops, tokens = self._engine.model.ops, self._sizes.long
+        if not (isinstance(ops, KernelOps) and ops.uses_cublas):
+            return
+        breakdown, title = Breakdown(self._rank), f"{_named(tokens)} prefill without cuBLAS"
+        with patch.object(ops, "uses_cublas", False):
+            for chunk in self._begin(tokens).chunks():
+                breakdown.run(chunk)
+        self._result.breakdowns[title] = breakdown.kernels()
+        if breakdown.gpu_seconds is not None:
+            yield Row(name="prefill.gpu.no_cublas", label=f"{title}, GPU time", unit="s", median=breakdown.gpu_seconds)
 
     def longest_prompt(self) -> Iterator[Row]:
         """Times the longest prompt once, under the profiler, and compares it with the profiled long prompt."""

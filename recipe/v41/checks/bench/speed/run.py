@@ -70,6 +70,7 @@ class Benchmark:
             (Part.ROUND, model.profiled_rounds),
             (Part.FOLLOW_UP, model.profiled_follow_ups),
             (Part.PREFILL, model.profiled_prompts),
+            (Part.PREFILL, model.prompt_without_cublas),
             (Part.LONGEST, model.longest_prompt),
         )
         if timeline is not None:
