@@ -37,6 +37,18 @@ DEVICE uint4 load_vector(const half* from) { return *reinterpret_cast<const uint
 DEVICE void store_vector(half* to, uint4 value) { *reinterpret_cast<uint4*>(to) = value; }
 DEVICE uint4 zero_vector() { return make_uint4(0, 0, 0, 0); }
 
+// __byte_perm without the instruction that it spends on masking its selectors. One above 7 gives its byte's sign.
+DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+#else
+  const uint32_t bytes = __byte_perm(low, high, selectors);
+  const uint32_t signs = (bytes >> 7 & 0x01010101u) * 0xff, wanted = __byte_perm(0xff00, 0, selectors >> 3 & 0x1111);
+  return (signs & wanted) | (bytes & ~wanted);
+#endif
+}
+
 DEVICE void prefetch_to_l2(const void* address) {
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.L2 [%0];" ::"l"(address));

@@ -61,18 +61,6 @@ DEVICE uint32_t as_word(uint32_t value) {
 
 DEVICE uint32_t byte_of(uint32_t word, int place) { return (word >> (8 * place)) & 0xff; }
 
-// __byte_perm without the instruction that it spends on masking its selectors. One above 7 gives its byte's sign.
-DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
-#ifdef __CUDA_ARCH__
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
-  return low;
-#else
-  const uint32_t bytes = __byte_perm(low, high, selectors);
-  const uint32_t signs = (bytes >> 7 & 0x01010101u) * 0xff, wanted = __byte_perm(0xff00, 0, selectors >> 3 & 0x1111);
-  return (signs & wanted) | (bytes & ~wanted);
-#endif
-}
-
 // Eight bytes from a table of eight, by the nibbles of `selectors`.
 DEVICE void look_up_bytes(uint32_t low, uint32_t high, uint32_t selectors, uint32_t* bytes) {
   bytes[0] = permute(low, high, selectors);

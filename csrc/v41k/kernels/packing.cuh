@@ -45,9 +45,9 @@ DEVICE uint4 unpack_codes(uint32_t codes, Scaled scaled) {
   uint32_t pairs[4];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const uint32_t four = codes >> 16 * i;
-    const uint32_t high_bytes =
-        __byte_perm(0x3e3c3800u, 0x46444240u, four & 0x7777) | __byte_perm(0x8000u, 0, four >> 3 & 0x1111);
+    const uint32_t magnitudes = permute(0x3e3c3800u, 0x46444240u, (codes & 0x77777777u) >> 16 * i);
+    const uint32_t signs = permute(codes << 4, codes, i ? 0xfbea : 0xd9c8);  // a code's sign is then a byte's
+    const uint32_t high_bytes = magnitudes | (signs & 0x80808080u);
     pairs[2 * i] = bit_cast<uint32_t>(scaled(bit_cast<half2>(__byte_perm(high_bytes, 0, 0x1404))));
     pairs[2 * i + 1] = bit_cast<uint32_t>(scaled(bit_cast<half2>(__byte_perm(high_bytes, 0, 0x3424))));
   }
