@@ -15,7 +15,7 @@ constexpr int TILE_HEADS = 16;
 constexpr int TILE_ROWS = 32;
 constexpr int PACKED_BYTES = WIDTH / 2 + WIDTH / LATENT_BLOCK;
 
-constexpr int WARPS = THREADS / WARP;
+constexpr int WARPS = THREADS / WARP, TILE_PARTS = TILE_ROWS / FRAGMENT;
 constexpr int SLICE = WIDTH / WARPS, SLICE_FRAGMENTS = SLICE / FRAGMENT, SLICE_VECTORS = SLICE / VECTOR;
 constexpr int ROW_STRIDE = SLICE + VECTOR, SHARE_STRIDE = TILE_ROWS + VECTOR;
 constexpr int LANE_PAIRS = SLICE / (2 * WARP);
@@ -61,20 +61,20 @@ struct PackedSlice {
   uint4 codes[ROW_LANES];
   uint32_t scales[ROW_LANES];
 
-  // Takes `row` as stage_halves does.
+  // Takes `row` as stage_halves does. For an absent row it loads the first, as a branch would make the loads wait.
   DEVICE void load(const uint8_t* cache, int row) {
     const int entry = warp_id() * SLICE + lane_id() % ROW_LANES * PIECE;
 #pragma unroll
     for (int i = 0; i < ROW_LANES; ++i) {
-      const int64_t source = __shfl_sync(ALL_LANES, row, lane_id() / ROW_LANES + i * AT_ONCE);
-      if (source < 0) continue;
+      const int64_t source = __shfl_sync(ALL_LANES, max(row, 0), lane_id() / ROW_LANES + i * AT_ONCE);
       const uint8_t* bytes = cache + source * PACKED_BYTES;
       codes[i] = *reinterpret_cast<const uint4*>(bytes + entry / 2);
       scales[i] = *reinterpret_cast<const uint16_t*>(bytes + WIDTH / 2 + entry / LATENT_BLOCK);
     }
   }
 
-  DEVICE void stage(half* slice) const {
+  // A row whose bit in `present` is not set gets scales of zero.
+  DEVICE void stage(half* slice, uint32_t present) const {
     // Half of the lanes start with their second block, or two lanes would store to each bank.
     const int start = lane_id() / 2 % 2;
     half* own = slice + lane_id() / ROW_LANES * ROW_STRIDE + lane_id() % ROW_LANES * PIECE;
@@ -83,7 +83,8 @@ struct PackedSlice {
     for (int i = 0; i < 2 * ROW_LANES; ++i) {
       const int block = i % 2 ^ start;
       const uint4 both = codes[i / 2];
-      const uint32_t scale = scales[i / 2] >> 8 * block & 0xff;
+      const bool is_present = present >> lane_id() / ROW_LANES & 1 << i / 2 * AT_ONCE;
+      const uint32_t scale = is_present ? scales[i / 2] >> 8 * block & 0xff : 0;
       half* to = own + i / 2 * AT_ONCE * ROW_STRIDE + block * LATENT_BLOCK;
       store_vector(to, unpack_latent({block ? both.z : both.x, scale}));
       store_vector(to + VECTOR, unpack_latent({block ? both.w : both.y, scale}));
@@ -197,14 +198,14 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
     const int item = first + lane_id();
     row = gathered && next_selected >= 0 ? item - window_items : next_selected;
     if (item < min(window_size, stop) && oldest + item >= 0) row = (oldest + item) % window_capacity;
-    next_selected = selected_in(first + TILE_ROWS);
-    fetched = {};
-    if (packed && first >= window_items) {
+    if (packed && first >= window_items && first < stop) {
       fetched.load(own_latents, row);
-    } else if (row >= 0) {
+    } else {
+      fetched = {};  // so that it holds no registers while halves are staged
       const half* own = halves_for(first) + static_cast<int64_t>(row) * WIDTH + warp_id() * SLICE;
-      prefetch_to_l2(own), prefetch_to_l2(own + SLICE / 2);
+      if (row >= 0) prefetch_to_l2(own), prefetch_to_l2(own + SLICE / 2);
     }
+    next_selected = selected_in(first + TILE_ROWS);  // last, or the instructions above would wait for it
   };
 
   // The sink is the first entry of the softmax: it starts every split's peak, and the first split's total.
@@ -244,24 +245,30 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
   for (int first = start; first < stop; first += TILE_ROWS) {
     const uint32_t present = __ballot_sync(ALL_LANES, row >= 0);  // the same in every warp
     if (present && packed && first >= window_items) {
-      fetched.stage(slice.rows);
+      fetched.stage(slice.rows, present);
     } else if (present) {
       stage_halves(slice.rows, halves_for(first), row);
     }
     fetch(first + TILE_ROWS);
     if (!present) continue;
 
+    // The tile's parts take turns, as each product waits for the one before it.
+    SumFragment products[TILE_PARTS];
 #pragma unroll
-    for (int part = 0; part < TILE_ROWS; part += FRAGMENT) {
-      SumFragment products;
-      wmma::fill_fragment(products, 0.0f);
+    for (int part = 0; part < TILE_PARTS; ++part) wmma::fill_fragment(products[part], 0.0f);
 #pragma unroll
-      for (int i = 0; i < SLICE_FRAGMENTS; ++i) {
+    for (int i = 0; i < SLICE_FRAGMENTS; ++i) {
+#pragma unroll
+      for (int part = 0; part < TILE_PARTS; ++part) {
         TransposedFragment keys;
-        wmma::load_matrix_sync(keys, slice.rows + part * ROW_STRIDE + i * FRAGMENT, ROW_STRIDE);
-        wmma::mma_sync(products, query[i], keys, products);
+        wmma::load_matrix_sync(keys, slice.rows + (part * ROW_STRIDE + i) * FRAGMENT, ROW_STRIDE);
+        wmma::mma_sync(products[part], query[i], keys, products[part]);
       }
-      wmma::store_matrix_sync(shared.logits[warp_id()] + part, products, TILE_ROWS, wmma::mem_row_major);
+    }
+#pragma unroll
+    for (int part = 0; part < TILE_PARTS; ++part) {
+      wmma::store_matrix_sync(shared.logits[warp_id()] + part * FRAGMENT, products[part], TILE_ROWS,
+                              wmma::mem_row_major);
     }
     __syncthreads();
 
