@@ -28,21 +28,22 @@ union ScorerShared {
   TokenOperands token;
 };
 
-// Eight entries of each of this thread's keys, as `load(row, entry)` gives them. All are loaded before any is unpacked.
-template <class RowAt, class Load, class Unpack>
-DEVICE void stage_keys(half* staged, RowAt row_at, Load load, Unpack unpack) {
-  constexpr int AT_ONCE = THREADS / KEY_VECTORS, BATCH = 8;
-  const int entry = threadIdx.x % KEY_VECTORS * VECTOR;
-#pragma unroll 1
-  for (int first = threadIdx.x / KEY_VECTORS; first < TILE_COLUMNS; first += BATCH * AT_ONCE) {
-    decltype(load(0, 0)) loaded[BATCH] = {};
+// Copies a warp's keys, of which lane i has the i-th's `row`, or -1 for none. `load(row, entry)` starts to read eight
+// entries, and all are loaded before any is unpacked.
+template <class Load, class Unpack>
+DEVICE void stage_keys(half* staged, int row, Load load, Unpack unpack) {
+  constexpr int AT_ONCE = WARP / KEY_VECTORS;
+  const int entry = lane_id() % KEY_VECTORS * VECTOR, first = lane_id() / KEY_VECTORS;
+  decltype(load(0, 0)) loaded[WARP / AT_ONCE];
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      if (const int64_t row = row_at(first + i * AT_ONCE); row >= 0) loaded[i] = load(row, entry);
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) store_vector(staged + (first + i * AT_ONCE) * STRIDE + entry, unpack(loaded[i]));
+  for (int i = 0; i < WARP / AT_ONCE; ++i) {
+    loaded[i] = load(__shfl_sync(ALL_LANES, max(row, 0), first + i * AT_ONCE), entry);  // no score reads an absent key
   }
+#pragma unroll
+  for (int i = 0; i < WARP / AT_ONCE; ++i) {
+    store_vector(staged + (first + i * AT_ONCE) * STRIDE + entry, unpack(loaded[i]));
+  }
+  __syncwarp();
 }
 
 // A thread's part of one token's queries and weights, on its way to shared memory.
@@ -92,32 +93,30 @@ KERNEL(index_scores, THREADS, 2)(const half* __restrict__ queries, const float* 
     for (int token = first_token; token < stop_token; ++token) {
       const Columns columns(positions[token], ratio, candidates, token, block_count, block_size);
       if (first_column >= columns.bound()) continue;
+      const int column = first_column + threadIdx.x, own_row = columns.row(column);
       if (fetched_token != token) fetch(token);
 
       if (candidates || slots[token] != held_slot) {
         held_slot = slots[token];
         __syncthreads();
         // Later tokens of the tile see more rows than this one. A row not yet written spoils only its own column.
-        const auto row_at = [&](int column) {
-          const int row = candidates ? columns.row(first_column + column) : first_column + column;
-          return row < capacity ? row : -1;
-        };
+        const int row = candidates ? own_row : column, held_row = row < capacity ? row : -1;
+        half* staged = shared.keys + warp_id() * WARP * STRIDE;
         const uint8_t* own_keys = static_cast<const uint8_t*>(keys) + held_slot * slot_bytes;
         if (packed) {
           const auto load = [&](int64_t row, int entry) {
             return load_packed<KEY_WIDTH, KEY_BLOCK>(own_keys + row * PACKED_BYTES, entry);
           };
-          stage_keys(shared.keys, row_at, load, [](PackedVector vector) { return unpack_key(vector); });
+          stage_keys(staged, held_row, load, [](PackedVector vector) { return unpack_key(vector); });
         } else {
           const auto load = [&](int64_t row, int entry) {
             return load_vector(reinterpret_cast<const half*>(own_keys) + row * KEY_WIDTH + entry);
           };
-          stage_keys(shared.keys, row_at, load, [](uint4 halves) { return halves; });
+          stage_keys(staged, held_row, load, [](uint4 halves) { return halves; });
         }
-        __syncthreads();
 #pragma unroll
         for (int i = 0; i < WARP_PARTS * KEY_FRAGMENTS; ++i) {
-          const half* part = shared.keys + (warp_id() * WARP + i / KEY_FRAGMENTS * FRAGMENT) * STRIDE;
+          const half* part = staged + i / KEY_FRAGMENTS * FRAGMENT * STRIDE;
           const int depth = i % KEY_FRAGMENTS;
           wmma::load_matrix_sync(held[i / KEY_FRAGMENTS][depth], part + depth * FRAGMENT, STRIDE);
         }
@@ -158,7 +157,7 @@ KERNEL(index_scores, THREADS, 2)(const half* __restrict__ queries, const float* 
         wmma::store_matrix_sync(head_sums + part * FRAGMENT, totals[part], SUM_STRIDE, wmma::mem_row_major);
       }
       __syncwarp();
-      if (const int column = first_column + threadIdx.x; columns.row(column) >= 0) {
+      if (own_row >= 0) {
         float score = 0.0f;
 #pragma unroll
         for (int head = 0; head < FRAGMENT; ++head) score += head_sums[head * SUM_STRIDE + lane_id()];
