@@ -70,6 +70,15 @@ def test_at_best_the_collectives_beside_kernels_cost_nothing():
     assert prompt.terms["NVLink"] == pytest.approx((30 / 120, 120 / 40))
 
 
+@pytest.mark.parametrize(("card", "tokens", "seconds"), [("H200", 1024, 21), ("H200", 512, 16.8), ("V100", 1024, 8)])
+def test_what_cublas_gains_on_hopper_is_not_projected(card, tokens, seconds):
+    times = {"prefill.gpu": 4, "prefill.gpu.no_cublas": 5}
+    rows = [Row(name=name, label=name, unit="s", median=median) for name, median in times.items()]
+    result = projection.inputs_of(MADE_UP.model_copy(update={"card": card, "rows": rows}))
+    kernels = Projection(result).prefill_kernels(PROMPT.model_copy(update={"tokens": tokens}))
+    assert kernels.low == pytest.approx(seconds)
+
+
 def test_tokens_a_second_follow_from_a_fresh_round(tmp_path):
     _, fresh, _ = Projection(MADE_UP).ours()
     path = stored(tmp_path / "speed.json")

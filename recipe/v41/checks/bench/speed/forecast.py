@@ -9,7 +9,7 @@ import numpy as np
 from v41.checkpoint.synth import RELEASE
 from v41.checks.bench.speed import projection
 from v41.checks.bench.speed.projection import Projection, Range, first_token_seconds, link_seconds, seconds_for, times
-from v41.checks.bench.speed.result import GIGA, MS_PER_SECOND, Prefill, Result, Work, read_results
+from v41.checks.bench.speed.result import GIGA, MS_PER_SECOND, Prefill, Result, read_results
 from v41.engine.plan.planner import Plan
 
 _MISSES = {0.05: 583, 0.15: 325, 0.3: 156, 0.45: 75.6, 0.6: 35.5, 0.75: 16.1, 0.85: 8.04, 0.95: 2.23}
@@ -92,7 +92,7 @@ class Forecast:
         lane = times(Range(1, projection.ISSUE_RATIO), miss.median / MS_PER_SECOND)
         collective, _ = self._links()
         return _total(
-            self._kernels(round.warm_ms / MS_PER_SECOND, round.work, scale),
+            times(self._projection.kernels(round.warm_ms / MS_PER_SECOND, round.work), scale),
             times(collective, round.work.collectives * (self._setup.ranks > 1)),
             times(Range(1, 2), host.median / MS_PER_SECOND),
             _product(misses, _total(lane, seconds_for(self._wiring.uplink_bytes, self._setup.expert_bytes))),
@@ -130,7 +130,7 @@ class Forecast:
         received = (1 - 1 / setup.ranks) / (1 - 1 / self._measured.ranks)  # over the measured pass's bytes
         received *= 1 if setup.decoder_skip or prefill.follows else 2
         return first_token_seconds(
-            kernels=self._kernels(prefill.gpu_seconds, prefill.work, work * self._kernel_scale(_SPLIT_IN_PREFILLS)),
+            kernels=times(self._projection.prefill_kernels(prefill), work * self._kernel_scale(_SPLIT_IN_PREFILLS)),
             links=times(link_seconds(link_bytes, prefill.work), received),
             uplink=seconds_for(self._wiring.uplink_bytes, sweeps * cold_bytes),
             host=Range(0, work * max(0, prefill.own_seconds - prefill.gpu_seconds)),
@@ -158,9 +158,6 @@ class Forecast:
 
     def _kernel_scale(self, split_share: float) -> float:
         return 1 - split_share + split_share * self._measured.ranks / self._setup.ranks
-
-    def _kernels(self, seconds: float, work: Work, scale: float) -> Range:
-        return times(self._projection.kernels(seconds, work), scale)
 
     def _disk(self, rows_of_a_rank: float) -> Range:
         rows = self._measured.ranks * rows_of_a_rank * (1 - self._setup.engram_share)

@@ -14,6 +14,7 @@ from v41.checks.bench.speed.result import GIGA, MS_PER_SECOND, TERA, Prefill, Re
 from v41.checks.validate import published
 from v41.errors import InputError
 from v41.model.step import skipping_pass
+from v41.ops.cuda.cublas import CALL_TOKENS
 
 STORED = Path(__file__).with_name("measured.json")
 
@@ -36,6 +37,7 @@ DISK_READS = Range(90e3, 500e3)  # reads a second: another port's cold rows; a g
 TOKENS_A_ROUND = {"code": 4.7, "prose": 2.17}
 """Another project's figures, for greedy replies with the same weights and drafter."""
 
+_WITH_AND_WITHOUT_CUBLAS = "prefill.gpu", "prefill.gpu.no_cublas"
 _CHUNK_OF_1277 = 8192
 _EXPERT_BYTES = 8.6e6  # the release's mean
 
@@ -63,7 +65,7 @@ class Estimate:
 
 def inputs_of(result: Result) -> Result:
     """The parts that a projection uses."""
-    rows = [row for row in result.rows if row.name in ("miss", "host")]
+    rows = [row for row in result.rows if row.name in ("miss", "host", *_WITH_AND_WITHOUT_CUBLAS)]
     return result.model_copy(update={"rows": rows, "launches": None, "breakdowns": {}, "failed": {}, "peer": {}})
 
 
@@ -132,7 +134,7 @@ class Projection:
     ) -> Estimate:
         """Estimates a first token for `work` times the measured work."""
         assert prefill.gpu_seconds is not None
-        kernels = times(self.kernels(prefill.gpu_seconds, prefill.work), work)
+        kernels = times(self.prefill_kernels(prefill), work)
         nvlink = times(link_seconds(NVLINK_BYTES, prefill.work), work)
         uplink = seconds_for(UPLINK_BYTES, uplink_bytes)
         disk = seconds_for(self._disk_reads, self._result.ranks * prefill.disk_reads)
@@ -142,6 +144,14 @@ class Projection:
         name = f"first token after {prefill.tokens:,} {'new ' * prefill.follows}tokens"
         terms = {"kernels": kernels, "NVLink": nvlink, "host": host, "uplink": uplink, "disk": disk}
         return Estimate(name, "s", total, terms, theirs)
+
+    def prefill_kernels(self, prefill: Prefill) -> Range:
+        """Leaves out what cuBLAS gained on Hopper, where it has instructions that a V100 lacks."""
+        assert prefill.gpu_seconds is not None
+        seconds, (usual, without) = prefill.gpu_seconds, map(self._result.row, _WITH_AND_WITHOUT_CUBLAS)
+        if usual and without and prefill.tokens >= CALL_TOKENS and not self._on_volta:
+            seconds *= without.median / usual.median
+        return self.kernels(seconds, prefill.work)
 
     def kernels(self, seconds: float, work: Work) -> Range:
         """Scales kernel time to a V100. At best products hide behind other instructions; at worst they add to them."""
