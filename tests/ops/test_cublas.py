@@ -6,9 +6,12 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.ops.rigs import KernelRig
 from tests.shim.launcher import ShimLauncher
+from v41.checks.selftest import run
 from v41.checks.selftest.ops.guards import GuardedWorkspace
 from v41.checks.selftest.ops.harness import problems_of
+from v41.checks.selftest.ops.table import CUBLAS_CASES
 from v41.checks.selftest.ops.table.matrices import GroupedLinear, Linear, LinearPair
+from v41.errors import FaultError
 from v41.ops.cuda import cublas
 from v41.ops.cuda.backend import CudaOps
 from v41.ops.toolchain.launcher import DryLauncher
@@ -56,6 +59,26 @@ def test_a_long_product_is_right_and_makes_only_the_calls_that_a_short_warm_up_m
     assert problems_of(case, rig) == []
     assert calls
     assert set(calls) == warmed
+
+
+def test_the_check_at_start_takes_both_kinds_of_result_through_cublas_alone(monkeypatch):
+    results, launcher = set(), DryLauncher()
+    monkeypatch.setattr(cublas, "multiply", lambda out, x, weights: results.add(out.dtype))
+    for case in CUBLAS_CASES:
+        ops = CudaOps(case.geometry, launcher, GuardedWorkspace(launcher.device))
+        case.run(ops, case.operands(case.draw(launcher.device)))
+    assert results == {torch.float16, torch.float32}
+    assert all(kernel.startswith("dequantize") for kernel in launcher.launched)
+
+
+def test_wrong_products_stop_a_start_unless_cublas_is_off(calls, monkeypatch):
+    monkeypatch.setattr(torch, "mm", lambda *_, out, **__: out.zero_())
+    monkeypatch.setattr(run, "GpuRig", CublasRig)
+    monkeypatch.setattr(run, "QUICK_CASES", ())
+    monkeypatch.setattr(run, "CUBLAS_CASES", CASES[1:2])
+    run.check_kernels(ShimLauncher(), cublas=False)
+    with pytest.raises(FaultError, match=r"1 of 1 checks of cuBLAS failed.*VLLM_V41_CUBLAS=0"):
+        run.check_kernels(ShimLauncher(), cublas=True)
 
 
 @pytest.mark.parametrize(("on", "kernel"), [(True, "dequantize_q8_0"), (False, "linear_gemm_large_q8_0")])

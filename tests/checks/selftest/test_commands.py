@@ -133,4 +133,4 @@ def test_bench_rotates_through_copies_of_the_operands(width, cold):
 @pytest.mark.gpu
 def test_the_check_at_start_passes_on_this_gpu():
     launcher = DriverLauncher("cuda")
-    assert check_kernels(launcher).kernels == len(op_kernels())
+    assert check_kernels(launcher, cublas=True).kernels == len(op_kernels())

@@ -1,7 +1,7 @@
 """The op cases on a GPU, against the reference on the same GPU."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from v41.checks.selftest.ops.case import Case
 from v41.checks.selftest.ops.gpu import GpuRig
 from v41.checks.selftest.ops.harness import DecodeChecks, problems_of
 from v41.checks.selftest.ops.rig import Rig
-from v41.checks.selftest.ops.table import QUICK_CASES
+from v41.checks.selftest.ops.table import CUBLAS_CASES, QUICK_CASES
 from v41.errors import FaultError
 from v41.ops.toolchain.driver import DriverLauncher
 from v41.settings.machine import GIB
@@ -59,24 +59,34 @@ def selftest(
     return report
 
 
-def check_kernels(launcher: DriverLauncher) -> Report:
+def check_kernels(launcher: DriverLauncher, cublas: bool) -> Report:
     """The short form for a server's start: every kernel on a small case. It gives back the memory that it used."""
-    report = require_quick_cases(GpuRig(launcher))
+    report = require_quick_cases(rig := GpuRig(launcher))
+    if cublas:
+        require_cublas_cases(rig)
     torch.cuda.empty_cache()
     return report
 
 
 def require_quick_cases(rig: Rig) -> Report:
-    report = selftest(rig, QUICK_CASES, DecodeChecks.NONE)
+    return _require(rig, QUICK_CASES, "kernel checks")
+
+
+def require_cublas_cases(rig: Rig) -> Report:
+    return _require(rig, CUBLAS_CASES, "checks of cuBLAS", " VLLM_V41_CUBLAS=0 does without it.")
+
+
+def _require(rig: Rig, cases: Sequence[Case], name: str, remedy: str = "") -> Report:
+    report = selftest(rig, cases, DecodeChecks.NONE)
     if report.failed:
         first = list(report.failed.items())[:_FAILURES_IN_A_MESSAGE]
-        details = "".join(f"\n  {name}: {'; '.join(problems)}" for name, problems in first)
+        details = "".join(f"\n  {case}: {'; '.join(problems)}" for case, problems in first)
         raise FaultError(
-            f"{len(report.failed)} of {len(QUICK_CASES)} kernel checks failed on {report.device} ({report.card}, "
-            f"{report.code}). `v41 selftest` lists them all; the first are:{details}"
+            f"{len(report.failed)} of {len(cases)} {name} failed on {report.device} ({report.card}, "
+            f"{report.code}).{remedy} `v41 selftest` lists them all; the first are:{details}"
         )
     if report.skipped:
-        raise FaultError(f"{report.device} has too little free memory for the kernel checks; see `nvidia-smi`")
+        raise FaultError(f"{report.device} has too little free memory for the {name}; see `nvidia-smi`")
     return report
 
 

@@ -217,7 +217,7 @@ class Worker(WorkerBase):
 
     def _checked_launcher(self) -> DriverLauncher:
         launcher = DriverLauncher(self._group.device)
-        report = check_kernels(launcher)
+        report = check_kernels(launcher, Switches.from_envs(envs).cublas)
         if self._config.vision is not None and (problems := tower_problems(launcher.device, quick=True)):
             raise FaultError(
                 f"The vision tower fails on {report.card}: {problems[0]}. --mmproj none serves text alone."

@@ -27,6 +27,7 @@ from v41.checks.selftest.ops.table import (
     stream,
 )
 from v41.errors import InputError
+from v41.ops.cuda.cublas import CALL_TOKENS
 
 CASES: tuple[Case, ...] = (
     *matrices.CASES,
@@ -42,6 +43,8 @@ CASES: tuple[Case, ...] = (
 )
 QUICK_CASES = tuple(case for case in CASES if case.cost is Cost.QUICK)
 TIMED_CASES = tuple(case for case in CASES if case.timed)
+CUBLAS_CASES = tuple(case for case in matrices.CASES if case.timed and case.token_count == CALL_TOKENS)
+"""One call each, at the release's shapes, since cuBLAS chooses its kernels by the shape."""
 
 
 def matching(cases: tuple[Case, ...], pattern: str) -> tuple[Case, ...]:
