@@ -21,7 +21,7 @@ services:
             - driver: nvidia
               count: all
               capabilities: [gpu]
-    shm_size: 1gb  # for vLLM's queues and NCCL's buffers
+    shm_size: 2gb  # for vLLM's queues and NCCL's buffers, on up to eight cards
     ulimits:
       memlock: -1
       nofile: 65536

@@ -138,6 +138,24 @@ def check_after_a_peer_stops(group):
         return str(error)
 
 
+def all_to_all_with(group, free_mib):
+    """Whether a pretended NCCL's own all-to-all ran, whether that was logged, and two results that overlapped."""
+    free = (free_mib if group.rank == FAULTY_RANK else 4096) << 20
+    with (
+        patch.multiple(group, nccl=True, _unwanted=None),
+        patch("v41.comm.group.free_shared_bytes", return_value=free),
+        patch("v41.comm.group._TRIAL_VALUES", (1, 5)),
+        patch("v41.comm.group.logger") as logger,
+        patch.object(torch.distributed, "all_to_all_single", wraps=torch.distributed.all_to_all_single) as own,
+    ):
+        group.connect_for_sharding()
+        sent = [(torch.arange(RANKS) + 10.0 * group.rank).repeat_interleave(rows).view(-1, 2) for rows in (2, 8)]
+        received = [torch.empty_like(x) for x in sent]
+        for wait in list(map(group.start_all_to_all, sent, received)):
+            wait()
+    return own.called, logger.warning.called, [x.flatten().tolist() for x in received]
+
+
 def findings_of_rank(folder, group):
     log, launcher = BufferingHandler(100), ShimLauncher(peer_kernels())
     logging.getLogger("v41").addHandler(log)
@@ -146,6 +164,7 @@ def findings_of_rank(folder, group):
     load_unit(*kernels_by_unit(launcher.kernels).popitem())  # compiles, before the short waits
 
     findings = {"plain": eager_problems(group, MESSAGES[:5], 0, decoding=False)}
+    findings |= {f"{free} MiB": all_to_all_with(group, free) for free in (399, 400)}
     findings |= {fault: fall_back(group, launcher, folder, fault) for fault in FAULTS}
     findings |= {error: end_of_the_start(group, launcher, folder, error) for error in OUR_ERRORS}
 
@@ -172,6 +191,13 @@ def of_all(ranks, finding):
 
 def test_collectives_work_straight_after_joining(ranks):
     assert of_all(ranks, "plain") == []
+
+
+@pytest.mark.parametrize(("free", "has_room"), [("399 MiB", False), ("400 MiB", True)])
+def test_gathers_stand_in_for_an_all_to_all_that_shared_memory_might_not_hold(ranks, free, has_room):
+    for rank, findings in enumerate(ranks):
+        parts = [[10 * sender + rank for sender in range(RANKS) for _ in range(values)] for values in (2, 8)]
+        assert findings[free] == (has_room, rank == 0 and not has_room, parts)
 
 
 def test_each_ordered_pair_is_proved_and_logged(ranks):

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from v41.checks.doctor.findings import Finding, Status, failed, guarded, ok, refusal, skipped, unknown
+from v41.checks.doctor.findings import Finding, Status, failed, guarded, ok, refusal, skipped, unknown, warning
 from v41.cli.options import (
     DEFAULT,
     CacheRamOption,
@@ -149,7 +149,8 @@ def _machine(fitted: Choices, real_cards: bool) -> Machine:
 
 
 def _check_shared_memory(ranks: int, device: str) -> Finding:
-    from v41.plugin.launcher.preflight import check_shared_memory, shared_memory_bytes
+    from v41.comm.shared_memory import SHM, ample_shared_bytes, free_shared_bytes, least_shared_bytes
+    from v41.plugin.launcher.preflight import check_shared_memory
 
     if ranks == 1:
         return skipped("shared memory", "one rank")
@@ -157,7 +158,10 @@ def _check_shared_memory(ranks: int, device: str) -> Finding:
         check_shared_memory(ranks, device)
     except FaultError as error:
         return refusal("shared memory", error)
-    return ok("shared memory", f"has the {shared_memory_bytes(ranks, device) // MIB} MiB that {ranks} ranks need")
+    if device == "cuda" and (free := free_shared_bytes()) < (ample := ample_shared_bytes(ranks)):
+        detail = f"{SHM} has {free // MIB} MiB free, and with under {ample // MIB} long prompts may be read more slowly"
+        return warning("shared memory", detail, "Start the container with --shm-size 2g or --ipc=host")
+    return ok("shared memory", f"has the {least_shared_bytes(ranks, device) // MIB} MiB that {ranks} ranks need")
 
 
 def _check_port(host: str, port: int) -> Finding:

@@ -15,13 +15,15 @@ from torch import Tensor
 
 from v41.comm.agreement import AgreedFailure
 from v41.comm.board import Board
-from v41.comm.nccl import avoid_peer_access, new_nccl_group
+from v41.comm.nccl import all_to_all_shared_bytes, avoid_peer_access, new_nccl_group
 from v41.comm.peer import PeerCollectives
 from v41.comm.peer_link import PeerLink, cuda_ipc_for, trial_values
+from v41.comm.shared_memory import QUEUE_BYTES, SHM, free_shared_bytes
 from v41.comm.sharing import LINK_FAILURES, OTHER_ERROR_REMEDY, BrokenLink, Sharing
 from v41.errors import FaultError
 from v41.ops.toolchain.launcher import Launcher
 from v41.ops.workspace import Workspace
+from v41.settings.machine import MIB
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +38,6 @@ _CONNECT_REMEDY = (
     "NCCL_DEBUG=WARN shows more"
 )
 _SHARDING_REMEDY = (
-    "Between GPUs without peer access it takes up to 24 MiB of /dev/shm for each sender and receiver. "
     "VLLM_V41_SHARD_TOKENS=0 does without it, and reads long prompts more slowly. NCCL_DEBUG=WARN shows more"
 )
 
@@ -219,6 +220,7 @@ class ProcessGroup(Group):
         self.capturable = self.nccl = False
         self.peer_link: PeerLink | None = None
         self.peer_failure: FaultError | None = None  # why `use_peer_memory` left the group without a link
+        self._unwanted: Tensor | None = None  # if gathers stand in for an all-to-all: takes the other ranks' parts
         with _without_stdout():  # gloo's C++ announces each rank there, and has no setting against it
             dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size, timeout=_TIMEOUT)
         self._board = Board(rank, world_size, spin_waits and device.type == "cuda", _TIMEOUT.total_seconds())
@@ -235,7 +237,24 @@ class ProcessGroup(Group):
         self._try_out("collective", self._first_collectives, _CONNECT_REMEDY)
 
     def connect_for_sharding(self) -> None:
+        if self.nccl:
+            self._choose_all_to_all()
         self._try_out("sharded collective", self._first_sharded_collectives, _SHARDING_REMEDY)
+
+    def _choose_all_to_all(self) -> None:
+        """Has gathers stand in for it, if /dev/shm might not hold its buffers. They use the rings that exist."""
+        free = min(free for (free,) in self.exchange([free_shared_bytes()]))
+        if free >= (wanted := QUEUE_BYTES + all_to_all_shared_bytes(self.world_size)):
+            return
+        self._unwanted = torch.empty(0, dtype=torch.uint8, device=self.device)
+        if self.rank == 0:
+            logger.warning(
+                "%s has %d MiB free, and NCCL's all-to-all may need %d. Long prompts do without it, which is slower; "
+                "start the container with --shm-size 2g or --ipc=host",
+                SHM,
+                free // MIB,
+                wanted // MIB,
+            )
 
     def _try_out(self, name: str, trial: Callable[[], None], remedy: str) -> None:
         def on_own_card() -> None:
@@ -309,7 +328,14 @@ class ProcessGroup(Group):
         return _wait_for(dist.reduce_scatter_tensor(self.own_part(x), x, group=self._tensors, async_op=True))
 
     def start_all_to_all(self, x: Tensor, out: Tensor) -> Wait:
-        return _wait_for(dist.all_to_all_single(out, x, group=self._tensors, async_op=True))
+        if self._unwanted is None:
+            return _wait_for(dist.all_to_all_single(out, x, group=self._tensors, async_op=True))
+        if len(self._unwanted) < out.nbytes:
+            self._unwanted = self._unwanted.new_empty(out.nbytes)
+        unwanted = self._unwanted[: out.nbytes].view(out.dtype)
+        parts = enumerate(x.view(self.world_size, -1))
+        waits = [self.start_gather(part, out if rank == self.rank else unwanted) for rank, part in parts]
+        return lambda: [wait() for wait in waits]
 
     def exchange(self, values: Sequence[int]) -> list[list[int]]:
         return self._board.exchange(values)

@@ -30,6 +30,11 @@ def channel_bytes(world_size: int) -> int:
     return (_RING_CHANNELS + (world_size - 1) * _ALL_TO_ALL_CHANNELS) * _CHANNEL_BYTES
 
 
+def all_to_all_shared_bytes(world_size: int) -> int:
+    """The most that an all-to-all's channels take of /dev/shm. NCCL may put them there even if peer access works."""
+    return world_size * (world_size - 1) * _ALL_TO_ALL_CHANNELS * _CHANNEL_BYTES
+
+
 def new_nccl_group() -> dist.ProcessGroup:
     """A group of all ranks. NCCL reads its environment and connects only at the first collective."""
     for name, value in _DEFAULTS.items():

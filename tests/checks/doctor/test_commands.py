@@ -136,6 +136,12 @@ def test_doctor_and_serve_count_nccls_share_of_shared_memory(doctor, settings_of
         assert doctor("--quick", *arguments)["shared memory"]["status"] == "ok"
 
 
+def test_shared_memory_that_holds_no_all_to_all_is_only_a_warning(doctor, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=671 * MIB))
+    finding = doctor("--quick")["shared memory"]
+    assert finding["status"] == "warning" and "under 672" in finding["detail"]
+
+
 def test_cards_that_hide_their_memory_leave_the_plan_unknown(doctor, box):
     box.unsupported = {"nvmlDeviceGetMemoryInfo"}
     assert doctor("--quick")["plan"]["status"] == "unknown"

@@ -4,22 +4,16 @@ import errno
 import fcntl
 import logging
 import os
-import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from v41.comm.shared_memory import RING_BYTES_PER_RANK, SHM, free_shared_bytes, least_shared_bytes
 from v41.errors import FaultError, InputError
 from v41.settings.machine import MIB
 
 logger = logging.getLogger(__name__)
-
-
-_SHM = "/dev/shm"
-_QUEUE_BYTES = 256 * MIB  # vLLM wants this much free for each queue, and makes the last only after the model has loaded
-_NCCL_BYTES_PER_RANK = 32 * MIB  # roughly; NCCL has taken them by then
-
 
 _OWNER_ONLY = 0o700
 
@@ -49,20 +43,13 @@ def is_listening(listener: socket.socket) -> bool:
     return bool(listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
 
 
-def shared_memory_bytes(ranks: int, device: str) -> int:
-    """What vLLM's message queues and NCCL's buffers need of /dev/shm, which a container keeps small by default."""
-    if ranks == 1:
-        return 0
-    return _QUEUE_BYTES + (ranks * _NCCL_BYTES_PER_RANK if device == "cuda" else 0)
-
-
 def check_shared_memory(ranks: int, device: str) -> None:
-    needed = shared_memory_bytes(ranks, device)
-    if needed and (free := shutil.disk_usage(_SHM).free) < needed:
-        users = "vLLM's queues" + (f" and NCCL's {_NCCL_BYTES_PER_RANK // MIB} MiB a rank" if device == "cuda" else "")
+    needed = least_shared_bytes(ranks, device)
+    if needed and (free := free_shared_bytes()) < needed:
+        users = "vLLM's queues" + (f" and NCCL's {RING_BYTES_PER_RANK // MIB} MiB a rank" if device == "cuda" else "")
         raise FaultError(
-            f"{_SHM} has {free // MIB} MiB free, and {ranks} ranks need {needed // MIB} MiB for {users}. "
-            "Start the container with --shm-size 1g or --ipc=host"
+            f"{SHM} has {free // MIB} MiB free, and {ranks} ranks need {needed // MIB} MiB for {users}. "
+            "Start the container with --shm-size 2g or --ipc=host"
         )
 
 
