@@ -8,8 +8,8 @@ import pytest
 from v41.checkpoint.drafter.release import release_drafter
 from v41.checkpoint.release import release_checkpoint
 from v41.checkpoint.synth import TINY
-from v41.engine.plan.allowances import CONTEXT_BYTES
-from v41.engine.plan.planner import Plan, Planner, make_plan, replan
+from v41.engine.plan.allowances import CONTEXT_BYTES, GRAPH_BYTES
+from v41.engine.plan.planner import CONTEXT_ITEM, Plan, Planner, make_plan, replan
 from v41.errors import InputError
 from v41.ops.cuda.backend import check_geometry
 from v41.settings.machine import GIB, MIB, Machine
@@ -101,6 +101,13 @@ def test_auto_follows_what_the_cards_really_have_free(plan, taken_mib):
     assert sum(fitted.gpu_bytes.values()) <= BOX.gpu_bytes - taken_mib * MIB
     assert sum(fitted.host_bytes.values()) <= BOX.host_bytes - 2 * GIB
     assert fitted.pool.pages <= plan.pool.pages
+
+
+def test_nccls_buffers_on_eight_cards_are_counted_once_and_as_nccls():
+    plan = plan_of(world_size=8, length=4096, chunk=128, peer_comm=False)
+    estimate = plan.gpu_bytes[CONTEXT_ITEM] - GRAPH_BYTES
+    assert (plan.gpu_bytes["peer buffers"], estimate) == (0, CONTEXT_BYTES + 96 * MIB)
+    assert replan(plan, release_checkpoint(), BOX.gpu_bytes - estimate).inputs.machine == BOX
 
 
 def test_a_given_offload_is_kept_or_refused_with_one_that_fits(plan):

@@ -1,6 +1,7 @@
 """The parts of the memory plan that are worked out from shapes or estimated, as no pass allocates them."""
 
 from v41.checkpoint.geometry import STREAMS, Geometry
+from v41.comm.nccl import channel_bytes
 from v41.ops.operands import SEQUENCE_ROWS
 from v41.settings.machine import MIB
 
@@ -8,6 +9,8 @@ _FP32_BYTES = 4
 
 CONTEXT_BYTES = 720 * MIB
 """The CUDA context, loaded kernels and NCCL's buffers: an estimate, which a rank replaces by what it measures."""
+
+_RANKS_IN_CONTEXT_BYTES = 4  # that estimate includes NCCL's buffers for so many
 
 GRAPH_BYTES = 64 * MIB
 """Memory taken after a rank has measured its card: the graphs, torch's own kernels, and its allocator's rounding."""
@@ -32,6 +35,10 @@ RANK_PROCESS_BYTES = 900 * MIB
 
 _FRONT_END_BYTES = 2048 * MIB  # the launcher, the API server and vLLM's engine core
 _GPU_WORKER_BYTES = 1150 * MIB  # vLLM, NCCL and the start-up check's libraries, in each rank
+
+
+def context_bytes(world_size: int) -> int:
+    return CONTEXT_BYTES + max(0, channel_bytes(world_size) - channel_bytes(_RANKS_IN_CONTEXT_BYTES))
 
 
 def graph_bytes(sequences: int) -> int:

@@ -12,7 +12,6 @@ from v41.checkpoint.drafter.files import DrafterFiles
 from v41.checkpoint.files import Checkpoint
 from v41.checkpoint.projector import VisionGeometry
 from v41.checkpoint.slices import share
-from v41.comm.nccl import channel_bytes
 from v41.comm.peer import peer_memory_bytes
 from v41.engine.plan import allowances
 from v41.engine.plan.advice import Advice, in_words, more_memory
@@ -24,7 +23,6 @@ from v41.memory.kv.pages import PoolPlan
 from v41.settings.machine import GIB, Machine
 from v41.settings.switches import Switches
 
-_RANKS_IN_CONTEXT_BYTES = 4  # that estimate includes NCCL's buffers for so many
 _OFFLOAD_STEPS = 10_000  # of an automatic offload; one step is 3 MiB of a card of the reference box
 
 AUTO_CACHE_BYTES = 8 * GIB
@@ -146,7 +144,7 @@ def replan(plan: Plan, checkpoint: Checkpoint, free_bytes: int) -> Plan:
 
     The KV pool has been made by then, so an automatic prefix cache can shrink but not grow.
     """
-    card_bytes = free_bytes + allowances.CONTEXT_BYTES + plan.gpu_bytes["peer buffers"]
+    card_bytes = free_bytes + allowances.context_bytes(len(plan.ranks)) + plan.gpu_bytes["peer buffers"]
     if plan.inputs.offload is not None:  # the user's figure may use up the margin
         card_bytes += allowances.MARGIN_BYTES
     inputs = replace(plan.inputs, machine=replace(plan.inputs.machine, gpu_bytes=card_bytes))
@@ -338,12 +336,11 @@ class Planner:
         world_size = len(self._footprints)
         peers = world_size > 1 and self._switches.peer_comm
         message = allowances.decode_message_bytes(self._geometry, world_size, self._inputs.sequences)
-        further_channels = max(0, channel_bytes(world_size) - channel_bytes(_RANKS_IN_CONTEXT_BYTES))
         return {
             "page tables": self._most_pinned_bytes(offload) // allowances.PINNED_BYTES_PER_TABLE_BYTE,
-            "peer buffers": (peer_memory_bytes(world_size, message) if peers else 0) + further_channels,
+            "peer buffers": peer_memory_bytes(world_size, message) if peers else 0,
             "scratch": allowances.SCRATCH_BYTES,
-            CONTEXT_ITEM: allowances.CONTEXT_BYTES + allowances.graph_bytes(self._inputs.sequences),
+            CONTEXT_ITEM: allowances.context_bytes(world_size) + allowances.graph_bytes(self._inputs.sequences),
             "margin": allowances.MARGIN_BYTES,
         }
 
