@@ -9,6 +9,7 @@ import pytest
 
 from v41.engine.speculation.adaptive_verify import RoundCost, VerifyPlanner
 from v41.engine.speculation.guesses import Calibration, Guess, Support
+from v41.engine.speculation.lookup import NgramLookup
 from v41.engine.speculation.speculator import Speculator
 
 FIXED, ROW, MISS = 18e-3, 1e-3, 0.7e-3
@@ -125,6 +126,15 @@ def test_a_slot_keeps_its_lookup_for_the_same_conversation_and_shows_nothing_of_
     assert proposed(speculator, [], []) == FILE[40:45]
     speculator.begin(0, FILE[:40])
     assert proposed(speculator, [], []) == []
+
+
+def test_prompts_that_were_cancelled_before_a_round_are_never_hashed(monkeypatch):
+    hashed = []
+    monkeypatch.setattr(NgramLookup, "restart", lambda lookup, tokens: hashed.append(tokens))
+    speculator = speculator_after([1, 2])
+    speculator.begin(0, FILE)
+    speculator.learn()
+    assert hashed == [FILE]
 
 
 def test_the_rows_of_a_round_go_to_the_likeliest_drafts_of_all_slots(monkeypatch):

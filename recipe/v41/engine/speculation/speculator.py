@@ -26,9 +26,10 @@ class Speculator:
         self._lookups = [NgramLookup(context + 1) for _ in range(slots)]  # the last token chosen needs no position
         self._last_round: tuple[float, float] | None = None  # the clock and the count of misses at its end
         self._lessons: list[Callable[[], None]] = []
+        self._prompts: dict[int, Sequence[int]] = {}  # by slot, so those of cancelled requests do not pile up
 
     def begin(self, slot: int, tokens: Sequence[int]) -> None:
-        self._lessons += [partial(self._calibration.end_reply, slot), partial(self._lookups[slot].restart, tokens)]
+        self._prompts[slot] = tokens
         self.interrupt()
 
     def interrupt(self) -> None:
@@ -53,6 +54,10 @@ class Speculator:
         for lesson in self._lessons:
             lesson()
         self._lessons.clear()
+        for slot, tokens in self._prompts.items():
+            self._calibration.end_reply(slot)
+            self._lookups[slot].restart(tokens)
+        self._prompts.clear()
 
     def propose(self, drafted: Mapping[int, tuple[Sequence[int], Sequence[float]]]) -> dict[int, list[int]]:
         """Each slot's drafts to verify, given the drafter's with their confidences. The likeliest get the rows."""
