@@ -15,8 +15,10 @@ from v41.checkpoint.drafter.files import open_drafter
 from v41.comm.group import LoopbackGroup
 from v41.comm.spawn import run_ranks
 from v41.memory.kv.pages import Resume
+from v41.model.shards import Replicated, Sharded, shards_for
 from v41.model.step import ImageRows, run_to_end
 from v41.ops.operands import ExpertTile
+from v41.settings.switches import Switches
 
 SAME = 1e-12
 TILE, FEWEST, HALVED = 48, 24, 32
@@ -135,6 +137,11 @@ def test_the_kernels_leave_a_running_collectives_memory_alone(synth):
 
     errors = position_errors(run(shim_engine), run(reference_engine))
     assert np.isfinite(errors).all() and np.median(errors) <= FP16.median
+
+
+@pytest.mark.parametrize(("tokens", "layout"), [(2048, Replicated), (2049, Sharded)])
+def test_by_default_only_a_chunk_of_several_tiles_is_sharded(tokens, layout):
+    assert type(shards_for(None, LoopbackGroup(CPU, 0, 4), tokens, Switches().shard_tokens)) is layout
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ TOKENS, OUTPUTS = 4501, 800  # three tiles, the first padded. The last layer goe
 
 
 def logits_at(offloads, folder, group):
-    checkpoint, switches, found = open_checkpoint(folder), Switches(peer_comm=False), []
+    checkpoint, switches, found = open_checkpoint(folder), Switches(peer_comm=False, shard_tokens=1024), []
     ops, tokens = choose_ops(checkpoint.geometry, group, switches), random_tokens(checkpoint, TOKENS)
     for offload in offloads:
         with closing(poison_kv(engine_on(ops, checkpoint, group, TOKENS, TOKENS, offload, switches))) as engine:

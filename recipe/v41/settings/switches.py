@@ -86,8 +86,8 @@ class Switches(BaseModel):
         default=True,
         description="Decode steps reduce and gather through peer memory. 0 uses NCCL. No effect on a CPU.",
     )
-    shard_tokens: Annotated[int, whole_number(0, 2048)] = Field(
-        default=1024,
+    shard_tokens: Annotated[int, whole_number(0, 2049)] = Field(
+        default=2049,
         description="In a chunk of this many tokens or more, each rank keeps the residual stream of only its share, "
         "and collectives run beside the kernels. 0 never shards.",
     )

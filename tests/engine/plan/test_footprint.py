@@ -7,7 +7,7 @@ from v41.engine.plan.footprint import META, DryRank
 from v41.model.step import skipping_pass
 from v41.settings.switches import Switches
 
-COUNTS = (1, 6, 7, 25, 128, 129, 130, 513, 1023, 1024, 2049, 2054)
+COUNTS = (1, 6, 7, 25, 128, 129, 130, 513, 1023, 1024, 2048, 2049, 2054)
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ COUNTS = (1, 6, 7, 25, 128, 129, 130, 513, 1023, 1024, 2049, 2054)
         (4, 700, 256, {"kv_hot_positions": 256}),  # a chunk that outgrows its window ring only at depth
         (1, 1 << 19, 4099, {"index_tile_mb": 1}),
         (2, 40_001, 2054, {"index_tile_mb": 4096, "packed_kv": False, "down_rows": False}),
-        (4, 9000, 4099, {"shard_tokens": 2048, "hc_window": 0}),
+        (4, 9000, 4099, {"hc_window": 0}),
     ],
     ids=str,
 )

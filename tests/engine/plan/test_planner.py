@@ -127,7 +127,7 @@ def test_a_short_prompt_borrows_little(plan):
 def test_a_sharded_chunk_of_twice_the_length_borrows_little_more():
     sharded, whole = (
         plan_of(chunk=chunk, shard_tokens=fewest).ranks[0].footprint.largest_workspace_bytes
-        for chunk, fewest in ((16_384, 1024), (8192, 0))
+        for chunk, fewest in ((16_384, Switches().shard_tokens), (8192, 0))
     )
     assert sharded < 1.1 * whole
 
