@@ -1,6 +1,7 @@
 """Builds the native code for all ranks, and then chooses each rank's op backend, once."""
 
 import logging
+import zlib
 
 import torch
 
@@ -27,7 +28,17 @@ def choose_ops(
     launcher = start_backend(geometry, group, switches, launcher, sequences)
     if launcher is None:
         return ReferenceOps(geometry, group.device)
-    return CudaOps(geometry, launcher, StackWorkspace(), switches, tuned_tiling(launcher))
+    return CudaOps(geometry, launcher, StackWorkspace(), for_cards(switches, group, launcher), tuned_tiling(launcher))
+
+
+def for_cards(switches: Switches, group: Group, launcher: Launcher) -> Switches:
+    """Turns cuBLAS off if the ranks' cards differ. Its order of sums suits the card, and all must route alike."""
+    own = [zlib.crc32(launcher.card.encode()), launcher.multiprocessors]
+    if not switches.cublas or all(theirs == own for theirs in group.exchange(own)):
+        return switches
+    if group.rank == 0:
+        logger.info("The cards are of different models, so long prompts use v41's own kernels instead of cuBLAS")
+    return switches.model_copy(update={"cublas": False})
 
 
 def start_backend(

@@ -13,7 +13,7 @@ from v41.checkpoint.files import Checkpoint
 from v41.checks.dummy.routing import Script, earlier_profile, scripted_ops, synthetic_picks
 from v41.checks.dummy.weights import random_sources, with_engram_stand_in
 from v41.comm.group import Group
-from v41.engine.backend import start_backend
+from v41.engine.backend import for_cards, start_backend
 from v41.engine.engine import Engine
 from v41.engine.images import SharedTower
 from v41.engine.inputs import RoundPart
@@ -57,6 +57,8 @@ class DummyEngine(Engine):
         self._script = Script(geometry, max(plan.chunk, ROUND_ROWS), group.device)
         self._picks = synthetic_picks(geometry, plan.max_model_len)
         self._overwritten: dict[int, int] = {}  # by slot: how many of its chunk's last tokens lack their picks
+        if launcher is not None:
+            switches = for_cards(switches, group, launcher)
         ops = scripted_ops(self._script, geometry, group.device, launcher, switches)
         plan = fit_to_cards(plan, checkpoint, group)
         checkpoint = with_engram_stand_in(checkpoint, engram, engram_buckets(checkpoint))
