@@ -61,6 +61,9 @@ DEVICE uint32_t as_word(uint32_t value) {
 
 DEVICE uint32_t byte_of(uint32_t word, int place) { return (word >> (8 * place)) & 0xff; }
 
+// Flips the top bits of signed bytes, which adds 128 to each.
+constexpr uint32_t TO_UNSIGNED = 0x80808080u;
+
 // Eight bytes from a table of eight, by the nibbles of `selectors`.
 DEVICE void look_up_bytes(uint32_t low, uint32_t high, uint32_t selectors, uint32_t* bytes) {
   bytes[0] = permute(low, high, selectors);
@@ -129,6 +132,13 @@ struct IntegerFormat {
   static constexpr bool INTEGER = true, HAS_OFFSET = OFFSET;
   static constexpr int SCALES = SCALES_;           // how many of a group's two scales can differ
   static constexpr int CODEBOOK_WORDS = CODEBOOK;  // as v41.ops.cuda.base packs them
+  static constexpr bool BY_TABLE = false;
+};
+
+// Its codes come from a table of bytes, so `unpack<TO_UNSIGNED>` gives them unsigned at no cost.
+template <int CODEBOOK, int SCALES_ = 1>
+struct TableFormat : IntegerFormat<CODEBOOK, SCALES_> {
+  static constexpr bool BY_TABLE = true;
 };
 
 struct Q8_0 : IntegerFormat<0> {
@@ -236,17 +246,19 @@ struct IQ4_NL : IntegerFormat<4> {
 // An IQ1 weight is g ± 1/8 with g in {-1, 0, 1}, so 8g ± 1 is its code. A codebook word has g + 1 in each nibble.
 // `downwards` is 0 or -1. Unpacking is bound by the integer pipe, so the table is picked by a product, which runs on
 // the other pipe.
+template <uint32_t FLIP>
 DEVICE void unpack_iq1(uint32_t entry, uint32_t downwards, uint32_t* codes) {
-  look_up_bytes(0x000901f9u + downwards * 0x00010202u, 0, entry, codes);
+  constexpr uint32_t UP = 0x000901f9u ^ FLIP, DOWN = 0x0007fff7u ^ FLIP;
+  look_up_bytes(UP + downwards * (UP - DOWN), 0, entry, codes);
 }
 
-// d (2s + 1) / 8, for the three bits s from `place` on. They go straight into a float, in which s counts quarters.
-DEVICE float iq1_scale(float d, uint32_t bits, int place) {
-  const uint32_t base = (127u + 21 - place) << 23;
-  return d * (__uint_as_float(masked_onto(bits, 7u << place, base)) - (__uint_as_float(base) - 0.125f));
+// d (2s + 1) / 8, for the `width` bits s from `place` on. They go straight into a float, in which s counts quarters.
+DEVICE float odd_eighths(float d, uint32_t bits, int place, int width) {
+  const uint32_t base = (127u + 21 - place) << 23, mask = ((1u << width) - 1) << place;
+  return d * (__uint_as_float(masked_onto(bits, mask, base)) - (__uint_as_float(base) - 0.125f));
 }
 
-struct IQ1_S : IntegerFormat<2048> {
+struct IQ1_S : TableFormat<2048> {
   struct Raw { uint32_t low, high, d; };
 
   static DEVICE Raw load(const Planes& planes, int group) {
@@ -254,19 +266,20 @@ struct IQ1_S : IntegerFormat<2048> {
             planes.at<uint16_t>(6, block_of(group))};
   }
 
+  template <uint32_t FLIP = 0>
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
     Unpacked out;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t index = byte_of(raw.low, i) | (((raw.high >> (3 * i)) & 7) << 8);
-      unpack_iq1(codebook[index], -(raw.high >> 15), out.codes + 2 * i);
+      unpack_iq1<FLIP>(codebook[index], -(raw.high >> 15), out.codes + 2 * i);
     }
-    out.scales[0] = out.scales[1] = iq1_scale(half_bits(raw.d), raw.high, 12);
+    out.scales[0] = out.scales[1] = odd_eighths(half_bits(raw.d), raw.high, 12, 3);
     return out;
   }
 };
 
-struct IQ1_M : IntegerFormat<2048, 2> {
+struct IQ1_M : TableFormat<2048, 2> {
   struct Raw { uint32_t low, high; uint2 scales; };
 
   static DEVICE Raw load(const Planes& planes, int group) {
@@ -274,6 +287,7 @@ struct IQ1_M : IntegerFormat<2048, 2> {
             planes.at<uint2>(6, block_of(group))};
   }
 
+  template <uint32_t FLIP = 0>
   static DEVICE Unpacked unpack(const Raw& raw, int group, const uint32_t* codebook) {
     Unpacked out;
     // Nibble i of `high` has the top of index i, under a bit that says whether its weights are shifted down.
@@ -283,15 +297,15 @@ struct IQ1_M : IntegerFormat<2048, 2> {
       const uint32_t indices = __byte_perm(raw.low, high_bytes, i < 2 ? 0x6140 : 0x7352);
       const uint32_t downwards = i % 2 ? permute(raw.high, 0, i < 2 ? 0x8888 : 0x9999)
                                        : permute(raised, 0, i < 2 ? 0x9999 : 0xaaaa);
-      unpack_iq1(entry_by_half(codebook, indices, i % 2), downwards, out.codes + 2 * i);
+      unpack_iq1<FLIP>(entry_by_half(codebook, indices, i % 2), downwards, out.codes + 2 * i);
     }
     // Each of four 16-bit words has the 3-bit scales of two groups, under a nibble of d.
     const uint32_t tops = __byte_perm(raw.scales.x, raw.scales.y, 0x7531) & 0xf0f0f0f0u;
     const float d = half_bits(__byte_perm(tops * 0x11, 0, 0x4431));
     const uint64_t words = static_cast<uint64_t>(raw.scales.y) << 32 | raw.scales.x;
     const uint32_t scales = words >> (8 * (group & 6) + 6 * (group & 1));
-    out.scales[0] = iq1_scale(d, scales, 0);
-    out.scales[1] = iq1_scale(d, scales, 3);
+    out.scales[0] = odd_eighths(d, scales, 0, 3);
+    out.scales[1] = odd_eighths(d, scales, 3, 3);
     return out;
   }
 };
@@ -307,8 +321,9 @@ DEVICE uint32_t with_signs(uint32_t magnitudes, uint32_t signs) {
 DEVICE uint32_t complete_signs(uint32_t stored) { return (stored & 127) | (__popc(stored & 127) << 7); }
 
 // An IQ2 weight's size is 8, 25 or 43. A codebook word says which in each nibble, and `signs` has a minus in bit 2.
+template <uint32_t FLIP>
 DEVICE void unpack_iq2(uint32_t entry, uint32_t signs, uint32_t* codes) {
-  look_up_bytes(0x002b1908u, 0x00d5e7f8u, entry | (signs & 0x44444444u), codes);
+  look_up_bytes(0x002b1908u ^ FLIP, 0x00d5e7f8u ^ FLIP, entry | (signs & 0x44444444u), codes);
 }
 
 // In `stored`, bit 4i + j is sign i of the j-th eight weights. The top nibble becomes the eighth signs, for all four.
@@ -321,34 +336,36 @@ DEVICE uint32_t complete_sign_nibbles(uint32_t stored) {
 
 DEVICE uint32_t signs_of(uint32_t nibbles, int j) { return j < 3 ? nibbles << (2 - j) : nibbles >> 1; }
 
-DEVICE float iq2_scale(uint32_t d, uint32_t bits) { return half_bits(d) * (0.25f * (bits & 15) + 0.125f); }
+DEVICE float iq2_scale(uint32_t d, uint32_t bits, int place = 0) { return odd_eighths(half_bits(d), bits, place, 4); }
 
-struct IQ2_XXS : IntegerFormat<256> {
+struct IQ2_XXS : TableFormat<256> {
   struct Raw { uint2 bits; uint32_t d; };  // four indices; then 28 signs and a scale
 
   static DEVICE Raw load(const Planes& planes, int group) {
     return {planes.at<uint2>(0, group), planes.at<uint16_t>(8, block_of(group))};
   }
 
+  template <uint32_t FLIP = 0>
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
     Unpacked out;
     const uint32_t signs = complete_sign_nibbles(raw.bits.y);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      unpack_iq2(entry_by_byte(codebook, raw.bits.x, i), signs_of(signs, i), out.codes + 2 * i);
+      unpack_iq2<FLIP>(entry_by_byte(codebook, raw.bits.x, i), signs_of(signs, i), out.codes + 2 * i);
     }
     out.scales[0] = out.scales[1] = iq2_scale(raw.d, raw.bits.y >> 28);
     return out;
   }
 };
 
-struct IQ2_XS : IntegerFormat<512, 2> {
+struct IQ2_XS : TableFormat<512, 2> {
   struct Raw { uint2 bits; uint32_t scales, d; };  // four low bytes of indices; then 28 signs, 4 ninth bits
 
   static DEVICE Raw load(const Planes& planes, int group) {
     return {planes.at<uint2>(0, group), planes.at<uint8_t>(8, group), planes.at<uint16_t>(9, block_of(group))};
   }
 
+  template <uint32_t FLIP = 0>
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
     Unpacked out;
     const uint32_t signs = complete_sign_nibbles(raw.bits.y);
@@ -356,10 +373,10 @@ struct IQ2_XS : IntegerFormat<512, 2> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t indices = __byte_perm(raw.bits.x, ninth_bits, i < 2 ? 0x5140 : 0x7362);
-      unpack_iq2(entry_by_half(codebook, indices, i % 2), signs_of(signs, i), out.codes + 2 * i);
+      unpack_iq2<FLIP>(entry_by_half(codebook, indices, i % 2), signs_of(signs, i), out.codes + 2 * i);
     }
     out.scales[0] = iq2_scale(raw.d, raw.scales);
-    out.scales[1] = iq2_scale(raw.d, raw.scales >> 4);
+    out.scales[1] = iq2_scale(raw.d, raw.scales, 4);
     return out;
   }
 };
@@ -367,7 +384,7 @@ struct IQ2_XS : IntegerFormat<512, 2> {
 // Moves bit i of a byte to bit 2 of nibble i, half a byte at a time. Other bits of the result are not cleared.
 DEVICE uint32_t spread_signs(uint32_t byte) { return ((byte * 0x1001 & 0x000f000fu) * 0x41 & 0x03030303u) * 0x24; }
 
-struct IQ2_S : IntegerFormat<1024, 2> {
+struct IQ2_S : TableFormat<1024, 2> {
   struct Raw { uint32_t low, signs; uint8_t high, scales; uint16_t d; };
 
   static DEVICE Raw load(const Planes& planes, int group) {
@@ -376,15 +393,16 @@ struct IQ2_S : IntegerFormat<1024, 2> {
             planes.at<uint8_t>(8, in_next_plane), planes.at<uint16_t>(10, block_of(group))};
   }
 
+  template <uint32_t FLIP = 0>
   static DEVICE Unpacked unpack(const Raw& raw, int, const uint32_t* codebook) {
     Unpacked out;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t index = byte_of(raw.low, i) | (raw.high << (8 - 2 * i) & 0x300);
-      unpack_iq2(codebook[index], spread_signs(byte_of(raw.signs, i)), out.codes + 2 * i);
+      unpack_iq2<FLIP>(codebook[index], spread_signs(byte_of(raw.signs, i)), out.codes + 2 * i);
     }
     out.scales[0] = iq2_scale(raw.d, raw.scales);
-    out.scales[1] = iq2_scale(raw.d, raw.scales >> 4);
+    out.scales[1] = iq2_scale(raw.d, raw.scales, 4);
     return out;
   }
 };
@@ -522,15 +540,17 @@ DEVICE void store_halves(const typename Format::Raw& raw, int group, const uint3
                          int stride = VECTOR) {
   uint32_t pairs[GROUP / 2];
   if constexpr (Format::INTEGER) {
-    const Unpacked unpacked = Format::unpack(raw, group, codebook);
+    Unpacked unpacked;
+    if constexpr (Format::BY_TABLE) unpacked = Format::template unpack<TO_UNSIGNED>(raw, group, codebook);
+    else unpacked = Format::unpack(raw, group, codebook);
     // Codes from 0 to 31 are centred first. Otherwise a weight would be the small difference of two rounded terms.
     constexpr float CENTRE = Format::HAS_OFFSET ? 16.0f : 0.0f;
-    constexpr uint32_t TO_UNSIGNED = Format::HAS_OFFSET ? 0 : 0x80808080u;
+    constexpr uint32_t FLIP = Format::HAS_OFFSET || Format::BY_TABLE ? 0 : TO_UNSIGNED;
     const uint32_t exponent = 0x64 + (blockDim.z >> 8);  // not a constant, or each selector would take a register
     const half2 bias = __float2half2_rn(Format::HAS_OFFSET ? 1024.0f + CENTRE : 1152.0f);
 #pragma unroll
     for (int i = 0; i < GROUP / 2; ++i) {
-      const uint32_t biased = __byte_perm(unpacked.codes[i / 2] ^ TO_UNSIGNED, exponent, i % 2 ? 0x4342 : 0x4140);
+      const uint32_t biased = __byte_perm(unpacked.codes[i / 2] ^ FLIP, exponent, i % 2 ? 0x4342 : 0x4140);
       const half2 codes = __hsub2(bit_cast<half2>(biased), bias), scale = __float2half2_rn(unpacked.scales[i / 8]);
       if constexpr (Format::HAS_OFFSET) {
         const float middle = fmaf(CENTRE, unpacked.scales[0], -unpacked.offset);
