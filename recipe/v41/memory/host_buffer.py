@@ -97,22 +97,26 @@ class Readback:
         self._buffer = HostBuffer(capacity * torch.int32.itemsize, device)
         self._values = self._buffer.tensor.view(torch.int32)
         self._done = torch.cuda.Event() if device.type == "cuda" else None
-        self._targets: list[Tensor] = []
+        self._device = device
+        self._targets: list[Tensor] = []  # kept while the shapes stay the same, as a chunk reads back in each layer
+        self._arrays: list[np.ndarray] = []
 
     def start(self, *sources: Tensor) -> None:
-        self._targets, used = [], 0
-        for source in sources:
-            target = self._values[used : used + source.numel()].view(source.shape)
-            self._targets.append(target.copy_(source, non_blocking=True))
-            used += source.numel()
+        if [source.shape for source in sources] != [array.shape for array in self._arrays]:
+            sizes = [source.numel() for source in sources]
+            parts = self._values[: sum(sizes)].split(sizes)
+            self._targets = [part.view(source.shape) for part, source in zip(parts, sources, strict=True)]
+            self._arrays = [target.numpy() for target in self._targets]
+        for target, source in zip(self._targets, sources, strict=True):
+            target.copy_(source, non_blocking=True)
         if self._done is not None:
-            self._done.record()
+            self._done.record(torch.cuda.current_stream(self._device.index))
 
     def finish(self) -> list[np.ndarray]:
         """The copied values. It does not wait for work that was issued after `start`."""
         if self._done is not None:
             self._done.synchronize()
-        return [target.numpy().copy() for target in self._targets]
+        return [array.copy() for array in self._arrays]
 
     def close(self) -> None:
         self._buffer.close()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Protocol
 
@@ -82,6 +82,8 @@ class ExpertStore:
         self.layers = [
             RoutedExperts(layout, self._arena, row) for layout, row in zip(layouts, self._table, strict=True)
         ]
+        staged = {layout: RoutedExperts(layout, self._arena, self._staged_table) for layout in layouts}
+        self._staged_layers = [staged[layout] for layout in layouts]
         self._client = LaneClient(self.lane, self._arena, self._host_arena, self._table, launcher)
         self._readback = Readback(plan.experts + 1 + PROMPT_TAIL_TOKENS * plan.round_experts, device)
         self.transfers = Transfers(device)
@@ -272,11 +274,10 @@ class ExpertStore:
         swept = layer < staging.swept_layers
         tiles = list(cut_tiles(starts, swept, most_slots or self._switches.stage_slots, most_picks))
         _upload(self._staged_table, staging.begin_layer(layer, cold, tiles))
-        routed = replace(self.layers[layer], slots=self._staged_table)
         for tile in tiles:
             staging.acquire()
             if tile.rows:
-                yield tile, routed
+                yield tile, self._staged_layers[layer]
             staging.release()
 
     def _catch_up(self) -> None:
