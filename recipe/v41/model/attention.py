@@ -6,13 +6,13 @@ from v41.comm.group import Group
 from v41.memory.kv.latents import latents_for
 from v41.memory.kv.store import KvStore
 from v41.model import indexer
-from v41.model.indexer import Indexer, TopK
+from v41.model.indexer import Indexer, Role, TopK
 from v41.model.residual import Residual
 from v41.model.shards import Sharded
 from v41.model.step import Step, Tail, last
 from v41.model.weights import AttentionWeights
 from v41.ops.interface import Ops
-from v41.ops.operands import Rounding, Rows
+from v41.ops.operands import Rounding, Rows, Selection
 
 
 class Attention:
@@ -36,17 +36,9 @@ class Attention:
             self._write_global_rows(layer, w, residual, attends=tail.full > 0)
             u = self._write_window_rows(w, residual, window, tail)
             residual.keep_last(tail.full)
-            shards, rows = residual.shards, self._last_rows(tail.full)
-            index_weights = None if w.indexer is None else self._indexer.head_weights(w.indexer, shards, residual.x)
-
-            def own_heads(run: slice, out: Tensor | None) -> Tensor:
-                if index_weights is not None:
-                    self._select(layer, w, index_weights[run], u[run], rows[run], top_k[run])
-                return ops.linear(self._attend(layer, w, u[run], rows[run], window, top_k[run]), w.wo_b, out)
-
-            for tile, y in shards.sums(ops.geometry.hidden_size, own_heads):
-                residual.add(y, tile.own)
-                residual.share_x(tile)  # the experts need every token's input
+            rows = self._last_rows(tail.full)
+            selection = self._select(layer, w, residual, u, rows, top_k)
+            self._attend_and_add(w, residual, u, rows, window, selection)
 
     def finish(self) -> None:
         self._latents.finish()
@@ -77,19 +69,42 @@ class Attention:
             u = ops.store_and_norm(*stored, low_rank, w.q_norm)
         return u[last(tail.full, tail.window)]
 
-    def _select(self, layer: int, w: AttentionWeights, weights: Tensor, u: Tensor, rows: Rows, top_k: TopK) -> None:
-        source_layer = self._ops.geometry.kv_source(layer)
-        assert w.indexer is not None and source_layer is not None
+    def _select(
+        self, layer: int, w: AttentionWeights, residual: Residual, u: Tensor, rows: Rows, top_k: TopK
+    ) -> Selection | None:
+        """The global rows that the layer attends to. An index source chooses them anew."""
+        if (source_layer := self._ops.geometry.kv_source(layer)) is None:
+            return None
         source = self._sources[source_layer]
-        self._indexer.select(layer, w.indexer, weights, u, rows, w.frequencies, source.keys, top_k)
-        self._latents.selected(source, top_k.selection, rows)
+        if w.indexer is not None:
+            role = Role.of(self._ops.geometry, layer)
+            operands = role, w.indexer, residual.shards, residual.x, u, rows, w.frequencies, source.keys, top_k
+            self._indexer.select(*operands)
+            self._latents.selected(source, top_k.selection, rows)
+        return self._latents.selection(source, top_k.selection)
 
-    def _attend(self, layer: int, w: AttentionWeights, u: Tensor, rows: Rows, window: Tensor, top_k: TopK) -> Tensor:
+    def _attend_and_add(
+        self,
+        w: AttentionWeights,
+        residual: Residual,
+        u: Tensor,
+        rows: Rows,
+        window: Tensor,
+        selection: Selection | None,
+    ) -> None:
+        def own_heads(run: slice, out: Tensor | None) -> Tensor:
+            own_selection = None if selection is None else selection[run]
+            return self._ops.linear(self._attend(w, u[run], rows[run], window, own_selection), w.wo_b, out)
+
+        for tile, y in residual.shards.sums(self._ops.geometry.hidden_size, own_heads):
+            residual.add(y, tile.own)
+            residual.share_x(tile)  # the experts need every token's input
+
+    def _attend(
+        self, w: AttentionWeights, u: Tensor, rows: Rows, window: Tensor, selection: Selection | None
+    ) -> Tensor:
         """t, for this rank's groups of heads."""
         ops, geometry = self._ops, self._ops.geometry
-        selection = None
-        if (source_layer := geometry.kv_source(layer)) is not None:
-            selection = self._latents.selection(self._sources[source_layer], top_k.selection)
         q = ops.linear(u, w.wq_b).unflatten(1, (-1, geometry.head_dim))
         o = ops.attend(q, w.sinks, window, selection, rows, w.frequencies)
         return ops.grouped_linear(o.reshape(len(o), w.wo_a.layout.rows // geometry.output_rank, -1), w.wo_a)

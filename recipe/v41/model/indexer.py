@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from v41.checkpoint.geometry import Geometry
 from v41.comm.group import Group
 from v41.memory.kv.global_rows import KvSource
 from v41.model.shards import Shards
 from v41.model.step import tiles
 from v41.model.weights import CompressorWeights, IndexerWeights
 from v41.ops.interface import Ops
-from v41.ops.operands import SEQUENCE_ROWS, Rounding, Rows
+from v41.ops.operands import SEQUENCE_ROWS, Rounding, Rows, is_all_of
 from v41.ops.rounds import row_wise
 
 
@@ -31,10 +32,23 @@ class TopK:
         return TopK(self.selection, ops.workspace.take((len(self), ops.geometry.candidate_blocks), torch.int32))
 
     def __len__(self) -> int:
-        return len(self.selection)
+        return self.selection.shape[0]
 
     def __getitem__(self, part: slice) -> "TopK":
-        return TopK(self.selection[part], self.candidates[part])
+        return self if is_all_of(part, self.selection) else TopK(self.selection[part], self.candidates[part])
+
+
+@dataclass(frozen=True)
+class Role:
+    """How one index source differs from another, beside its weights."""
+
+    ratio: int
+    picks_candidates: bool
+    reindexes: bool  # it chooses only among the candidates
+
+    @classmethod
+    def of(cls, geometry: Geometry, layer: int) -> "Role":
+        return cls(geometry.compress_ratios[layer], layer == geometry.candidate_source_layer, geometry.reindexes(layer))
 
 
 def compress(
@@ -67,17 +81,35 @@ class Indexer:
         self._group = group
         self._tile_values = tile_bytes // torch.float32.itemsize
 
-    def head_weights(self, w: IndexerWeights, shards: Shards, x: Tensor) -> Tensor:
-        """ω before its scaling, for every token of `shards`, of which `x` has this rank's own."""
+    def select(
+        self,
+        role: Role,
+        w: IndexerWeights,
+        shards: Shards,
+        x: Tensor,
+        u: Tensor,
+        rows: Rows,
+        frequencies: Tensor,
+        keys: Tensor,
+        top_k: TopK,
+    ) -> None:
+        """Fills `top_k` for the tokens of `shards`, of which `x` has this rank's own."""
+        with self._ops.workspace.scope():
+            weights = self._head_weights(w, shards, x)
+            for run in (tile.tokens for tile in shards.tiles):
+                self._select_together(role, w, weights[run], u[run], rows[run], frequencies, keys, top_k[run])
+
+    def _head_weights(self, w: IndexerWeights, shards: Shards, x: Tensor) -> Tensor:
+        """ω before its scaling."""
         ops = self._ops
         own = ops.workspace.take((len(x), ops.geometry.index_heads), ops.accum_dtype)
         for tile in shards.tiles:
             ops.linear(x[tile.own], w.weights_proj, own[tile.own])
         return shards.gather(own)
 
-    def select(
+    def _select_together(
         self,
-        layer: int,
+        role: Role,
         w: IndexerWeights,
         weights: Tensor,
         u: Tensor,
@@ -88,23 +120,22 @@ class Indexer:
     ) -> None:
         """Fills `top_k` for `rows`. In a prefill the encoder's scores outgrow all else, so the ranks split them."""
         geometry, workspace, ranks = self._ops.geometry, self._ops.workspace, self._group.world_size
-        has_candidates = layer == geometry.candidate_source_layer or geometry.reindexes(layer)
         with workspace.scope():
-            if ranks == 1 or has_candidates or row_wise(len(rows)):
-                self._select(layer, w, weights, u, rows, frequencies, keys, top_k)
+            if ranks == 1 or role.picks_candidates or role.reindexes or row_wise(len(rows)):
+                self._select(role, w, weights, u, rows, frequencies, keys, top_k)
                 return
             share = -(-len(rows) // ranks)
             own = slice(self._group.rank * share, (self._group.rank + 1) * share)
             selection = workspace.take((share, geometry.index_top_k), torch.int32)
             if count := len(rows[own]):
                 own_top_k = TopK(selection[:count], top_k.candidates[own])
-                self._select(layer, w, weights[own], u[own], rows[own], frequencies, keys, own_top_k)
+                self._select(role, w, weights[own], u[own], rows[own], frequencies, keys, own_top_k)
             joined = self._group.gather_columns(selection.view(1, -1), workspace)
             top_k.selection.copy_(joined.view(ranks * share, -1)[: len(rows)])
 
     def _select(
         self,
-        layer: int,
+        role: Role,
         w: IndexerWeights,
         weights: Tensor,
         u: Tensor,
@@ -114,8 +145,7 @@ class Indexer:
         top_k: TopK,
     ) -> None:
         ops, geometry = self._ops, self._ops.geometry
-        ratio = geometry.compress_ratios[layer]
-        reindexes = geometry.reindexes(layer)
+        ratio, reindexes = role.ratio, role.reindexes
         columns = max(1, rows.max_seq_len // ratio)
         if reindexes:
             columns = min(columns, geometry.candidate_blocks * geometry.candidate_block_size)
@@ -130,6 +160,6 @@ class Indexer:
             scores = scratch[: len(tile_rows) * columns].view(-1, columns)
             candidates = top_k.candidates[tile] if reindexes else None
             ops.index_scores(queries[tile], weights[tile], keys, tile_rows, ratio, candidates, scores)
-            if layer == geometry.candidate_source_layer:
+            if role.picks_candidates:
                 ops.pick_candidates(scores, tile_rows, ratio, top_k.candidates[tile])
             ops.select_rows(scores, tile_rows, ratio, candidates, top_k.selection[tile])

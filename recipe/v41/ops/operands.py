@@ -107,6 +107,11 @@ class Selection:
     indices: Tensor  # int32 [T, K], rising, padded with -1
     gathered: bool = False  # if set, `latents` is [T, K, ·], the row of each index
 
+    def __getitem__(self, part: slice) -> "Selection":
+        if is_all_of(part, self.indices):
+            return self
+        return Selection(self.latents[part] if self.gathered else self.latents, self.indices[part], self.gathered)
+
 
 class Strip(NamedTuple):
     """Where the latents, or the keys, of one source lie. Row j is at j % capacity in the GPU's memory."""
