@@ -22,6 +22,7 @@ from v41.comm.shared_memory import QUEUE_BYTES, SHM, free_shared_bytes
 from v41.comm.sharing import LINK_FAILURES, OTHER_ERROR_REMEDY, BrokenLink, Sharing
 from v41.errors import FaultError
 from v41.ops.toolchain.launcher import Launcher
+from v41.ops.toolchain.recording import host_call
 from v41.ops.workspace import Workspace
 from v41.settings.machine import MIB
 
@@ -147,17 +148,17 @@ class Group(ABC):
     def _join_columns(self, x: Tensor, joined: Tensor, workspace: Workspace) -> None:
         rows, columns = x.shape
         if rows == 1:
-            self._all_gather(x, joined.view(self.world_size, rows, columns))
+            host_call(self._all_gather, x, joined.view(self.world_size, rows, columns))
         else:
             with workspace.scope():
                 by_rank = workspace.take((self.world_size, rows, columns), x.dtype)
-                self._all_gather(x, by_rank)
+                host_call(self._all_gather, x, by_rank)
                 transpose_into(joined, by_rank)
 
 
 def transpose_into(joined: Tensor, by_rank: Tensor) -> None:
     """Copies `by_rank` [ranks, T, n] to `joined` [T, ranks, n]."""
-    _in_wide_units(joined).copy_(_in_wide_units(by_rank).transpose(0, 1))
+    host_call(Tensor.copy_, _in_wide_units(joined), _in_wide_units(by_rank).transpose(0, 1))
 
 
 def _in_wide_units(x: Tensor) -> Tensor:

@@ -227,10 +227,13 @@ class Engine:
         outputs, replayed = range(max(start, logits_from), stop), range(start, min(stop, resumed.rows))
         ends_prompt_of = stop - resumed.start if stop == len(tokens) else None
         nbytes = self._footprint.workspace_for(stop - start) + self.model.kv.global_rows.borrowed_bytes(stop, slot)
-        with self.experts.prefill(nbytes, layer_tokens, ends_prompt_of, self.shared) as memory:
+        with (
+            self.experts.prefill(nbytes, layer_tokens, ends_prompt_of, self.shared) as memory,
+            self.model.playback_for(stop - start, memory) as playback,
+        ):
             ops.workspace.begin_pass(memory)
             step = self._inputs.chunk_step(ops, span, tokens, tails, len(outputs), len(replayed))
-            step = replace(step, images=image_rows, image_router_biases=image_biases)
+            step = replace(step, images=image_rows, image_router_biases=image_biases, playback=playback)
             layers = run_chunk(self.model, self.drafter, step)
             try:
                 while True:

@@ -1,5 +1,7 @@
 """The attention sublayer on one rank, for the length of one pass."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from v41.comm.group import Group
@@ -34,11 +36,13 @@ class Attention:
             top_k = self._top_k = top_k.with_candidates(ops)
         with ops.workspace.scope(), self._windows.open(layer, step.span, tail.window, ops.workspace) as window:
             self._write_global_rows(layer, w, residual, attends=tail.full > 0)
-            u = self._write_window_rows(w, residual, window, tail)
+            # Every layer has these weights, so the index sources can play back what the others have recorded.
+            common = w if w.indexer is None else replace(w, compressor=None, indexer=None)
+            u = step.playback(self._write_window_rows, common, residual, window, tail)
             residual.keep_last(tail.full)
             rows = self._last_rows(tail.full)
             selection = self._select(layer, w, residual, u, rows, top_k)
-            self._attend_and_add(w, residual, u, rows, window, selection)
+            step.playback(self._attend_and_add, common, residual, u, rows, window, selection)
 
     def finish(self) -> None:
         self._latents.finish()
@@ -79,7 +83,7 @@ class Attention:
         if w.indexer is not None:
             role = Role.of(self._ops.geometry, layer)
             operands = role, w.indexer, residual.shards, residual.x, u, rows, w.frequencies, source.keys, top_k
-            self._indexer.select(*operands)
+            self._step.playback(self._indexer.select, *operands)
             self._latents.selected(source, top_k.selection, rows)
         return self._latents.selection(source, top_k.selection)
 

@@ -14,6 +14,7 @@ from v41.model.weights import CompressorWeights, IndexerWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import SEQUENCE_ROWS, Rounding, Rows, is_all_of
 from v41.ops.rounds import row_wise
+from v41.ops.toolchain.recording import host_call
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class Indexer:
                 own_top_k = TopK(selection[:count], top_k.candidates[own])
                 self._select(role, w, weights[own], u[own], rows[own], frequencies, keys, own_top_k)
             joined = self._group.gather_columns(selection.view(1, -1), workspace)
-            top_k.selection.copy_(joined.view(ranks * share, -1)[: len(rows)])
+            host_call(Tensor.copy_, top_k.selection, joined.view(ranks * share, -1)[: len(rows)])
 
     def _select(
         self,

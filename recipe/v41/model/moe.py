@@ -16,7 +16,10 @@ from v41.model.shards import Sharded, Shards
 from v41.model.step import Step, scoped_tiles, tiles
 from v41.model.weights import MoeWeights
 from v41.ops.interface import Ops
-from v41.ops.operands import Experts, Routing
+from v41.ops.matrix import Matrix, RoutedExperts
+from v41.ops.operands import Experts, ExpertTile, Fetcher, Routing, SortedPicks
+from v41.ops.playback import Playback, run_directly
+from v41.ops.toolchain.recording import host_call
 
 _Part = TypeVar("_Part")
 
@@ -39,15 +42,14 @@ class MixtureOfExperts:
             if step.decoding:
                 y = self._at_once(w.experts, x, routing)
             else:
-                y = self._by_tiles(layer, w.experts, x, routing, residual.shards)
-            self._add(y, residual)
+                y = self._by_tiles(layer, w.experts, x, routing, residual.shards, step.playback)
+            step.playback(self._add, y, residual)
 
     def _route(self, layer: int, w: MoeWeights, residual: Residual, step: Step) -> Routing:
         """Image positions are routed once more, by their own bias, so that text pays nothing for them."""
         ops, shards = self._ops, residual.shards
         fetcher = self._source.fetcher(layer) if step.decoding else None
-        logits = ops.linear(residual.x, w.router)
-        routing = ops.route(logits, w.router_bias, fetcher)
+        logits, routing = step.playback(self._route_as_text, residual.x, w.router, w.router_bias, fetcher)
         for tile in shards.tiles:
             for rows, _ in step.image_rows(shards.tokens, tile.own_tokens):
                 assert step.image_router_biases is not None
@@ -55,33 +57,61 @@ class MixtureOfExperts:
                     own = ops.route(logits[tile.own][rows], step.image_router_biases[layer])
                     routing.experts[tile.own][rows].copy_(own.experts)
                     routing.weights[tile.own][rows].copy_(own.weights)
-        return Routing(shards.gather(routing.experts), shards.gather(routing.weights))
+        if isinstance(shards, Sharded):
+            return Routing(shards.gather(routing.experts), shards.gather(routing.weights))
+        return routing
+
+    def _route_as_text(
+        self, x: Tensor, router: Matrix, bias: Tensor, fetcher: Fetcher | None
+    ) -> tuple[Tensor, Routing]:
+        logits = self._ops.linear(x, router)
+        return logits, self._ops.route(logits, bias, fetcher)
 
     def _at_once(self, experts: Experts, x: Tensor, routing: Routing) -> Tensor:
         hidden = self._gathered(self._ops.experts_up(x, routing, experts))
         return self._ops.experts_down(hidden, routing, experts)
 
-    def _by_tiles(self, layer: int, experts: Experts, x: Tensor, routing: Routing, shards: Shards) -> Tensor:
+    def _by_tiles(
+        self, layer: int, experts: Experts, x: Tensor, routing: Routing, shards: Shards, playback: Playback
+    ) -> Tensor:
         """This rank's part of every token's output, behind rows for the padding of `shards`."""
-        ops, overlaps = self._ops, self._down_rows and isinstance(shards, Sharded)
-        picks = ops.sort_picks(routing)
-        expert_tiles = self._source.tiles(
-            layer, routing, picks
-        )  # the shared expert runs while the host reads the picks
-        padded = ops.workspace.take((shards.padding + len(x), experts.shared_down.layout.rows), ops.accum_dtype)
-        total = padded[shards.padding :]
-
-        runs = tiles(len(x), -(-len(x) // 2) if overlaps and len(x) >= HALVED_ROWS else 0)
-        shared_ups = (ops.shared_up(x[run], experts.shared_gate, experts.shared_up) for run in runs)
-        for run, hidden in self._hidden_values(runs, shared_ups, overlaps):
-            ops.linear(hidden, experts.shared_down, total[run])
-
+        overlaps = self._down_rows and isinstance(shards, Sharded)
+        picks = playback(self._ops.sort_picks, routing)
+        expert_tiles = self._source.tiles(layer, routing, picks)  # the shared expert runs while the host reads picks
+        shared = experts.shared_gate, experts.shared_up, experts.shared_down
+        padded, total = playback(self._shared_expert, x, *shared, shards.padding, overlaps)
         for tile, routed in expert_tiles:
-            parts = tile.halves() if overlaps and len(tile.rows) >= HALVED_ROWS else (tile,)
-            ups = (ops.tile_up(x, picks, part, routed) for part in parts)
-            for part, hidden in self._hidden_values(parts, ups, overlaps):
-                ops.tile_down(hidden, routing.weights, picks, part, routed, total)
+            # The routing decides where tiles are cut, so only a layer's whole run of picks comes again.
+            run = playback if len(tile.rows) == routing.experts.numel() else run_directly
+            run(self._routed_experts, x, routing, picks, tile, routed, total, overlaps)
         return padded
+
+    def _shared_expert(
+        self, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, padding: int, overlaps: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Its output behind rows for the `padding`, and without them."""
+        ops = self._ops
+        padded = ops.workspace.take((padding + len(x), down.layout.rows), ops.accum_dtype)
+        total = padded[padding:]
+        runs = tiles(len(x), -(-len(x) // 2) if overlaps and len(x) >= HALVED_ROWS else 0)
+        for run, hidden in self._hidden_values(runs, (ops.shared_up(x[run], gate, up) for run in runs), overlaps):
+            ops.linear(hidden, down, total[run])
+        return padded, total
+
+    def _routed_experts(
+        self,
+        x: Tensor,
+        routing: Routing,
+        picks: SortedPicks,
+        tile: ExpertTile,
+        routed: RoutedExperts,
+        total: Tensor,
+        overlaps: bool,
+    ) -> None:
+        parts = tile.halves() if overlaps and len(tile.rows) >= HALVED_ROWS else (tile,)
+        ups = (self._ops.tile_up(x, picks, part, routed) for part in parts)
+        for part, hidden in self._hidden_values(parts, ups, overlaps):
+            self._ops.tile_down(hidden, routing.weights, picks, part, routed, total)
 
     def _hidden_values(
         self, parts: Sequence[_Part], ups: Iterator[Tensor], overlaps: bool
@@ -107,7 +137,7 @@ class MixtureOfExperts:
                 residual.add(own, tile.own)
             return
         if not self._down_rows:
-            y = self._group.all_reduce(y)
+            y = host_call(self._group.all_reduce, y)
         # The next input is mixed for all tokens at once, as the size of these tiles must change no bit.
         in_one_tile = not 0 < self._update_tokens < len(y)
         for run in scoped_tiles(self._ops.workspace, len(y), self._update_tokens):

@@ -11,9 +11,11 @@ from v41.model.step import last
 from v41.model.weights import LayerWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import COEFFICIENTS, Mixer, ResidualStream, SublayerInput
+from v41.ops.playback import ChangingOperand
+from v41.ops.toolchain.recording import host_call
 
 
-class Residual:
+class Residual(ChangingOperand):
     """The residual stream between sublayers. Each sublayer is entered, reads `x`, and adds its output.
 
     `stream` and `x` have only this rank's own rows of `shards`. One launch can add an output and mix the next
@@ -42,6 +44,9 @@ class Residual:
         """The input of the sublayer that was entered last, [rows, D]."""
         return self._input.x
 
+    def as_operands(self) -> tuple[object, ...]:
+        return self.stream, self._input, self._next_mixer
+
     def share_x(self, tile: Tile) -> None:
         """Starts to give all ranks the next sublayer's input for a tile, whose `add` has mixed it."""
         if isinstance(self.shards, Sharded):
@@ -62,12 +67,11 @@ class Residual:
 
     def add(self, y: Tensor, tile: slice, fuse: bool = True) -> None:
         """Adds the sublayer's output for the rows of `tile`. All its tiles must agree on `fuse`."""
-        self._already_mixed = False
-        if fuse and self._next_mixer is not None:
-            self._ops.advance_stream(self.stream[tile], y, self._next_mixer, self._input[tile])
-            self._already_mixed = True
+        if (mixer := self._next_mixer if fuse else None) is not None:
+            self._ops.advance_stream(self.stream[tile], y, mixer, self._input[tile])
         else:
             self._ops.update_stream(self.stream[tile], y, self._input.coefficients[tile])
+        host_call(self._note_mixed, mixer is not None)
 
     def keep_last(self, tokens: int) -> None:
         """Drops all but the last `tokens`, as the earlier ones can no longer affect the pass's result."""
@@ -85,6 +89,9 @@ class Residual:
         """Gives every rank the whole stream, if fewer than `tokens` are left. Call it outside any scope."""
         if isinstance(self.shards, Sharded) and len(self) < tokens:
             self._hold(self.shards.replicated(), self.last(len(self)))
+
+    def _note_mixed(self, mixed: bool) -> None:
+        self._already_mixed = mixed
 
     def _hold(self, shards: Shards, stream: ResidualStream) -> None:
         self.shards, self.stream = shards, stream

@@ -14,6 +14,7 @@ from torch import Tensor
 from v41.comm.group import Group, Wait, transpose_into
 from v41.model.step import TILE_TOKENS, last, tiles
 from v41.ops.interface import Ops
+from v41.ops.toolchain.recording import host_call
 
 Partial = Callable[[slice, Tensor | None], Tensor]
 """Gives this rank's term of a sum for some tokens. If it is offered a tensor for them, using that saves a copy."""
@@ -57,9 +58,13 @@ class Shards(ABC):
         """Each tile, and this rank's rows of the sum over the ranks of `partial`. They last until the next tile."""
 
 
+def is_sharded(group: Group, tokens: int, fewest: int) -> bool:
+    """Several ranks shard `fewest` tokens or more, unless that is 0."""
+    return group.world_size > 1 and 0 < fewest <= tokens
+
+
 def shards_for(ops: Ops, group: Group, tokens: int, fewest: int) -> Shards:
-    """Shards `fewest` tokens or more, unless that is 0."""
-    if group.world_size == 1 or not 0 < fewest <= tokens:
+    if not is_sharded(group, tokens, fewest):
         return Replicated(ops, group, tokens)
     share = -(-TILE_TOKENS // group.world_size)
     whole_tiles, rest = divmod(-(-tokens // group.world_size), share)
@@ -82,7 +87,7 @@ class Replicated(Shards):
     def sums(self, width: int, partial: Partial) -> Iterator[tuple[Tile, Tensor]]:
         for tile in self.tiles:
             with self._ops.workspace.scope():
-                yield tile, self._group.all_reduce(partial(tile.tokens, None))
+                yield tile, host_call(self._group.all_reduce, partial(tile.tokens, None))
 
 
 class Sharded(Shards):

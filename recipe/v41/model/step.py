@@ -10,6 +10,7 @@ from v41.checkpoint.geometry import Geometry
 from v41.memory.kv.windows import Span
 from v41.ops.matrix import Matrix
 from v41.ops.operands import Rows
+from v41.ops.playback import Playback, run_directly
 from v41.ops.workspace import Workspace
 
 _Result = TypeVar("_Result")
@@ -46,6 +47,7 @@ class Step:
     fetch_engram: Callable[[int, Matrix], None] | None = None  # in a round: fills a layer's `engram_rows`
     images: tuple[ImageRows, ...] = ()
     image_router_biases: Tensor | None = None  # [layers, E]
+    playback: Playback = run_directly  # runs the parts that each layer repeats
 
     @property
     def decoding(self) -> bool:

@@ -1,6 +1,8 @@
 """DeepSeek-V4.1's forward pass on one rank. The letters are those of docs/model.md."""
 
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import cached_property
 
 from torch import Tensor
 
@@ -12,11 +14,13 @@ from v41.model.attention import Attention
 from v41.model.engram import Engram
 from v41.model.moe import MixtureOfExperts
 from v41.model.residual import Residual
-from v41.model.shards import shards_for
-from v41.model.step import Step, run_to_end
+from v41.model.shards import is_sharded, shards_for
+from v41.model.step import TILE_TOKENS, Step, run_to_end
 from v41.model.weights import ModelWeights
 from v41.ops.interface import Ops
 from v41.ops.operands import ResidualStream
+from v41.ops.playback import Descriptions, Playback, Recordings, run_directly
+from v41.ops.workspace import StackWorkspace
 from v41.settings.machine import MIB
 from v41.settings.switches import Switches
 
@@ -35,6 +39,14 @@ class Transformer:
         self._moe = MixtureOfExperts(experts, ops, group, switches.down_rows, switches.hc_window)
         self._index_tile_bytes = switches.index_tile_mb * MIB
         self._shard_tokens = switches.shard_tokens
+        self._plays_back = switches.cuda_graphs
+
+    def playback_for(self, tokens: int, memory: Tensor) -> AbstractContextManager[Playback]:
+        """A context for a chunk whose workspace is `memory`. A long chunk's kernels outlast its Python anyway."""
+        is_short = tokens <= TILE_TOKENS and not is_sharded(self.group, tokens, self._shard_tokens)
+        if self._plays_back and is_short and isinstance(self.ops.workspace, StackWorkspace):
+            return closing(Recordings(self._weight_descriptions, self.ops.workspace, memory))
+        return nullcontext(run_directly)
 
     def forward(self, step: Step, tap: Tap | None = None) -> Tensor:
         """The head's input for the last `step.outputs` tokens."""
@@ -80,6 +92,10 @@ class Transformer:
             padded[:, : own.shape[1]] = own
             own = padded
         return self.group.gather_columns(own, ops.workspace)[:, :vocab_size]
+
+    @cached_property
+    def _weight_descriptions(self) -> Descriptions:
+        return Descriptions.of_weights(self.weights.layers)
 
     def _embed(self, step: Step) -> Residual:
         ops, weights, tokens, width = self.ops, self.weights, step.tokens, self.ops.geometry.hidden_size

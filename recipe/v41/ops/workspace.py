@@ -51,31 +51,31 @@ class StackWorkspace(Workspace):
 
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8)
-        self._top = 0
+        self.top = 0
         # Every layer takes the same tensors, and making one costs as much as a launch. Each is kept with its end.
         self._taken: dict[tuple[int, tuple[int, ...], torch.dtype], tuple[Tensor, int]] = {}
         self.peak_bytes = 0
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        key = self._top, tuple(shape), dtype
+        key = self.top, tuple(shape), dtype
         if (taken := self._taken.get(key)) is None:
             taken = self._taken[key] = self._cut(*key)
-        tensor, self._top = taken
-        if self._top > self.peak_bytes:
-            self.peak_bytes = self._top
+        tensor, self.top = taken
+        if self.top > self.peak_bytes:
+            self.peak_bytes = self.top
         return tensor
 
     def scope(self) -> AbstractContextManager[None]:
         return _Scope(self)
 
     def begin_pass(self, memory: Tensor) -> None:
-        self._buffer, self._top, self._taken = memory, 0, {}
+        self._buffer, self.top, self._taken = memory, 0, {}
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
-        own = self._buffer, self._top, self._taken
+        own = self._buffer, self.top, self._taken
         yield
-        self._buffer, self._top, self._taken = own
+        self._buffer, self.top, self._taken = own
 
     def _cut(self, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, int]:
         stop = start + math.prod(shape) * dtype.itemsize
@@ -93,7 +93,7 @@ class _Scope:
         self._workspace = workspace
 
     def __enter__(self) -> None:
-        self._top = self._workspace._top
+        self._top = self._workspace.top
 
     def __exit__(self, *_: object) -> None:
-        self._workspace._top = self._top
+        self._workspace.top = self._top

@@ -107,7 +107,8 @@ class Switches(BaseModel):
     )
     cuda_graphs: OnOff = Field(
         default=True,
-        description="Replay each decode step as one CUDA graph. 0 launches its kernels one by one. No effect on a CPU.",
+        description="Replay each decode step as one CUDA graph, and in a short chunk play back one layer's launches "
+        "for the next. 0 makes every launch from the model's code. No effect on a CPU.",
     )
     spin_waits: OnOff = Field(
         default=True,

@@ -15,6 +15,7 @@ from v41.ops.interface import Ops
 from v41.ops.operands import Fetcher, Routing, SortedPicks
 from v41.ops.reference.backend import ReferenceOps
 from v41.ops.toolchain.launcher import Launcher
+from v41.ops.toolchain.recording import host_call
 from v41.ops.workspace import StackWorkspace
 from v41.settings.switches import Switches
 
@@ -84,10 +85,12 @@ def scripted_ops(
 
     class ScriptedCudaOps(CudaOps):
         def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:
-            return super().route(script.favour(logits, bias) if self.geometry is geometry else logits, bias, fetcher)
+            if self.geometry is geometry:
+                host_call(script.favour, logits, bias)
+            return super().route(logits, bias, fetcher)
 
         def sort_picks(self, routing: Routing) -> SortedPicks:
-            return super().sort_picks(script.for_all_tokens(routing))
+            return super().sort_picks(host_call(script.for_all_tokens, routing))
 
     class ScriptedReferenceOps(ReferenceOps):
         def route(self, logits: Tensor, bias: Tensor, fetcher: Fetcher | None = None) -> Routing:

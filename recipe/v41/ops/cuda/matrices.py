@@ -16,6 +16,7 @@ from v41.ops.cuda.base import KernelOps, contiguous, vectors
 from v41.ops.matrix import Layout, Matrix
 from v41.ops.rounds import row_wise
 from v41.ops.toolchain.arguments import Argument
+from v41.ops.toolchain.recording import host_call
 from v41.ops.workspace import HeapWorkspace
 
 GEMV_TOKENS = 64
@@ -102,7 +103,7 @@ class MatrixOps(KernelOps):
         for part, rows in cublas.row_runs(weight.layout, x.shape[1]):
             with self.workspace.scope():
                 weights = self._dequantized(weight, rows)[:, weight.inputs.start : weight.inputs.stop]
-                cublas.multiply(out[:, rows.start : rows.stop], x[:, part], weights)
+                host_call(cublas.multiply, out[:, rows.start : rows.stop], x[:, part], weights)
 
     def _linear_into(
         self, out: Tensor, x: Tensor, weight: Matrix, second: tuple[Matrix, Tensor] | None = None

@@ -50,6 +50,23 @@ class ArgumentBlock:
         first = ctypes.addressof(self._slots)
         self._pointers = (ctypes.c_void_p * len(parameters))(*range(first, first + self._layout.size, _SLOT_BYTES))
         self.address = ctypes.addressof(self._pointers)
+        self._pointer_slots = [slot for slot, each in enumerate(parameters) if each.is_pointer]
+        self._bytes = memoryview(self._slots).cast("B")
+        self._words = self._bytes.cast("Q")
+
+    def saved(self) -> bytes:
+        """The arguments that were filled in last."""
+        return self._bytes.tobytes()
+
+    def restore(self, saved: bytes) -> memoryview:
+        """Fills in `saved` arguments, and gives their slots, in which a pointer may be changed."""
+        self._bytes[:] = saved
+        return self._words
+
+    def addresses_in(self, saved: bytes) -> dict[int, int]:
+        """The pointers among `saved` arguments, by slot."""
+        words = memoryview(saved).cast("Q")
+        return {slot: words[slot] for slot in self._pointer_slots}
 
     def fill(self, arguments: Mapping[str, Argument]) -> None:
         """A short prefill's time goes on its launches, so the usual arguments are let through without a call each."""

@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import partial
 from operator import index
 
 import torch
 
 from v41.ops.toolchain.arguments import Argument, ArgumentBlock
+from v41.ops.toolchain.recording import record_launch
 from v41.ops.toolchain.sources import Kernel, kernel_table
 
 Grid = tuple[int, int, int]
@@ -36,8 +38,8 @@ class Launcher(ABC):
         full_grid = _full_grid(name, grid)
         block.fill(arguments)
         if 0 not in full_grid:
-            self._run(block.kernel, full_grid, block.address)
-            self.launched[name] += 1
+            self._start(block, full_grid)
+            record_launch(block, partial(self._start, block, full_grid))
 
     def constant(self, kernel_name: str, constant_name: str) -> int:
         """A top-level `constexpr int` of the kernel's file or of its headers."""
@@ -52,6 +54,10 @@ class Launcher(ABC):
     @abstractmethod
     def _run(self, kernel: Kernel, grid: Grid, arguments: int) -> None:
         """Starts the kernel. `arguments` is the address of a `void*` array, valid until this returns."""
+
+    def _start(self, block: ArgumentBlock, grid: Grid) -> None:
+        self._run(block.kernel, grid, block.address)
+        self.launched[block.kernel.name] += 1
 
     def _block(self, name: str) -> ArgumentBlock:
         if name not in self._blocks:

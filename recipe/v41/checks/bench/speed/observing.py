@@ -1,7 +1,7 @@
 """Lets an observer watch each layer, op and collective as it runs, by wrapping them for a while."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -17,6 +17,7 @@ from v41.model.residual import Residual
 from v41.model.step import Step
 from v41.model.transformer import Tap, Transformer
 from v41.ops.interface import Ops
+from v41.ops.playback import run_directly
 
 _OVERLAPPED = ("start_gather", "start_reduce_scatter", "start_all_to_all")
 _COLLECTIVES = ("all_reduce", "gather_columns", *_OVERLAPPED)
@@ -44,7 +45,7 @@ Observer = Callable[[Call], AbstractContextManager[object]]
 
 @contextmanager
 def observing(target: Transformer, observer: Observer) -> Iterator[None]:
-    """Reports `target`'s calls to `observer`, but none from a graph's replay.
+    """Reports `target`'s calls to `observer`, but none from a graph's replay. Meanwhile chunks use no playback.
 
     A layer lasts until the next one's input is ready, so it includes the next one's Engram.
     """
@@ -80,6 +81,7 @@ def observing(target: Transformer, observer: Observer) -> Iterator[None]:
     wrapped = (Kind.OP, type(target.ops), Ops.__abstractmethods__), (Kind.COLLECTIVE, type(target.group), _COLLECTIVES)
     with ExitStack() as patches:
         patches.enter_context(patch.object(Transformer, "run_layers", run_observed_layers))
+        patches.enter_context(patch.object(Transformer, "playback_for", lambda *_: nullcontext(run_directly)))
         for kind, owner, names in wrapped:
             for name in names:
                 patches.enter_context(patch.object(owner, name, observed(kind, name, getattr(owner, name))))
