@@ -11,6 +11,7 @@
 constexpr int WIDE_TOKENS = 32;
 constexpr int SEGMENT_STEPS = 2;
 constexpr int UNCUT_ROWS = 4096;  // a matrix with this many rows or more is not cut into segments
+constexpr int SUM_BATCH = 10;     // segments whose sums take one trip to memory: all those of the released model's x
 
 // The prefetch depth and the blocks on a multiprocessor are as high as sm_70's registers allow.
 constexpr bool COMPACT = sizeof(FORMAT::Raw) <= 48;
@@ -73,8 +74,14 @@ DEVICE void linear_gemv(Product p) {
   own_sums[own_segment * THIN_THREADS] = tile.sum(warp_id(), lane_id());
   if (!arrives_last(p.arrivals + number, p.segments)) return;
   float total = 0.0f;
-#pragma unroll 8
-  for (int segment = 0; segment < p.segments; ++segment) total += load_fresh(own_sums + segment * THIN_THREADS);
+#pragma unroll 1
+  for (int first = 0; first < p.segments; first += SUM_BATCH) {
+    float sums[SUM_BATCH];
+#pragma unroll
+    for (int i = 0; i < SUM_BATCH; ++i) sums[i] = load_fresh(own_sums + min(first + i, p.segments - 1) * THIN_THREADS);
+#pragma unroll
+    for (int i = 0; i < SUM_BATCH; ++i) total += first + i < p.segments ? sums[i] : 0.0f;
+  }
   store(warp_id(), total);
 }
 
