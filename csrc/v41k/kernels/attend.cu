@@ -213,6 +213,11 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
   float peak = own_head < tile_heads ? sinks[first_head + own_head] : 0.0f;
   float total = blockIdx.z == 0 ? 1.0f : 0.0f;
 
+  float own_frequencies[LANE_PAIRS];
+#pragma unroll
+  for (int i = 0; i < LANE_PAIRS; ++i) {
+    own_frequencies[i] = frequency_at(frequencies, pairs, warp_id() * SLICE + pair_entry(i), WIDTH);
+  }
   float2 unturned[LANE_PAIRS][TILE_HEADS] = {};
 #pragma unroll
   for (int head = 0; head < TILE_HEADS; ++head) {
@@ -226,7 +231,7 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
 #pragma unroll
   for (int i = 0; i < LANE_PAIRS; ++i) {
     const int column = warp_id() * SLICE + pair_entry(i);
-    const Rotation rotation(position, frequencies, pairs, column, WIDTH);
+    const Rotation rotation(position, own_frequencies[i]);
     shared.turns[column / 2] = make_float2(rotation.cos, rotation.sin);
 #pragma unroll
     for (int head = 0; head < TILE_HEADS; ++head) {

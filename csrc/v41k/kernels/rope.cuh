@@ -3,13 +3,18 @@
 
 #include "common.cuh"
 
+// The frequency of the pair at `column`, or 0 if it is not turned. Load it before waiting for the position.
+DEVICE float frequency_at(const float* frequencies, int pairs, int column, int width) {
+  const int pair = pairs - (width - column) / 2;
+  return pair >= 0 ? frequencies[pair] : 0.0f;
+}
+
 struct Rotation {
   float cos = 1.0f, sin = 0.0f;
 
   // The angle is a rounded FP32 product, as in training. Near a million tokens it needs sincosf's full range reduction.
-  DEVICE Rotation(int position, const float* frequencies, int pairs, int column, int width) {
-    const int pair = pairs - (width - column) / 2;
-    if (pair >= 0) sincosf(__fmul_rn(static_cast<float>(position), frequencies[pair]), &sin, &cos);
+  DEVICE Rotation(int position, float frequency) {
+    if (frequency != 0.0f) sincosf(__fmul_rn(static_cast<float>(position), frequency), &sin, &cos);
   }
 
   DEVICE explicit Rotation(float2 cos_and_sin) : cos(cos_and_sin.x), sin(cos_and_sin.y) {}

@@ -52,8 +52,9 @@ KERNEL(rotate, THREADS, 1)(const float* __restrict__ x, const int* __restrict__ 
   const int column = blockIdx.y * BLOCK_COLUMNS + 2 * threadIdx.x;
   if (column >= heads * width) return;  // whole warps leave together
   const int64_t place = static_cast<int64_t>(blockIdx.x) * heads * width + column;
-  const Rotation rotation(positions[blockIdx.x], frequencies, pairs, column % width, width);
-  store_pair(out + place, apply_rounding(rotation(load_pair(x + place)), rounding));
+  const float2 v = load_pair(x + place);
+  const Rotation rotation(positions[blockIdx.x], frequency_at(frequencies, pairs, column % width, width));
+  store_pair(out + place, apply_rounding(rotation(v), rounding));
 }
 
 // The grid is (tokens, 1 or 2), with a pair of entries for each thread. A token's second block does an rms_norm of
@@ -70,11 +71,13 @@ KERNEL(store_rows, THREADS, 1)(const float* __restrict__ x, const float* __restr
     return;
   }
   const bool within = 2 * threadIdx.x < width;  // the same for a whole warp
-  const int column = within ? 2 * threadIdx.x : 0, position = positions[token], group = position / ratio;
+  const int column = within ? 2 * threadIdx.x : 0;
+  const float frequency = frequency_at(frequencies, pairs, column, width);
   const float2 v = load_pair(x + token * width + column), w = load_pair(norm + column);
-  uint8_t* row = static_cast<uint8_t*>(cache) + slots[token] * slot_bytes;
+  const int slot = slots[token], position = positions[token], group = position / ratio;
+  uint8_t* row = static_cast<uint8_t*>(cache) + slot * slot_bytes;
   row += static_cast<int64_t>(group % capacity) * row_bytes;
-  const Rotation rotation(group * ratio, frequencies, pairs, column, width);
+  const Rotation rotation(group * ratio, frequency);
   const float size = rms(block_sum<THREADS>(within ? fmaf(v.y, v.y, __fmul_rn(v.x, v.x)) : 0.0f), width, eps);
   if (!within || (position + 1) % ratio != 0) return;
   const float2 turned = rotation(make_float2(w.x * (v.x / size), w.y * (v.y / size)));
