@@ -65,6 +65,16 @@ KERNEL(expand_stream, THREADS, 1)(const float* __restrict__ embedding, int width
   if (threadIdx.x < STREAMS) pending[token * STREAMS + threadIdx.x] = threadIdx.x == 0 ? 1.0f : 0.0f;
 }
 
+// __fdividef(1, v) without its scaling of subnormals, which no divisor here is.
+DEVICE float quick_reciprocal(float v) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
+  return v;
+#else
+  return 1.0f / v;
+#endif
+}
+
 // Sinkhorn's iteration. M is `softened`, a softmax plus eta, with row a divided by rows[a] and column b by columns[b].
 // So a turn changes only four divisors. One thread does it all: the chain is serial, and shuffles would lengthen it.
 DEVICE void sinkhorn(const float* softened, int iterations, float eta, float* m) {
@@ -77,7 +87,7 @@ DEVICE void sinkhorn(const float* softened, int iterations, float eta, float* m)
   }
   const auto turn = [&](float (&own)[STREAMS], const float (&other)[STREAMS], bool of_rows) {
 #pragma unroll
-    for (int j = 0; j < STREAMS; ++j) shares[j] = __fdividef(1.0f, other[j]);
+    for (int j = 0; j < STREAMS; ++j) shares[j] = quick_reciprocal(other[j]);
 #pragma unroll
     for (int i = 0; i < STREAMS; ++i) {
       own[i] = __fmul_rn(own[i], eta);
