@@ -117,6 +117,12 @@ struct Finish {
   half* x;
   float* coefficients;
 
+  // What a normalising thread holds of `weighted`.
+  static constexpr int BATCH_VECTORS = 14, WORKERS = SEGMENT - WARP;
+  struct Batch {
+    float4 vectors[BATCH_VECTORS];
+  };
+
   // The coefficient behind a lane's sum, if that is a product.
   DEVICE static int own_row() { return lane_id() / WARP_SUMS * WARP_ROWS + min(lane_id() % WARP_SUMS, WARP_ROWS - 1); }
 
@@ -127,8 +133,10 @@ struct Finish {
   // A block of SEGMENT threads takes up to STEP_TOKENS tokens. Warp 0 runs Sinkhorn while the others normalise.
   DEVICE void operator()(int64_t first, int count, float2 scale_and_base) const {
     __shared__ float softened[STEP_TOKENS][STREAMS * STREAMS], reciprocals[STEP_TOKENS];
+    const float total = own_total(first + min(warp_id(), count - 1));
+    Batch batch = {};
+    if (warp_id() > 0) batch = load_batch(first, 0);  // it arrives while the reciprocals are worked out
     if (warp_id() < count) {
-      const float total = own_total(first + warp_id());
       float squares = total + __shfl_xor_sync(ALL_LANES, total, WARP_SUMS);
       squares += __shfl_xor_sync(ALL_LANES, squares, 2 * WARP_SUMS);
       const bool is_flat = lane_id() == FLAT_SQUARES;
@@ -150,15 +158,14 @@ struct Finish {
     }
     __syncthreads();
     if (warp_id() > 0) {
-#pragma unroll 1
-      for (int token = 0; token < count; ++token) normalise(first + token, reciprocals[token]);
+      normalise(first, count, reciprocals, batch);
     } else if (lane_id() < count) {
       sinkhorn(softened[lane_id()], iterations, eta, coefficients + (first + lane_id()) * COEFFICIENTS + 2 * STREAMS);
     }
   }
 
-  // Sums this lane's value over the segments. A batch, here and below, covers the released model's whole row, so it
-  // takes one trip to memory.
+  // Sums this lane's value over the segments. A batch, here and in `normalise`, covers the released model's whole
+  // row, so it takes one trip to memory.
   DEVICE float own_total(int64_t token) const {
     constexpr int BATCH = 40;
     float total = 0.0f;
@@ -174,25 +181,34 @@ struct Finish {
     return total;
   }
 
-  DEVICE void normalise(int64_t token, float reciprocal) const {
-    constexpr int BATCH = 14, WORKERS = SEGMENT - WARP;
-    const float4* from = reinterpret_cast<const float4*>(weighted + token * width);
-    uint2* to = reinterpret_cast<uint2*>(x + token * width);
+  DEVICE Batch load_batch(int64_t token, int start) const {
+    const int own = start + threadIdx.x - WARP, left = width / 4 - own;
+    const float4* from = reinterpret_cast<const float4*>(weighted + token * width) + own;
+    Batch batch = {};
+#pragma unroll
+    for (int i = 0; i < BATCH_VECTORS; ++i) {
+      if (i * WORKERS < left) batch.vectors[i] = load_fresh(from + i * WORKERS);
+    }
+    return batch;
+  }
+
+  // `batch` is the first token's first.
+  DEVICE void normalise(int64_t first, int count, const float* reciprocals, Batch batch) const {
 #pragma unroll 1
-    for (int start = threadIdx.x - WARP; start < width / 4; start += BATCH * WORKERS) {
-      float4 v[BATCH] = {};
+    for (int token = 0, start = 0;; batch = load_batch(first + token, start)) {
+      const float reciprocal = reciprocals[token];
+      const int own = start + threadIdx.x - WARP, left = width / 4 - own;
+      uint2* to = reinterpret_cast<uint2*>(x + (first + token) * width) + own;
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        if (start + i * WORKERS < width / 4) v[i] = load_fresh(from + start + i * WORKERS);
+      for (int i = 0; i < BATCH_VECTORS; ++i) {
+        const float4 v = batch.vectors[i];
+        const half2 low = __floats2half2_rn(v.x * reciprocal, v.y * reciprocal);
+        const half2 high = __floats2half2_rn(v.z * reciprocal, v.w * reciprocal);
+        if (i * WORKERS < left) to[i * WORKERS] = make_uint2(bit_cast<uint32_t>(low), bit_cast<uint32_t>(high));
       }
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const half2 low = __floats2half2_rn(v[i].x * reciprocal, v[i].y * reciprocal);
-        const half2 high = __floats2half2_rn(v[i].z * reciprocal, v[i].w * reciprocal);
-        if (start + i * WORKERS < width / 4) {
-          to[start + i * WORKERS] = make_uint2(bit_cast<uint32_t>(low), bit_cast<uint32_t>(high));
-        }
-      }
+      start += BATCH_VECTORS * WORKERS;
+      if (start >= width / 4) ++token, start = 0;
+      if (token == count) return;
     }
   }
 };
