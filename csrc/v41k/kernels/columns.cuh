@@ -20,8 +20,13 @@ struct Columns {
   // The row behind a column, or -1.
   DEVICE int row(int column) const {
     if (column >= bound()) return -1;
-    if (!blocks) return column;
-    const int block = blocks[column / block_size], row = block * block_size + column % block_size;
+    return blocks ? row_within_bound(column) : column;
+  }
+
+  // It has no branch, so that the loads of several calls overlap.
+  DEVICE int row_within_bound(int column) const {
+    const int place = static_cast<uint32_t>(column) / block_size, block = blocks ? blocks[place] : place;
+    const int row = column + (block - place) * block_size;
     return block >= 0 && row < visible ? row : -1;
   }
 };

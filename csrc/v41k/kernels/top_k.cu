@@ -12,6 +12,7 @@ constexpr int DIGIT_BITS = 11;
 constexpr int BINS = 1 << DIGIT_BITS;
 constexpr int BINS_PER_THREAD = BINS / THREADS;
 constexpr int BATCH = 4;  // loads in flight for each thread
+constexpr int STAGING_BATCH = 8;
 constexpr int SEGMENT = 8192;
 
 // The winners are the keys above `key`, and the first `ties` equal to it.
@@ -22,12 +23,13 @@ struct Threshold {
 
 // The sum of `warp_total` over the warps before this one.
 DEVICE int earlier_warps(int warp_total) {
-  __shared__ int totals[WARPS];
+  __shared__ alignas(16) int totals[WARPS];
   __syncthreads();
   if (lane_id() == WARP - 1) totals[warp_id()] = warp_total;
   __syncthreads();
   int sum = 0;
-  for (int warp = 0; warp < warp_id(); ++warp) sum += totals[warp];
+#pragma unroll
+  for (int warp = 0; warp < WARPS - 1; ++warp) sum += warp < warp_id() ? totals[warp] : 0;
   return sum;
 }
 
@@ -42,7 +44,8 @@ DEVICE Threshold find_threshold(int count, int k, Key key_of) {
   int* histogram = shared_histogram();
   __shared__ Threshold found;
   Threshold threshold{0, k};
-  for (int undecided = 32; undecided > 0; undecided -= DIGIT_BITS) {
+#pragma unroll 1
+  for (int undecided = 32; undecided > 0 && threshold.ties > 0; undecided -= DIGIT_BITS) {
     const int shift = max(undecided - DIGIT_BITS, 0);
     const uint32_t decided = undecided == 32 ? 0u : ~0u << undecided;
     for (int bin = threadIdx.x; bin < BINS; bin += THREADS) histogram[bin] = 0;
@@ -68,7 +71,10 @@ DEVICE Threshold find_threshold(int count, int k, Key key_of) {
     int above = earlier_warps(running) + running - own;
     for (int bin = highest; bin > highest - BINS_PER_THREAD; above += histogram[bin--]) {
       if (above < threshold.ties && threshold.ties <= above + histogram[bin]) {
-        found = {threshold.key | static_cast<uint32_t>(bin) << shift, threshold.ties - above};
+        // If the whole bin wins, its lower digits do not matter, and the search ends.
+        const uint32_t least = threshold.key | static_cast<uint32_t>(bin) << shift;
+        const int ties = threshold.ties - above;
+        found = ties == histogram[bin] ? Threshold{max(least, 1u) - 1, 0} : Threshold{least, ties};
       }
     }
     __syncthreads();
@@ -107,31 +113,47 @@ DEVICE void write_best(int count, int k, Key key_of, Label label_of, int* out, u
       const uint32_t lanes_equal = __ballot_sync(ALL_LANES, keys[i] == threshold.key);
       const int equal_before = equal + __popc(lanes_equal & earlier_lanes);
       if (keys[i] > threshold.key || (keys[i] == threshold.key && equal_before < threshold.ties)) {
-        const int place = above + __popc(lanes_above & earlier_lanes) + min(equal_before, threshold.ties);
-        out[place] = label_of(first + i * WARP);
-        if (out_keys) out_keys[place] = keys[i];
+        out[above + __popc(lanes_above & earlier_lanes) + min(equal_before, threshold.ties)] = first + i * WARP;
       }
       above += __popc(lanes_above);
       equal += __popc(lanes_equal);
     }
   }
-  if (warp_id() == WARPS - 1) {  // its counts now cover all items
-    for (int place = above + min(equal, threshold.ties) + lane_id(); place < k; place += WARP) {
-      out[place] = -1;
-      if (out_keys) out_keys[place] = 0;
-    }
+
+  // Labels come from memory. Looked up in the loop above, each would wait for the one before.
+  __shared__ int winners;
+  if (threadIdx.x == THREADS - 1) winners = above + min(equal, threshold.ties);  // its counts now cover all items
+  __syncthreads();
+#pragma unroll 1
+  for (int place = threadIdx.x; place < k; place += THREADS) {
+    const int item = place < winners ? out[place] : -1;
+    out[place] = item < 0 ? -1 : label_of(item);
+    if (out_keys) out_keys[place] = item < 0 ? 0 : key_of(item);
   }
 }
 
+// Brings `count` keys into shared memory. `key_of` should not branch, or its loads would wait for each other.
+template <int AT_ONCE, class Key>
+DEVICE void stage_keys(uint32_t (&staged)[SEGMENT], int count, Key key_of) {
+  static_assert(SEGMENT % (AT_ONCE * THREADS) == 0);  // so a batch's repeats of the last key stay within `staged`
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += AT_ONCE * THREADS) {
+    uint32_t keys[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) keys[i] = key_of(min(first + i * THREADS, count - 1));
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) staged[first + i * THREADS] = keys[i];
+  }
+  __syncthreads();
+}
+
 // The grid is (segments, tokens), and `labels` and `keys` are [tokens, segments, k]. Only live segments cost anything.
-template <class Key, class Label>
+template <int KEYS_AT_ONCE, class Key, class Label>
 DEVICE void choose(int count, int k, Key key_of, Label label_of, int* out, int* labels, uint32_t* keys, int* arrivals) {
   __shared__ uint32_t own_keys[SEGMENT];
   const int first = blockIdx.x * SEGMENT, own = min(count - first, SEGMENT);
   if (first > 0 && own <= 0) return;
-#pragma unroll 4
-  for (int item = threadIdx.x; item < own; item += THREADS) own_keys[item] = key_of(first + item);
-  __syncthreads();
+  stage_keys<KEYS_AT_ONCE>(own_keys, own, [&](int item) { return key_of(first + item); });
   const int64_t token = blockIdx.y, survivors = token * gridDim.x * k, own_survivors = survivors + blockIdx.x * k;
   const int segments = ceil_div(count, SEGMENT);
   const bool alone = segments <= 1;
@@ -139,12 +161,9 @@ DEVICE void choose(int count, int k, Key key_of, Label label_of, int* out, int* 
              alone ? out + token * k : labels + own_survivors, alone ? nullptr : keys + own_survivors);
   if (alone || !arrives_last(arrivals + token, segments)) return;
 
-  // The search reads each key five times, so as many as fit come into shared memory.
+  // The search reads each key up to five times, so as many as fit come into shared memory.
   keys += survivors, labels += survivors;
-#pragma unroll 4
-  for (int item = threadIdx.x; item < min(segments * k, SEGMENT); item += THREADS)
-    own_keys[item] = load_fresh(keys + item);
-  __syncthreads();
+  stage_keys<STAGING_BATCH>(own_keys, min(segments * k, SEGMENT), [&](int item) { return load_fresh(keys + item); });
   write_best(segments * k, k, [&](int item) { return item < SEGMENT ? own_keys[item] : load_fresh(keys + item); },
              [&](int item) { return load_fresh(labels + item); }, out + token * k, nullptr);
 }
@@ -161,7 +180,7 @@ KERNEL(pick_candidates, THREADS, 2)(const float* __restrict__ scores, int64_t sc
     for (int i = 0; i < block_size; ++i) best = fmaxf(best, scores[block * block_size + i]);
     return ordered_key(best);
   };
-  choose(blocks, k, key_of, [](int block) { return block; }, out, labels, keys, arrivals);
+  choose<1>(blocks, k, key_of, [](int block) { return block; }, out, labels, keys, arrivals);
 }
 
 KERNEL(select_rows, THREADS, 2)(const float* __restrict__ scores, int64_t scores_stride,
@@ -170,6 +189,7 @@ KERNEL(select_rows, THREADS, 2)(const float* __restrict__ scores, int64_t scores
                                 int* arrivals) {
   const Columns columns(positions[blockIdx.y], ratio, candidates, blockIdx.y, block_count, block_size);
   scores += blockIdx.y * scores_stride;
-  const auto key_of = [&](int column) { return columns.row(column) < 0 ? 0u : ordered_key(scores[column]); };
-  choose(columns.bound(), k, key_of, [&](int column) { return columns.row(column); }, out, labels, keys, arrivals);
+  const auto row_of = [&](int column) { return columns.row_within_bound(column); };
+  const auto key_of = [&](int column) { return ordered_key(scores[column]) & (row_of(column) < 0 ? 0u : ~0u); };
+  choose<STAGING_BATCH>(columns.bound(), k, key_of, row_of, out, labels, keys, arrivals);
 }
