@@ -58,7 +58,9 @@ DEVICE void multiply_expert(QuantizedRow* x, const Activations& activations, con
   const int64_t slot = slots[expert];
   const BlockPicks own = find_picks(picks, own_pick, expert);
   matrix.data += slot;
-  if (slot >= 0 && own.count > 0) Tile::template multiply<FORMAT>(x, activations, own, matrix, blockIdx.x, output);
+  if (slot >= 0 && own.count > 0) {
+    Tile::template multiply<FORMAT, LEAN<FORMAT>>(x, activations, own, matrix, blockIdx.x, output);
+  }
 }
 
 // The routed matrix is `gate` stacked on `up`.

@@ -127,10 +127,13 @@ struct QuantizedTile {
   static_assert(LANES % GROUPS_PER_BLOCK == 0);  // so a lane keeps its place within the blocks
   static_assert(PICKS <= QUANTIZED_THREADS / WARP && LANES * SHARING <= WARP && LANE_ROWS == 4);
 
+  using Halves = QuantizedRow::Halves<QUANTIZED_THREADS>;
+
   static DEVICE int first_group() { return threadIdx.x / SHARING % LANES; }
 
   // Multiplies tile number `tile` of the matrix. The whole block calls it, once no thread reads `x` any more.
-  template <class Format, class Output>
+  // With X_AHEAD, the first pick's row of x comes in the same trip to memory as the weights, which takes registers.
+  template <class Format, bool X_AHEAD = false, class Output>
   static DEVICE void multiply(QuantizedRow* x, const Activations& activations, const BlockPicks& picks,
                               const ExpertMatrix& matrix, int tile, const Output& output) {
     constexpr bool LOADS_AHEAD = sizeof(typename Format::Raw) <= 48;  // wider groups would not fit the registers
@@ -139,6 +142,8 @@ struct QuantizedTile {
     const int first = tile * ROWS + (threadIdx.x / (SHARING * LANES) * SHARING + threadIdx.x % SHARING) * LANE_ROWS;
     __shared__ int out_rows[PICKS];
     if (threadIdx.x < PICKS) out_rows[threadIdx.x] = picks.out_row;
+    Halves halves;
+    if (X_AHEAD && !activations.codes) halves.load(activations.input, uniform(picks.x_row));
     const Planes planes{matrix.data, matrix.rows * groups};
     int row_starts[LANE_ROWS];
     typename Format::Raw raw[LANE_ROWS];
@@ -148,7 +153,7 @@ struct QuantizedTile {
       if (LOADS_AHEAD) raw[row] = Format::load(planes, row_starts[row] + min(first_group(), groups - 1));
     }
     const uint32_t* codebook = stage_codebook<Format, QUANTIZED_THREADS>(matrix.codebook);
-    stage(x, activations, picks, groups);
+    stage<X_AHEAD>(x, activations, picks, groups, halves);
     __syncthreads();
 
     const auto walk = [&](auto most_picks) {
@@ -192,7 +197,9 @@ struct QuantizedTile {
     walk(Count<PICKS>{});
   }
 
-  static DEVICE void stage(QuantizedRow* x, const Activations& activations, const BlockPicks& picks, int groups) {
+  template <bool X_AHEAD>
+  static DEVICE void stage(QuantizedRow* x, const Activations& activations, const BlockPicks& picks, int groups,
+                           Halves& halves) {
     if (activations.codes) {
       const int row = __shfl_sync(ALL_LANES, picks.x_row, warp_id());
       if (warp_id() < picks.count) x[warp_id()].copy(activations.codes, activations.scales, row, groups);
@@ -200,7 +207,8 @@ struct QuantizedTile {
     }
 #pragma unroll 1
     for (int i = 0; i < picks.count; ++i) {
-      x[i].fill<QUANTIZED_THREADS>(activations.input, __shfl_sync(ALL_LANES, picks.x_row, i), groups);
+      if (i > 0 || !X_AHEAD) halves.load(activations.input, __shfl_sync(ALL_LANES, picks.x_row, i));
+      x[i].fill(halves, groups);
     }
   }
 

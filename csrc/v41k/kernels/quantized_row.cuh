@@ -52,17 +52,25 @@ struct QuantizedRow {
   int4 codes[SECOND + GROUPS];
   float scales[GROUPS];
 
-  // Rounds a row of `input` into this one. The whole block calls it.
+  // A thread's part of a row of x.
   template <int THREADS>
-  DEVICE void fill(const TileInput& input, int row, int groups) {
-    constexpr int TURNS = (GROUPS * GROUP_LANES + THREADS - 1) / THREADS;
+  struct Halves {
+    static constexpr int TURNS = (GROUPS * GROUP_LANES + THREADS - 1) / THREADS;
     uint4 vectors[TURNS];
+
+    DEVICE void load(const TileInput& input, int row) {
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) vectors[turn] = input_vector(input, row, turn * THREADS + threadIdx.x);
+      for (int turn = 0; turn < TURNS; ++turn) vectors[turn] = input_vector(input, row, turn * THREADS + threadIdx.x);
+    }
+  };
+
+  // Rounds a row of x into this one. The whole block calls it.
+  template <int THREADS>
+  DEVICE void fill(const Halves<THREADS>& row, int groups) {
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
+    for (int turn = 0; turn < Halves<THREADS>::TURNS; ++turn) {
       if (turn * THREADS + warp_id() * WARP >= groups * GROUP_LANES) break;
-      const QuantizedVector own = quantize(vectors[turn]);
+      const QuantizedVector own = quantize(row.vectors[turn]);
       const int group = (turn * THREADS + threadIdx.x) / GROUP_LANES, part = threadIdx.x % GROUP_LANES;
       reinterpret_cast<uint2*>(&codes[part / 2 * SECOND + group])[part % 2] = own.codes;
       if (part == 0) scales[group] = own.scale;
