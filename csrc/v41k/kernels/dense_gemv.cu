@@ -9,7 +9,6 @@
 #include "thin_product.cuh"
 
 constexpr int WIDE_TOKENS = 32;
-constexpr int SEGMENT_STEPS = 2;
 constexpr int UNCUT_ROWS = 4096;  // a matrix with this many rows or more is not cut into segments
 constexpr int SUM_BATCH = 10;     // segments whose sums take one trip to memory: all those of the released model's x
 
@@ -31,7 +30,7 @@ struct Product {
   const uint8_t* second;
   int second_rows;
   float* second_out;
-  int segments;
+  int segments, segment_steps;
   float* partial_sums;
   int* arrivals;
 };
@@ -49,8 +48,8 @@ DEVICE void linear_gemv(Product p) {
   const bool cut = p.segments > 1;  // only with tiles of one fragment
   const int token_tile = cut ? blockIdx.y / p.segments : blockIdx.y, own_segment = blockIdx.y - token_tile * p.segments;
   const int first_token = token_tile * TOKENS, tokens = min(TOKENS, p.tokens - first_token);
-  const int first_step = cut ? own_segment * SEGMENT_STEPS : 0;
-  const int stop_step = cut ? min(first_step + SEGMENT_STEPS, steps) : steps;
+  const int first_step = cut ? own_segment * p.segment_steps : 0;
+  const int stop_step = cut ? min(first_step + p.segment_steps, steps) : steps;
   const auto x_start = [&](int token) { return ((first_token + token) * gridDim.z + blockIdx.z) * p.input.inputs; };
   const WeightRow own = weight_row(p.weight, rows, p.columns, first_row + min(thin_row(), own_rows - 1));
   const uint32_t* codebook = stage_codebook<FORMAT, THIN_THREADS>(p.codebook);
@@ -89,31 +88,31 @@ DEVICE void linear_gemv(Product p) {
 KERNEL(linear_gemv_deep, THIN_THREADS, FEW_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
     int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out,
-    const uint8_t* __restrict__ second, int second_rows, float* second_out, int segments, float* partial_sums,
-    int* arrivals) {
+    const uint8_t* __restrict__ second, int second_rows, float* second_out, int segments, int segment_steps,
+    float* partial_sums, int* arrivals) {
   linear_gemv<FRAGMENT_TOKENS, DEEP_AHEAD>(
       {{x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out, second,
-       second_rows, second_out, segments, partial_sums, arrivals});
+       second_rows, second_out, segments, segment_steps, partial_sums, arrivals});
 }
 
 // For a grid of many blocks, which hide one another's latency.
 KERNEL(linear_gemv_shallow, THIN_THREADS, MANY_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
     int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out,
-    const uint8_t* __restrict__ second, int second_rows, float* second_out, int segments, float* partial_sums,
-    int* arrivals) {
+    const uint8_t* __restrict__ second, int second_rows, float* second_out, int segments, int segment_steps,
+    float* partial_sums, int* arrivals) {
   linear_gemv<FRAGMENT_TOKENS, 1>(
       {{x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out, second,
-       second_rows, second_out, segments, partial_sums, arrivals});
+       second_rows, second_out, segments, segment_steps, partial_sums, arrivals});
 }
 
 // For a short prompt: a block takes WIDE_TOKENS tokens.
 KERNEL(linear_gemv_wide, THIN_THREADS, FEW_BLOCKS)(
     const half* __restrict__ x, int tokens, int first_input, int inputs, const uint8_t* __restrict__ weight,
     int part_rows, int columns, const uint32_t* __restrict__ codebook, float* out, half* half_out,
-    const uint8_t* __restrict__ second, int second_rows, float* second_out, int segments, float* partial_sums,
-    int* arrivals) {
+    const uint8_t* __restrict__ second, int second_rows, float* second_out, int segments, int segment_steps,
+    float* partial_sums, int* arrivals) {
   linear_gemv<WIDE_TOKENS, 1>(
       {{x, first_input, inputs}, tokens, weight, part_rows, columns, codebook, out, half_out, second,
-       second_rows, second_out, segments, partial_sums, arrivals});
+       second_rows, second_out, segments, segment_steps, partial_sums, arrivals});
 }

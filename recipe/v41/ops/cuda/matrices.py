@@ -22,6 +22,9 @@ from v41.ops.workspace import HeapWorkspace
 GEMV_TOKENS = 64
 """The most tokens for the GEMV kernels. Up to here, rereading the weights for every 8 or 32 beats a GEMM."""
 
+SEGMENT_STEPS = 2
+"""The steps of depth in each segment of a GEMV that is cut. It is fixed, since it decides the bits of the result."""
+
 _Product = tuple[Layout, range, int, torch.dtype]  # a matrix's layout and inputs, its parts, and the result's type
 _warm_up_products: ContextVar[dict[_Product, Matrix] | None] = ContextVar("warm_up_products", default=None)
 
@@ -175,6 +178,7 @@ class MatrixOps(KernelOps):
                 second_rows=second_rows,
                 second_out=None if second is None else second[1],
                 segments=segments,
+                segment_steps=SEGMENT_STEPS,
                 partial_sums=self._floats(*grid, self.launcher.kernels[kernel].threads) if segments > 1 else None,
                 arrivals=self._counters(math.prod(grid) // segments) if segments > 1 else None,
             )
@@ -184,7 +188,7 @@ class MatrixOps(KernelOps):
         constant = partial(self.launcher.constant, kernel_for("linear_gemv_deep", layout))
         if not row_wise(tokens, few=constant("FRAGMENT_TOKENS")) or layout.rows >= constant("UNCUT_ROWS"):
             return 1
-        return -(-layout.columns // (constant("SEGMENT_STEPS") * constant("THIN_DEPTH")))
+        return -(-layout.columns // (SEGMENT_STEPS * constant("THIN_DEPTH")))
 
     def _on_card(self, blocks_for_each_multiprocessor: int) -> int:
         return blocks_for_each_multiprocessor * self.launcher.multiprocessors
