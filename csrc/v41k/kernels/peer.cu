@@ -14,6 +14,7 @@ constexpr int CHUNK_BYTES = 4096;  // a 16-byte piece for each thread
 constexpr int HEADER_BYTES = 128;
 constexpr int SLOT_BYTES = 8320;
 constexpr int PIECE_HALVES = 8;
+constexpr int SENDER_BATCH = 4;    // senders whose pieces are read in one trip to memory
 constexpr int EAGER_POLLS = 4096;  // about a millisecond; after these a wait watches the clock
 
 struct alignas(HEADER_BYTES) Header {
@@ -38,13 +39,14 @@ union Piece {
 struct Exchange {
   const int64_t* mailboxes;  // [ranks] addresses, as this process sees them
   int rank, ranks;
+  int64_t home;  // this rank's mailbox. A fence empties L1, so reading the table after one would cost a trip to L2
   int channel;
   int64_t sequence;
 
-  DEVICE Header& header() const { return *reinterpret_cast<Header*>(mailboxes[rank]); }
+  DEVICE Header& header() const { return *reinterpret_cast<Header*>(home); }
 
-  DEVICE Slot& slot(int receiver, int sender) const {
-    return reinterpret_cast<Slot*>(mailboxes[receiver] + HEADER_BYTES)[channel * ranks + sender];
+  DEVICE Slot& slot(int64_t mailbox, int sender) const {
+    return reinterpret_cast<Slot*>(mailbox + HEADER_BYTES)[channel * ranks + sender];
   }
 
   // Where this thread's piece lies in the message, in 2-byte units.
@@ -63,30 +65,31 @@ struct Exchange {
     }
     if (__syncthreads_or(failed)) return false;
     channel = dealt;
-    sequence = slot(rank, rank).stamp + 1;
+    sequence = slot(home, rank).stamp + 1;
     return true;
   }
 
   // Sends this block's chunk, and waits for the peers'. If one does not come within `timeout` nanoseconds, it returns
   // false, and sets the host's `*fault` to 1 + that peer.
   DEVICE bool swap(Piece piece, bool has_piece, int64_t timeout, volatile int* fault) const {
+    const int peer = threadIdx.x;
+    const int64_t peers_mailbox = peer < ranks ? mailboxes[peer] : 0;
     if (has_piece) {
       for (int step = 1; step <= ranks; ++step) {
         const int receiver = rank + step < ranks ? rank + step : rank + step - ranks;  // staggered, to use all links
-        slot(receiver, rank).halves[sequence & 1][threadIdx.x] = piece.whole;
+        slot(mailboxes[receiver], rank).halves[sequence & 1][threadIdx.x] = piece.whole;
       }
     }
     __syncthreads();
     // Fences are cumulative: after the barrier, one thread's fence orders the whole block's stores before its stamp.
-    const int peer = threadIdx.x;
     if (peer < ranks) {
       __threadfence_system();
-      slot(peer, rank).stamp = sequence;
+      slot(peers_mailbox, rank).stamp = sequence;
     }
     __syncwarp();  // no lane may spin before its neighbours have stamped
     bool late = false;
     if (peer < ranks) {
-      late = !arrives(slot(rank, peer), timeout);
+      late = !arrives(slot(home, peer), timeout);
       if (late) {
         header().failed = 1;
         *fault = 1 + peer;
@@ -111,9 +114,24 @@ struct Exchange {
   // Reads this thread's piece from `sender`. It is volatile, since a peer's stores reach L2 and leave L1 as it was.
   DEVICE Piece received(int sender) const {
     const volatile uint64_t* words =
-        reinterpret_cast<const volatile uint64_t*>(&slot(rank, sender).halves[sequence & 1][threadIdx.x]);
+        reinterpret_cast<const volatile uint64_t*>(&slot(home, sender).halves[sequence & 1][threadIdx.x]);
     const uint64_t low = words[0], high = words[1];
     return {make_uint4(uint32_t(low), uint32_t(low >> 32), uint32_t(high), uint32_t(high >> 32))};
+  }
+
+  // Calls `use(sender, piece)` in rank order.
+  template <class Use>
+  DEVICE void for_each_received(Use use) const {
+#pragma unroll 1
+    for (int first = 0; first < ranks; first += SENDER_BATCH) {
+      Piece pieces[SENDER_BATCH];
+#pragma unroll
+      for (int i = 0; i < SENDER_BATCH; ++i) pieces[i] = received(min(first + i, ranks - 1));
+#pragma unroll
+      for (int i = 0; i < SENDER_BATCH; ++i) {
+        if (first + i < ranks) use(first + i, pieces[i]);
+      }
+    }
   }
 };
 
@@ -151,35 +169,35 @@ DEVICE void store_piece(uint16_t* rows, Piece piece, int offset, int length, int
 // Grid: the chunks of `x` [count]. Every rank adds in rank order, so all get the same bits.
 KERNEL(peer_all_reduce, THREADS, 4)(float* x, int count, const int64_t* mailboxes, int rank, int ranks,
                                     int64_t timeout, int64_t fault_address) {
-  Exchange exchange{mailboxes, rank, ranks};
+  Exchange exchange{mailboxes, rank, ranks, mailboxes[rank]};
   if (!exchange.open()) return;
   uint16_t* message = reinterpret_cast<uint16_t*>(x);
   const int offset = exchange.offset(), length = count * (sizeof(float) / sizeof(uint16_t));
   const Piece own = load_piece(message, offset, length);
   if (!exchange.swap(own, offset < length, timeout, reinterpret_cast<int*>(fault_address)) || offset >= length) return;
 
-  Piece sum = exchange.received(0);
-  for (int sender = 1; sender < ranks; ++sender) {
-    const Piece term = exchange.received(sender);
+  Piece sum{zero_vector()};
+  exchange.for_each_received([&](int sender, Piece term) {
 #pragma unroll
-    for (int i = 0; i < sizeof(Piece) / sizeof(float); ++i) sum.floats[i] += term.floats[i];
-  }
+    for (int i = 0; i < sizeof(Piece) / sizeof(float); ++i) {
+      sum.floats[i] = sender == 0 ? term.floats[i] : sum.floats[i] + term.floats[i];
+    }
+  });
   store_piece(message, sum, offset, length, length, length);
 }
 
 // Grid: the chunks of `x` [rows, width]; `joined` is [rows, ranks, width]. `width` is in 2-byte units.
 KERNEL(peer_gather, THREADS, 4)(const void* x, void* joined, int rows, int width, const int64_t* mailboxes, int rank,
                                 int ranks, int64_t timeout, int64_t fault_address) {
-  Exchange exchange{mailboxes, rank, ranks};
+  Exchange exchange{mailboxes, rank, ranks, mailboxes[rank]};
   if (!exchange.open()) return;
   const int offset = exchange.offset(), length = rows * width;
   const Piece own = load_piece(static_cast<const uint16_t*>(x), offset, length);
   if (!exchange.swap(own, offset < length, timeout, reinterpret_cast<int*>(fault_address)) || offset >= length) return;
 
-  for (int sender = 0; sender < ranks; ++sender) {
-    uint16_t* columns = static_cast<uint16_t*>(joined) + sender * width;
-    store_piece(columns, exchange.received(sender), offset, length, width, ranks * width);
-  }
+  exchange.for_each_received([&](int sender, Piece piece) {
+    store_piece(static_cast<uint16_t*>(joined) + sender * width, piece, offset, length, width, ranks * width);
+  });
 }
 
 // Grid: the chunks to copy. It proves a pair of GPUs with the same stores that the collectives use.
