@@ -67,11 +67,11 @@ def test_only_a_round_prefetches_and_always_the_next_matrix(tiny, monkeypatch):
     assert all(each.get("upcoming") is None for each in launches)
     decode_logits(engine, tokens, 2)
     prefetching = [index for index, each in enumerate(launches) if each.get("upcoming") is not None]
-    assert len(prefetching) == 3 * tiny.geometry.layers
+    assert len(prefetching) == 4 * tiny.geometry.layers
     for index in prefetching:
         upcoming = launches[index]["upcoming"]
         assert 0 < launches[index]["upcoming_bytes"] <= upcoming.nbytes
-        assert any(each.get("weight") is upcoming for each in launches[index + 1 :][:8])  # a compressor may come first
+        assert any(each.get("weight") is upcoming for each in launches[index + 1 :][:9])  # an indexer may come first
 
 
 def test_a_decoded_row_does_not_depend_on_the_rows_beside_it(synth):

@@ -38,6 +38,7 @@ class Transformer:
         self.group = group
         for w in weights.layers:
             ops.prefetch_beside(w.attention_mixer.fn, w.attention.wq_a)
+            ops.prefetch_beside(w.attention.q_norm, w.attention.wq_b)
             ops.prefetch_beside(w.attention.sinks, w.attention.wo_a)
             ops.prefetch_beside(w.moe_mixer.fn, w.moe.router)
         self._moe = MixtureOfExperts(experts, ops, group, switches.down_rows, switches.hc_window)

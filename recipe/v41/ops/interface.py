@@ -56,7 +56,7 @@ class Ops(SamplingOps, DraftingOps):
         return nullcontext()
 
     def prefetch_beside(self, weight: Tensor, upcoming: Matrix) -> None:
-        """A hint that in a round `upcoming` is read soon after `weight`, which is a mixer's `fn` or a layer's sinks."""
+        """A hint that in a round `upcoming` is read soon after `weight`, which is a mixer's `fn`, sinks or a norm."""
 
     @abstractmethod
     def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor], clock: Tensor | None = None) -> None:
