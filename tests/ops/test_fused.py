@@ -57,7 +57,7 @@ def test_a_norm_is_the_same_beside_a_store():
     assert differing(apart, fused) == []
 
 
-@pytest.mark.parametrize(("tokens", "kernel"), [(40, "quantize_rows"), (160, "expert_gemm_large_iq2_xxs")])
+@pytest.mark.parametrize(("tokens", "kernel"), [(40, "quantize_rows"), (160, "expert_gemm_medium_iq2_xxs")])
 def test_a_tile_of_experts_is_its_experts_one_by_one(tokens, kernel):
     """With 40 tokens, the whole tile has its activations rounded by a launch of their own, and one expert does not."""
     shape = {"type": Type.IQ2_XXS, "shape": (256, 256), "picks_of": (3, 19), "picks": Picks.SKEWED, "tokens": tokens}

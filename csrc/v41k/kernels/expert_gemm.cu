@@ -5,6 +5,7 @@
 // row for each of the tile's picks, in that order. For `down`, so has x, and the sums go to `out`. For `gate` stacked
 // on `up`, x has a row for each token of `k` picks, and SwiGLU's results go to `hidden`.
 // One build for each weight format.
+#include "medium_product.cuh"
 #include "quantized_product.cuh"
 #include "tile_product.cuh"
 
@@ -13,16 +14,22 @@ constexpr int UP_LANES = 16;
 constexpr int DOWN_LANES = 8;  // fewer, as the rows of `down` are shorter
 constexpr int SHARING = 2;     // with several picks, shared memory is busier than the loads of weights
 constexpr int FEW_BLOCKS = sizeof(FORMAT::Raw) <= 20 ? 2 : 1;
+constexpr int MEDIUM_THREADS = 256;
+constexpr int MEDIUM_ROWS = 64;
+constexpr int MEDIUM_DEPTH = 128;
+constexpr int MEDIUM_WARP_ROWS = 32;
+constexpr int MEDIUM_BLOCKS = LEAN<FORMAT> ? 2 : 1;
+constexpr bool LOADS_AHEAD = sizeof(FORMAT::Raw) <= 48;
 
 struct Run {
   int expert, first, count;  // none if `count` is 0
 };
 
 // Finds run `number`, counting through the runs of all experts. Those of up to SHORT picks are counted last, so that a
-// launch ends with its quickest blocks. The whole warp calls this.
+// launch ends with its quickest blocks, or else not at all. The whole warp calls this.
 template <int LENGTH, int SHORT>
-DEVICE Run find_run(const int* starts, int experts, int number) {
-  for (int last = 0; last <= (SHORT > 0); ++last) {
+DEVICE Run find_run(const int* starts, int experts, int number, bool with_short = false) {
+  for (int last = 0; last <= with_short; ++last) {
     for (int base = 0; base < experts; base += WARP) {
       const int expert = min(base + lane_id(), experts);
       const int start = starts[expert], stop = starts[min(expert + 1, experts)];
@@ -39,26 +46,54 @@ DEVICE Run find_run(const int* starts, int experts, int number) {
   return {};
 }
 
-// The grid is (tiles of weight rows, at least all the runs).
+// Where a tile of an expert's weight rows lies, and where its results for a run go.
+struct RunTile {
+  TileWeights weights;
+  TileOutput output;
+};
+
+template <int ROWS, int THREADS>
+DEVICE RunTile run_tile(const ExpertMatrix& matrix, int tile, int64_t out_row, float limit, half* hidden, float* out) {
+  const int width = hidden ? matrix.rows / 2 : matrix.rows, first_row = tile * (hidden ? ROWS / 2 : ROWS);
+  const int groups = matrix.columns / GROUP;
+  return {{{matrix.data, matrix.rows * groups}, stage_codebook<FORMAT, THREADS>(matrix.codebook), groups, first_row,
+           width - first_row, hidden ? width : 0},
+          {out, hidden, out_row * width + first_row, width, limit}};
+}
+
+// The grid is (tiles of weight rows, at least all the runs). Unless `with_short`, it leaves the runs of up to
+// MEDIUM_TOKENS picks to `expert_gemm_medium`.
 KERNEL(expert_gemm_large, LARGE_THREADS, GEMM_BLOCKS)(
     const half* x, int k, int first_input, int inputs, const int* __restrict__ sorted_ids,
     const int* __restrict__ starts, int experts, const uint8_t* arena, const int64_t* __restrict__ slots,
     int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook, float limit, half* hidden,
-    float* out) {
+    float* out, bool with_short) {
   using T = LargeTile;
   __shared__ T::Shared shared;
-  const Run run = find_run<T::TOKENS, T::TOKENS / 2>(starts, experts, blockIdx.y);
+  const Run run = find_run<T::TOKENS, MEDIUM_TOKENS>(starts, experts, blockIdx.y, with_short);
   if (run.count == 0) return;
   if (threadIdx.x < T::TOKENS) {
     const int sorted = run.first + min(static_cast<int>(threadIdx.x), run.count - 1);
     shared.x_starts[threadIdx.x] = (hidden ? sorted_ids[sorted] / k : sorted - starts[0]) * inputs;
   }
-  const int width = hidden ? rows / 2 : rows, first_row = blockIdx.x * (hidden ? GEMM_ROWS / 2 : GEMM_ROWS);
-  const TileWeights weights{{arena + slots[run.expert] + offset, rows * (columns / GROUP)},
-                            stage_codebook<FORMAT, T::THREADS>(codebook),
-                            columns / GROUP, first_row, width - first_row, hidden ? width : 0};
-  const TileOutput output{out, hidden, static_cast<int64_t>(run.first - starts[0]) * width + first_row, width, limit};
-  multiply_tile<T, FORMAT, sizeof(FORMAT::Raw) <= 48>(shared, {x, first_input, inputs}, run.count, weights, output);
+  const RunTile tile = run_tile<GEMM_ROWS, T::THREADS>({arena + slots[run.expert] + offset, rows, columns, codebook},
+                                                       blockIdx.x, run.first - starts[0], limit, hidden, out);
+  multiply_tile<T, FORMAT, LOADS_AHEAD>(shared, {x, first_input, inputs}, run.count, tile.weights, tile.output);
+}
+
+// For an expert's last run of the large tile, if it is short. The grid is (tiles of weight rows, experts).
+KERNEL(expert_gemm_medium, MEDIUM_THREADS, MEDIUM_BLOCKS)(
+    const half* x, int k, int first_input, int inputs, const int* __restrict__ sorted_ids,
+    const int* __restrict__ starts, const uint8_t* arena, const int64_t* __restrict__ slots, int64_t offset, int rows,
+    int columns, const uint32_t* __restrict__ codebook, float limit, half* hidden, float* out) {
+  __shared__ MediumTile<MEDIUM_THREADS, MEDIUM_ROWS, MEDIUM_DEPTH, MEDIUM_WARP_ROWS> shared;
+  const int stop = starts[blockIdx.y + 1], count = uniform((stop - starts[blockIdx.y]) % LARGE_TOKENS);
+  if (count == 0 || count > MEDIUM_TOKENS) return;
+  const int first = stop - count, out_row = first - starts[0];
+  const RunTile tile = run_tile<MEDIUM_ROWS, MEDIUM_THREADS>(
+      {arena + slots[blockIdx.y] + offset, rows, columns, codebook}, blockIdx.x, out_row, limit, hidden, out);
+  const auto x_start = [&](int pick) { return (hidden ? sorted_ids[first + pick] / k : out_row + pick) * inputs; };
+  shared.multiply<FORMAT, LOADS_AHEAD>({x, first_input, inputs}, count, x_start, tile.weights, tile.output);
 }
 
 // For experts with few picks each. The blocks, however many, share out `items`: at least every run's tiles of weight

@@ -17,8 +17,11 @@ from v41.ops.toolchain.arguments import Argument
 SHARED_BESIDE_ROUTED = Type.Q5_K
 """The one type of shared expert that can run in the routed experts' launch: `SharedFormat` in expert_gemv.cu."""
 
-FEW_MEAN_PICKS = 16
+FEW_MEAN_PICKS = 8
 """The most mean picks for each expert at which a chunk uses dp4a. With more, the tensor cores are faster."""
+
+MEDIUM_MEAN_PICKS = 48
+"""The most at which the medium tile takes the short runs. With more, they are too few for a launch of their own."""
 
 QUANTIZE_ONCE_PICKS = 96
 """From this many picks on, a launch of its own rounds x to 8 bits. For fewer, it costs more than the blocks save."""
@@ -34,9 +37,9 @@ def _bytes_of(matrix: Matrix | None) -> Tensor | None:
     return None if matrix is None else vectors(matrix.data, matrix.layout.nbytes)
 
 
-def _most_runs(tile: ExpertTile, length: int) -> int:
-    """A bound on the runs of up to `length` picks that the tile's experts have. Each expert's last has at least one."""
-    return (len(tile.rows) + min(len(tile.experts), len(tile.rows)) * (length - 1)) // length
+def _most_runs(tile: ExpertTile, length: int, least: int = 1) -> int:
+    """A bound on the runs of `least` to `length` picks that the tile's experts have. Only the last may be part full."""
+    return (len(tile.rows) + min(len(tile.experts), len(tile.rows) // least) * (length - least)) // length
 
 
 class MoeOps(MatrixOps):
@@ -128,10 +131,11 @@ class MoeOps(MatrixOps):
             "limit": self.geometry.swiglu_limit,
             "hidden": hidden,
         }
-        if self._has_few_picks(picks):
+        if self._has_at_most(picks, FEW_MEAN_PICKS):
             self._by_dp4a("expert_gemm_few_up", "UP_LANES", x, tile, part, operands)
         else:
-            self._by_tensor_cores(x, k, tile, part, operands | {"first_input": 0, "inputs": x.shape[1], "out": None})
+            operands |= {"first_input": 0, "inputs": x.shape[1], "out": None}
+            self._by_tensor_cores(x, k, picks, tile, part, operands)
         return hidden
 
     def tile_down(
@@ -153,11 +157,11 @@ class MoeOps(MatrixOps):
                 "inputs": len(part.inputs),
                 "out": outputs,
             }
-            if self._has_few_picks(picks):
+            if self._has_at_most(picks, FEW_MEAN_PICKS):
                 self._by_dp4a("expert_gemm_few_down", "DOWN_LANES", x, tile, part, operands)
             else:
                 unused: dict[str, Argument] = {"k": 0, "sorted_ids": None, "limit": 0.0, "hidden": None}
-                self._by_tensor_cores(x, 1, tile, part, operands | unused)
+                self._by_tensor_cores(x, 1, picks, tile, part, operands | unused)
             self.launcher.launch(
                 "add_picks",
                 (tokens,),
@@ -235,9 +239,9 @@ class MoeOps(MatrixOps):
         codes = self.workspace.take((rows, columns), torch.int8)
         return codes, self._floats(rows, self._blocks(columns, "quantize_rows", "GROUP"))
 
-    def _has_few_picks(self, picks: SortedPicks) -> bool:
-        """Whether dp4a is used. The tensor cores give other bits, so the whole chunk decides, and not the tile."""
-        return len(picks.sorted_ids) <= FEW_MEAN_PICKS * self.geometry.experts
+    def _has_at_most(self, picks: SortedPicks, mean_picks: int) -> bool:
+        """This chooses among kernels that give other bits, so the whole chunk decides, and not the tile."""
+        return len(picks.sorted_ids) <= mean_picks * self.geometry.experts
 
     def _by_dp4a(
         self, stem: str, lanes: str, x: Tensor, tile: ExpertTile, part: ExpertPart, operands: Mapping[str, Argument]
@@ -247,24 +251,35 @@ class MoeOps(MatrixOps):
         items = row_tiles * _most_runs(tile, self.launcher.constant(kernel, "FEW_PICKS"))
         with self.workspace.scope():
             grid = (min(items, self._on_card(self._tiling.thin_expert_blocks)),)
-            self.launcher.launch(kernel, grid, items=items, **self._activations(x, len(tile.rows), part), **operands)
+            activations = self._activations(x, len(tile.rows), part)
+            self.launcher.launch(kernel, grid, items=items, experts=len(tile.experts), **activations, **operands)
 
     def _by_tensor_cores(
-        self, x: Tensor, picks_per_row: int, tile: ExpertTile, part: ExpertPart, operands: Mapping[str, Argument]
+        self,
+        x: Tensor,
+        picks_per_row: int,
+        picks: SortedPicks,
+        tile: ExpertTile,
+        part: ExpertPart,
+        operands: Mapping[str, Argument],
     ) -> None:
-        kernel = kernel_for("expert_gemm_large", part.layout)
-        runs = _most_runs(tile, self.launcher.constant(kernel, "LARGE_TOKENS"))
+        large, medium = kernel_for("expert_gemm_large", part.layout), kernel_for("expert_gemm_medium", part.layout)
+        with_medium, rows, experts = self._has_at_most(picks, MEDIUM_MEAN_PICKS), part.layout.rows, len(tile.experts)
+        least = self.launcher.constant(medium, "MEDIUM_TOKENS") + 1 if with_medium else 1
         with self.workspace.scope():
             # Unused, but a workspace that was sized on this chunk must also hold a shorter one, which uses dp4a.
             self._quantized_scratch(min(len(x), FEW_MEAN_PICKS * self.geometry.experts // picks_per_row), part)
-            self.launcher.launch(kernel, (self._blocks(part.layout.rows, kernel, "GEMM_ROWS"), runs), x=x, **operands)
+        if runs := _most_runs(tile, self.launcher.constant(large, "LARGE_TOKENS"), least):
+            grid = self._blocks(rows, large, "GEMM_ROWS"), runs
+            self.launcher.launch(large, grid, x=x, experts=experts, with_short=not with_medium, **operands)
+        if with_medium:
+            self.launcher.launch(medium, (self._blocks(rows, medium, "MEDIUM_ROWS"), experts), x=x, **operands)
 
     def _tile_operands(
         self, picks: SortedPicks, tile: ExpertTile, routed: RoutedExperts, part: ExpertPart
     ) -> dict[str, Argument]:
         return self._weights(routed, part) | {
             "starts": contiguous(picks.starts, self.geometry.experts + 1)[tile.experts.start :],
-            "experts": len(tile.experts),
             "slots": contiguous(routed.slots, self.geometry.experts)[tile.experts.start :],
         }
 

@@ -21,7 +21,7 @@ _PARTITIONS, _PARTITION_REGISTERS = 4, 16_384
 _REGISTER_STEP, _SHARED_STEP = 8, 256  # the units in which a thread's registers and a block's bytes are allocated
 
 _PRODUCTS = {"HMMA": 8, "IDP": 4}  # multiplications in one instruction, for each thread
-_TILES = ("WIDE", "SMALL", "LARGE")
+_TILES = ("WIDE", "MEDIUM", "SMALL", "LARGE")
 _INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+((?:@\S+\s+)?(\w+).*)")
 _LEAVES = re.compile(r"BRA `|EXIT|RET")  # with no condition, so the next instruction does not follow it
 _LABEL = re.compile(r"\.L_\w+")

@@ -437,8 +437,10 @@ def _tile_cases(kind: type[TileUp] | type[TileDown]) -> list[Case]:
     small = kind(type=Type.IQ2_XXS, shape=_SMALL, picks_of=_FEW, tokens=33)
     release = kind(type=Type.IQ2_XXS, tokens=7)
     return [
-        *_common_cases(small, (19, 83), [64, *PREFILL]),
-        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (7, 8, 15, 32, 33, 64, 65, 97, 128, 129, 193)),
+        # Of 65 tokens, one expert gets a run for the large tile, and the others get runs for the medium one.
+        *_common_cases(replace(small, picks=Picks.SKEWED), (15, 65), [64, *PREFILL]),
+        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (7, 8, 15, 25, 33, 64, 65, 97, 128, 129, 193)),
+        *(replace(small, picks=Picks.SAME, picks_of=(2, 8), tokens=tokens) for tokens in (128, 129, 145, 160, 161)),
         *(replace(small, picks=Picks.SKEWED, picks_of=(3, 19), tokens=tokens) for tokens in (70, 259)),
         replace(small, picks_of=(3, 19), tokens=40, cost=Cost.QUICK),  # so many picks that x is rounded only once
         replace(small, picks_of=(3, 19), tokens=40, shape=(768, 256), by_input=True),
