@@ -107,6 +107,7 @@ class MatrixOps(KernelOps):
             with self.workspace.scope():
                 weights = self._dequantized(weight, rows)[:, weight.inputs.start : weight.inputs.stop]
                 host_call(cublas.multiply, out[:, rows.start : rows.stop], x[:, part], weights)
+                del weights  # the warm-up takes them from torch, and must not hold two runs at once
 
     def _linear_into(
         self, out: Tensor, x: Tensor, weight: Matrix, second: tuple[Matrix, Tensor] | None = None
