@@ -29,6 +29,7 @@ sys.stdin.read()
 """
 LARGEST_CARD_BYTES = 80 * GIB
 LONG_PROMPT_TOKENS = 131_072
+SHARDED_PROMPT_TOKENS = 4501  # four ranks cannot share these evenly
 REPLY_TOKENS = {1: 64, 4: 12}  # by ranks. Four that share a card take a second for each round
 
 
@@ -72,9 +73,10 @@ def started(*flags, ranks, after_planning=ExitStack):
             assert "A decode step is one CUDA graph" in server.log
             assert ("Decode's collectives use peer memory" in server.log) == (ranks > 1)
             left_free = int(re.search(r"has (\d+) MiB free after the warm-up", server.log)[1]) * MIB
-            assert left_free >= MARGIN_BYTES + SCRATCH_BYTES  # the scratch is not in use between requests
             assert "regex" not in server.log
             yield server
+            # A start takes minutes, so this comes last, where a miss hides no other result.
+            assert left_free >= MARGIN_BYTES + SCRATCH_BYTES  # the scratch is not in use between requests
 
 
 def read_and_follow_up(server, length, reply_tokens):
@@ -95,7 +97,7 @@ def show_a_screenshot(server):
     assert seen.json()["usage"]["prompt_tokens"] > 968 and server.metrics()["v41_images_encoded_total"] == 1
 
 
-@pytest.mark.parametrize(("ranks", "length"), [(4, 512), (1, LONG_PROMPT_TOKENS)])
+@pytest.mark.parametrize(("ranks", "length"), [(4, SHARDED_PROMPT_TOKENS), (1, LONG_PROMPT_TOKENS)])
 def test_the_dummy_starts_reads_and_answers_from_the_cache(ranks, length):
     with started("--dummy", ranks=ranks) as server:
         reply = read_and_follow_up(server, length, REPLY_TOKENS[ranks])["token_ids"]
