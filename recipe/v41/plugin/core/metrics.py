@@ -55,6 +55,7 @@ class Metrics:
 
     def publish(self, totals: Mapping[str, float]) -> None:
         for name, counter in self._counters.items():
-            if gain := totals[name] - self._published[name]:
+            # Some times come from the device's clock, which can be set back. A counter raises if it is to fall.
+            if (gain := totals[name] - self._published[name]) > 0:
                 counter.inc(gain)
         self._published = dict(totals)
