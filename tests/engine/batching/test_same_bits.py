@@ -13,6 +13,7 @@ from v41.engine.batching.step import Chunk
 from v41.engine.runner import Request, Runner
 from v41.engine.sampling.logprobs import LogprobOptions, Logprobs
 from v41.engine.sampling.options import BrokenLogitsError, SamplingOptions
+from v41.ops.rounds import ROUND_ROWS
 
 ENGINES = {"reference": reference_engine, "shim": shim_engine, "gpu": gpu_engine}
 # A small ring and a low bar for sweeps, so that short prompts stage experts as long ones do.
@@ -47,6 +48,25 @@ class Requests:
         return tokens_of(results), Logprobs.join([result.logprobs for result in results]).values.tolist()
 
 
+def defer_rounds(engine):
+    """Runs each round as late as a GPU may: when the host waits for it. Its launch spoils the logits at once."""
+    run, await_round, launched = engine.rounds.run, engine.experts.await_round, []
+    logits = torch.empty((ROUND_ROWS, engine.model.ops.geometry.vocab_size))
+
+    def launch(rows, sequences):
+        assert not launched
+        launched.append((rows, sequences))
+        return logits.fill_(torch.nan)[:rows]
+
+    def wait():
+        if launched:
+            rows, sequences = launched.pop()
+            logits[:rows] = run(rows, sequences)
+        await_round()
+
+    engine.rounds.run, engine.experts.await_round = launch, wait
+
+
 @pytest.fixture(scope="module")
 def drafter(tiny, tiny_drafters):
     return open_drafter(tiny_drafters["gguf"], tiny.geometry, tiny.vocabulary)
@@ -59,6 +79,8 @@ def drafter(tiny, tiny_drafters):
 def test_rounds_and_chunks_that_interleave_change_no_bit(tiny, drafter, monkeypatch, backend, long, short):
     monkeypatch.setattr("v41.engine.runner.SLICE_SECONDS", 0)  # so a chunk pauses after every layer
     with closing(ENGINES[backend](tiny, long, drafter=drafter, slots=4, **MEMORY)) as engine:
+        if backend == "reference":
+            defer_rounds(engine)
         together = Requests(engine, tiny, ahead=backend != "shim")  # whose rounds are slow
         prefill, lengths = together.runner.prefill, {2: 1, 0: long, 3: short}
         together.add(2, lengths[2])
