@@ -61,10 +61,10 @@ def bits(server, prompt, **fields):
 
 
 @contextmanager
-def endless_reply(server, prompt):
+def endless_reply(server, prompt, **fields):
     """A request that runs until its client hangs up, on leaving the context."""
     body = {"model": MODEL, "prompt": prompt, "max_tokens": max(CONTEXTS.values()), "ignore_eos": True}
-    with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+    with server.http.stream("POST", "/v1/completions", json=body | fields | {"stream": True}) as response:
         assert response.status_code == 200
         yield
 
@@ -79,7 +79,6 @@ def test_random_mixes_give_each_request_the_bits_that_it_gets_alone(server, setu
         ]
         assert mixed_bits(server, requests, random) == [bits(server, prompt, **fields) for prompt, fields in requests]
     assert status(server)["experts"]["hit_rate"] < 1
-    assert server.metric("v41_rounds_discarded_total") > 0  # the endless reply was cancelled while one ran ahead
     assert status(server)["drafter"]["tokens_per_round"] is not None
 
 
@@ -154,3 +153,13 @@ def test_replies_that_end_by_their_length_waste_no_round(server):
     discarded = server.metric("v41_rounds_discarded_total")
     assert server.post_completion([9], n=2, seed=1, temperature=1, max_tokens=10).status_code == 200
     assert server.metric("v41_rounds_discarded_total") == discarded
+
+
+def test_a_cancel_discards_the_round_that_ran_ahead(server):
+    """No round runs ahead of a stop token, so this reply may not have one."""
+    rounds, discarded = (server.metric(f"v41_{name}_total") for name in ("rounds", "rounds_discarded"))
+    with endless_reply(server, [9], allowed_token_ids=[5, 6]):
+        wait_until(lambda: server.metric("v41_rounds_total") > rounds + 2)
+    wait_until(lambda: status(server)["state"] == "idle")
+    assert server.complete([9], max_tokens=1)["token_ids"]  # the ranks have taken the cancel by then
+    assert server.metric("v41_rounds_discarded_total") == discarded + 1
