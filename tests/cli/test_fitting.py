@@ -169,7 +169,8 @@ def test_slots_give_way_to_other_programs_but_the_drafter_and_the_context_do_not
         return [settings[name] for name in ("draft", *CHOSEN)]
 
     assert started(60) == ["auto", 524_288, 16_384, 4]
-    assert started(37) == ["auto", 524_288, 8192, 1]
+    assert started(41) == ["auto", 524_288, 8192, 2]  # four need 40.3 GiB with images, and the system needs two more
+    assert started(38) == ["auto", 524_288, 8192, 1]
     assert started(10) == ["auto", 524_288, 2048, 1]
 
 
