@@ -1,5 +1,6 @@
 """Pinning host memory, against a driver that refuses at times."""
 
+import os
 import time
 from functools import partial
 from itertools import pairwise
@@ -72,3 +73,12 @@ def test_the_ranks_pin_the_pool_one_at_a_time_before_any_reads_a_weight(synth_di
         ranks = run_ranks(4, "cpu", partial(when_it_pins_and_reads, synth_dir, pool))
     assert all(earlier[1] <= later[0] for earlier, later in pairwise(ranks))
     assert ranks[-1][1] <= min(reads for _, _, reads in ranks)
+
+
+def test_the_pool_is_shared_on_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with shared_pool(4096) as pool:
+        writer, reader = (HostBuffer(4096, torch.device("cpu"), pool) for _ in range(2))
+        writer.tensor[-1] = 7
+        assert reader.tensor[-2:].tolist() == [0, 7]
+        assert not os.get_inheritable(int(pool.name))

@@ -1,5 +1,6 @@
 """Host memory that processes share or that a GPU can read and write, and two small channels made of it."""
 
+import ctypes
 import mmap
 import os
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from torch import Tensor
 from v41.errors import FaultError
 from v41.memory.pinning import pin, unpin
 
+_MFD_CLOEXEC = 1
+
 _registered: dict[int, torch.Tensor] = {}
 """The pinned buffers, by address. This keeps each mapped until it is closed, so the driver never holds freed pages."""
 
@@ -24,7 +27,10 @@ class HostMemoryError(FaultError):
 @contextmanager
 def shared_pool(nbytes: int) -> Iterator[Path]:
     """Zeroed memory, and a path by which this user's processes can open it. It is not limited by /dev/shm's size."""
-    descriptor = os.memfd_create("v41-kv-pool")
+    # A Python that was built for old systems, as conda's is, has no `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"v41-kv-pool", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise HostMemoryError(f"cannot make shared memory: {os.strerror(ctypes.get_errno())}")
     try:
         try:
             os.ftruncate(descriptor, nbytes)
