@@ -138,6 +138,11 @@ def test_the_release_fits_four_v100s(plan):
     assert sum(report["host_bytes"].values()) <= 54 * GIB
 
 
+@pytest.mark.parametrize("mib", [32_766, 32_770])
+def test_the_chunk_does_not_hang_on_a_few_mib(plan, mib):
+    assert plan("--gpus", f"4x{mib}MiB", "--host-ram", "54GiB")["settings"]["chunk"] == 16_384
+
+
 def test_images_cost_no_resident_experts_and_give_way_before_the_drafter(plan):
     seeing, blind = plan(*REFERENCE_BOX), plan(*REFERENCE_BOX, "--mmproj", "none")
     assert seeing["gpu_bytes"] == blind["gpu_bytes"] and "vision" not in blind["host_bytes"]

@@ -19,7 +19,10 @@ SLOT_GRAPH_BYTES = 8 * MIB
 """For the six graphs that each sequence slot after the first adds. The full-size tests hold both to a real card."""
 
 SCRATCH_BYTES = 128 * MIB
-"""What torch allocates for a moment: a batch of weights on its way in, or the log-probabilities of a prompt."""
+"""What torch allocates for a moment: a batch of weights on its way in, or the log-probabilities of a prompt.
+
+On a single card, cuBLAS's warm-up takes 22 MiB of the margin too.
+"""
 
 MARGIN_BYTES = 256 * MIB
 """The memory that the plan leaves free on a card."""

@@ -21,6 +21,9 @@ from v41.settings.serve import MAX_CHUNK
 
 logger = logging.getLogger(__name__)
 
+_LONG_CHUNK_COST = 0.001
+"""The share of the experts that the longest chunk may cost. Its page tables can tip the plan over a slot or two."""
+
 AUTO_SEQUENCES = 4
 
 _CHOSEN: dict[str, tuple[int, ...]] = {
@@ -113,7 +116,7 @@ class _Search:
         plan, longest = self._planner(sizes).final(), replace(sizes, chunk=MAX_CHUNK)
         if self._may_raise_chunk and self._has_room(longest):
             raised = self._planner(longest).final()
-            if raised.resident_expert_fraction >= plan.resident_expert_fraction:
+            if raised.resident_expert_fraction >= plan.resident_expert_fraction - _LONG_CHUNK_COST:
                 return raised, longest
         return plan, sizes
 
