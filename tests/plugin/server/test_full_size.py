@@ -72,7 +72,7 @@ def started(*flags, ranks, after_planning=ExitStack):
             assert "Backend: cuda" in server.log
             assert "A decode step is one CUDA graph" in server.log
             assert ("Decode's collectives use peer memory" in server.log) == (ranks > 1)
-            left_free = int(re.search(r"has (\d+) MiB free after the warm-up", server.log)[1]) * MIB
+            left_free = int(re.search(r"(\d+) MiB (free after the warm-up|of a card are free)", server.log)[1]) * MIB
             assert "regex" not in server.log
             yield server
             # A start takes minutes, so this comes last, where a miss hides no other result.
