@@ -42,6 +42,16 @@ def test_the_reference_dequantises_as_gguf_does(type):
     np.testing.assert_array_equal(ours.numpy(), gguf.quants.dequantize(blocks, type))
 
 
+@pytest.mark.parametrize("type", SUPPORTED_TYPES, ids=lambda type: type.name)
+def test_a_pass_packs_its_rows_as_the_loader_does(type):
+    layout = Layout(type, 5, 768)
+    blocks = random_blocks(type, layout.rows, layout.columns, np.random.default_rng(2), std=0.05)
+    packed, expected = (np.full(layout.nbytes + 16, 7, np.uint8) for _ in range(2))
+    layout.pack_in_a_pass(blocks, packed)
+    layout.pack(torch.from_numpy(blocks), torch.from_numpy(expected))
+    np.testing.assert_array_equal(packed, expected)
+
+
 def e4m3(code):
     exponent, fraction = code >> 3 & 15, (code & 7) / 8
     return (-1) ** (code >> 7) * (2.0 ** (exponent - 7) * (1 + fraction) if exponent else fraction / 64)

@@ -8,6 +8,7 @@ own, [rows, blocks, field bytes], one plane after another: the same bytes, each 
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
@@ -74,6 +75,17 @@ class Layout:
             part = reordered(self.type, blocks[..., rows, :].to(data.device).unflatten(-1, (self.blocks_per_row, -1)))
             for plane, field in zip(self.planes(data), _FIELDS[self.type], strict=True):
                 plane[..., rows, :, :].copy_(part[..., field])
+
+    def pack_in_a_pass(self, blocks: np.ndarray, data: np.ndarray) -> None:
+        """`pack` for one matrix on the host, by this thread alone. Waking torch's threads can take tens of ms."""
+        if is_reordered(self.type):
+            self.pack(torch.from_numpy(blocks), torch.from_numpy(data))
+            return
+        start, blocks = 0, blocks.reshape(self.rows * self.blocks_per_row, -1)
+        for field in _FIELDS[self.type]:
+            part = blocks[:, field].view(f"V{field.stop - field.start}")[:, 0]  # numpy then moves a field at a time
+            data[start : start + part.nbytes].view(part.dtype)[:] = part
+            start += part.nbytes
 
     def fields(self, data: Tensor, rows: Tensor | slice) -> list[Tensor]:
         """The fields [blocks, field bytes] of those rows, with their bits as ggml has them."""

@@ -42,5 +42,5 @@ class ChunkEngram:
 
 def fill(target: Matrix, blocks: Blocks) -> None:
     packed = torch.empty_like(target.data, device="cpu")
-    target.layout.pack(torch.from_numpy(blocks), packed)
+    target.layout.pack_in_a_pass(blocks, packed.numpy())
     target.data.copy_(packed, non_blocking=True)  # it is pageable, so the driver has read it when the call returns

@@ -1,14 +1,10 @@
 """A round's Engram rows, which may still be on their way from the disk when its graph starts."""
 
-from functools import cache
-
 import numpy as np
 import torch
 
-from v41.checkpoint.formats import row_bytes
 from v41.errors import FaultError
 from v41.memory.host_buffer import PinnedWords
-from v41.ops.bit_order import is_reordered
 from v41.ops.interface import GAVE_UP, Ops
 from v41.ops.matrix import Layout, Matrix
 
@@ -31,17 +27,12 @@ class RoundEngram:
         self._posted = self._words.array.view(np.uint8).reshape(len(layers), -1)
         self._waited_nanoseconds = self._waited.array.view(np.int64)
         self._checked_nanoseconds = 0  # a running pass may be changing the count
-        whole_bytes = not is_reordered(layout.type)
-        self._orders = {rows: _packing_order(each) for rows, each in self._layouts.items() if whole_bytes}
 
     def expect(self) -> None:
         self._ready.array.fill(0)
 
     def take(self, index: int, blocks: np.ndarray) -> None:
-        if (order := self._orders.get(len(blocks))) is not None:
-            blocks.take(order, out=self._posted[index, : len(order)], mode="clip")
-        else:
-            self._layouts[len(blocks)].pack(torch.from_numpy(blocks), torch.from_numpy(self._posted[index]))
+        self._layouts[len(blocks)].pack_in_a_pass(blocks, self._posted[index])
         self._ready.array[index] = 1  # x86-64 keeps stores in order
 
     def release(self) -> None:
@@ -70,12 +61,3 @@ class RoundEngram:
     def close(self) -> None:
         for words in (self._words, self._ready, self._waited):
             words.close()
-
-
-@cache
-def _packing_order(layout: Layout) -> np.ndarray:
-    """Which byte of the blocks `layout.pack` puts in each place, for a type whose bytes it moves whole."""
-    sources = torch.arange(layout.rows * row_bytes(layout.type, layout.columns)).view(layout.rows, -1)
-    order = torch.zeros(layout.nbytes, dtype=torch.int64)
-    layout.pack(sources, order)
-    return order.numpy()
