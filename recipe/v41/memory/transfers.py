@@ -1,13 +1,21 @@
 """Bulk copies between host and device that run beside the model: experts and KV alike."""
 
+import ctypes
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from v41.ops.toolchain.driver import copy_bytes
+
 Copy = tuple[Tensor, Tensor]  # target, source
+
+AddressCopy = tuple[int, int, int]
+"""A target's address, a source's, and the bytes. A chunk moves thousands of experts, and a tensor for each costs more
+than issuing its copy."""
 
 _MS_PER_SECOND = 1000
 
@@ -16,6 +24,15 @@ def copy_now(copies: Iterable[Copy]) -> None:
     """Issues `copies` in order, on the current stream."""
     for target, source in copies:
         target.copy_(source, non_blocking=True)
+
+
+def copy_addresses_now(copies: Iterable[AddressCopy], device: torch.device) -> None:
+    """Issues `copies` in order, on the current stream. The driver tells host memory from the card's by the address."""
+    if device.type == "cuda":
+        copy_bytes(copies, device)
+    else:
+        for target, source, nbytes in copies:
+            ctypes.memmove(target, source, nbytes)
 
 
 class _Job(NamedTuple):
@@ -28,6 +45,7 @@ class TransferQueue:
     """A CUDA stream for copies in one direction. Jobs complete in the order of their ids; on a CPU, at once."""
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._card = None if self._stream is None else self._stream.device_index
         self._mark = torch.cuda.Event() if device.type == "cuda" else None
@@ -65,9 +83,13 @@ class TransferQueue:
         self._running.append(job)
         return self._completed + len(self._running) - 1
 
-    def copy(self, copies: Iterable[Copy], from_mark: bool = False) -> int:
+    def copy(self, copies: Iterable[Copy]) -> int:
         batch = list(copies)
-        return self.start(lambda: copy_now(batch), sum(target.nbytes for target, _ in batch), from_mark)
+        return self.start(lambda: copy_now(batch), sum(target.nbytes for target, _ in batch))
+
+    def copy_addresses(self, copies: Sequence[AddressCopy], from_mark: bool = False) -> int:
+        work = partial(copy_addresses_now, copies, self._device)
+        return self.start(work, sum(nbytes for _, _, nbytes in copies), from_mark)
 
     def join(self, job: int) -> None:
         """Holds back the model's stream, not the host, until the job is done."""

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import torch
 
 from v41.errors import FaultError, InputError
-from v41.ops.toolchain.driver import DriverLauncher
+from v41.ops.toolchain.driver import DriverLauncher, copy_bytes
 from v41.ops.toolchain.sources import kernel_table
 
 CAPABILITIES = [(6, 1), (7, 0), (9, 0)]
@@ -53,3 +53,4 @@ print([(each.multiprocessors, each.limited_to) for each in (limited, whole, hopp
 attempt(lambda: DriverLauncher("cuda:1", kernels, multiprocessors=81))
 torch.cuda.Stream = lambda index: SimpleNamespace(cuda_stream=8)
 attempt(lambda: DriverLauncher("cuda:2", kernels, multiprocessors=80))
+copy_bytes([(2**47, 2**46, 2**32), (5, 6, 7)], torch.device("cuda:2"))

@@ -86,6 +86,10 @@ int cuModuleGetFunction(char** function, void*, const char* name) {
   return record("function %s\n", name);
 }
 
+int cuMemcpyAsync(size_t target, size_t source, size_t bytes, size_t stream) {
+  return record("copy %zu bytes from %zu to %zu on %zu\n", bytes, source, target, stream);
+}
+
 // Knows one signature: (const int* x, int small, int64_t large, float real, bool flag).
 int cuLaunchKernel(char* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared, void* stream, void** arguments, void** extra) {

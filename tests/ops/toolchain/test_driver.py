@@ -55,4 +55,6 @@ def test_the_calls_that_reach_the_driver(tmp_path):
         "gpu 2: green context of 80 on gpu 2, flags 1",
         "fault: limiting GPU 2 to 80 multiprocessors failed: torch had already made its streams, which use the whole "
         "card",
+        f"gpu 7: copy {2**32} bytes from {2**46} to {2**47} on 7",
+        "gpu 7: copy 7 bytes from 6 to 5 on 7",
     ]

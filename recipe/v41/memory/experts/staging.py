@@ -9,16 +9,17 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from torch import Tensor
 
 from v41.memory.experts.placement import NOWHERE, Placement
 from v41.memory.experts.slots import StorePlan
-from v41.memory.transfers import Copy, TransferQueue
+from v41.memory.transfers import AddressCopy, TransferQueue
 from v41.ops.operands import ExpertTile
 from v41.settings.switches import Switches
 
 TILE_EXPERTS = 64
-LEAST_TILE_PICKS = 8192
+LEAST_TILE_PICKS = 9216
+"""A little over the mean picks of TILE_EXPERTS experts in 8,192 tokens, so that a few are not left for a last tile."""
+
 BATCH_EXPERTS = 16
 """How many copies share one CUDA event. Few, so that a tile does not wait long for the next tile's experts."""
 
@@ -76,8 +77,8 @@ class StagingPass:
         self,
         plan: StorePlan,
         placement: Placement,
-        arena: Tensor,
-        host_arena: Tensor,
+        arena_address: int,
+        host_arena_address: int,
         queue: TransferQueue,
         ring_start: int,
         ring_slots: int,
@@ -90,8 +91,8 @@ class StagingPass:
         self._unlisted = swept  # the swept layers whose experts are not in `_listed` yet
         self._plan = plan
         self._placement = placement
-        self._arena = arena
-        self._host_arena = host_arena
+        self._arena_address = arena_address
+        self._host_arena_address = host_arena_address
         self._queue = queue
         self._ahead = ahead
         self._listed: list[list[int]] = []
@@ -116,14 +117,17 @@ class StagingPass:
         return np.asarray(experts)
 
     def begin_layer(self, layer: int, cold: np.ndarray, tiles: Sequence[ExpertTile]) -> np.ndarray:
-        """The layer's slot table. An entry in the ring is good only from `acquire` to `release` of its tile."""
+        """The layer's slot table. An entry in the ring is good only from `acquire` to `release` of its tile.
+
+        The queue's mark must lie after the last work that has used the ring's memory.
+        """
         slots: np.ndarray = self._placement.gpu_offsets[layer].copy()
         start = self._released
         slots[cold] = [self._slot(index) for index in range(start, start + len(cold))]
         self._tile_ends = deque((start + cold.searchsorted([tile.experts.stop for tile in tiles])).tolist())
         if layer >= self.swept_layers:
             self._listed += [[layer, expert] for expert in cold.tolist()]
-        self._run_ahead()
+        self._run_ahead(from_mark=True)
         return slots
 
     def acquire(self) -> None:
@@ -141,28 +145,24 @@ class StagingPass:
     def _slot(self, index: int) -> int:
         return self.ring_start + index % self.ring_slots * self._plan.ring_slot_bytes
 
-    def _run_ahead(self) -> None:
+    def _run_ahead(self, from_mark: bool = False) -> None:
         if self._ahead:
-            self._issue(min(self._released + self.ring_slots, len(self._listed)))
+            self._issue(min(self._released + self.ring_slots, len(self._listed)), from_mark)
 
-    def _issue(self, stop: int) -> None:
+    def _issue(self, stop: int, from_mark: bool = False) -> None:
         while self._issued < stop:
             tile_end = next((end for end in self._tile_ends if end > self._issued), stop)
             batch = range(self._issued, min(self._issued + BATCH_EXPERTS, tile_end, stop))
             copies = [self._copy(index) for index in batch]
-            self._jobs.append((batch.start, self._queue.copy(copies)))
-            self.staged_bytes += sum(target.nbytes for target, _ in copies)
+            self._jobs.append((batch.start, self._queue.copy_addresses(copies, from_mark)))
+            self.staged_bytes += sum(nbytes for _, _, nbytes in copies)
             self._issued = batch.stop
 
     def _join(self, stop: int) -> None:
         while self._jobs and self._jobs[0][0] < stop:
             self._queue.join(self._jobs.popleft()[1])
 
-    def _copy(self, index: int) -> Copy:
+    def _copy(self, index: int) -> AddressCopy:
         layer, expert = self._listed[index]
-        slot, home, nbytes = (
-            self._slot(index),
-            self._placement.host_offsets[layer, expert],
-            self._plan.expert_bytes[layer],
-        )
-        return self._arena[slot : slot + nbytes], self._host_arena[home : home + nbytes]
+        home = self._host_arena_address + int(self._placement.host_offsets[layer, expert])
+        return self._arena_address + self._slot(index), home, self._plan.expert_bytes[layer]

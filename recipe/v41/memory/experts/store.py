@@ -16,7 +16,7 @@ from v41.memory.experts.slots import StorePlan
 from v41.memory.experts.staging import StagingPass, cut_tiles, first_ring_slots, swept_layers, tile_picks
 from v41.memory.experts.trace import TraceWriter
 from v41.memory.host_buffer import HostBuffer, Readback
-from v41.memory.transfers import Copy, TransferQueue, Transfers, copy_now
+from v41.memory.transfers import AddressCopy, TransferQueue, Transfers, copy_addresses_now
 from v41.ops.matrix import ExpertLayout, RoutedExperts
 from v41.ops.operands import ExpertTile, Fetcher, Routing, SortedPicks
 from v41.ops.toolchain.launcher import Launcher
@@ -202,8 +202,8 @@ class ExpertStore:
             self._staging = StagingPass(
                 self._plan,
                 self.placement,
-                self._arena,
-                self._host_arena.tensor,
+                self._arena.data_ptr(),
+                self._host_arena.address,
                 self._inward,
                 self._plan.loan_bytes(chunk.workspace_stop, ring_slots=0),
                 chunk.ring_slots,
@@ -215,6 +215,7 @@ class ExpertStore:
     def tiles(self, layer: int, routing: Routing, picks: SortedPicks) -> Iterator[tuple[ExpertTile, RoutedExperts]]:
         tail = () if self._chunks[-1].prompt_tail is None else (routing.experts[-PROMPT_TAIL_TOKENS:],)
         self._readback.start(picks.starts, *tail)
+        self._inward.mark()  # so that the layer's first copies run beside the shared expert
         return self._staged_tiles(layer, tile_picks(*routing.experts.shape))
 
     def restart(self, profile: np.ndarray) -> None:
@@ -251,7 +252,8 @@ class ExpertStore:
     def _lend(self, chunk: _Chunk, idle_layer: int) -> None:
         """The layers from `idle_layer` on lose their experts first, unless a round may need them meanwhile."""
         offset = self._plan.loan_bytes(chunk.workspace_stop, chunk.ring_slots)
-        copy_now(self._copies(self.placement.lend(offset, len(self.layers) if chunk.shared else idle_layer)))
+        moves = self.placement.lend(offset, len(self.layers) if chunk.shared else idle_layer)
+        copy_addresses_now(self._copies(moves), self._device)
 
     def _end_staging(self) -> None:
         if self._staging is not None:
@@ -271,6 +273,7 @@ class ExpertStore:
         while staging.ring_slots < min(len(cold := staging.cold_experts(layer, picked)), most_slots):
             chunk.ring_slots = staging.ring_slots = min(most_slots, 2 * staging.ring_slots)
             self._lend(chunk, idle_layer=len(self.layers))
+            self._inward.mark()
         swept = layer < staging.swept_layers
         tiles = list(cut_tiles(starts, swept, most_slots or self._switches.stage_slots, most_picks))
         _upload(self._staged_table, staging.begin_layer(layer, cold, tiles))
@@ -291,16 +294,17 @@ class ExpertStore:
 
     def _copy_background(self, loads: np.ndarray, write_backs: np.ndarray) -> list[tuple[TransferQueue, int]]:
         return [
-            (queue, queue.copy(self._copies(moves), from_mark=True))
+            (queue, queue.copy_addresses(self._copies(moves), from_mark=True))
             for queue, moves in ((self._inward, loads), (self._outward, write_backs))
             if len(moves)
         ]
 
-    def _copies(self, moves: np.ndarray) -> Iterator[Copy]:
+    def _copies(self, moves: np.ndarray) -> list[AddressCopy]:
+        arena, copies = self._arena.data_ptr(), []
         for gpu, other, nbytes, kind, *_ in moves.tolist():
-            slot = self._arena[gpu : gpu + nbytes]
-            other_slot = (self._arena if kind == MoveKind.RELOCATE else self._host_arena.tensor)[other : other + nbytes]
-            yield (slot, other_slot) if kind == MoveKind.LOAD else (other_slot, slot)
+            slot, other_slot = arena + gpu, (arena if kind == MoveKind.RELOCATE else self._host_arena.address) + other
+            copies.append((slot, other_slot, nbytes) if kind == MoveKind.LOAD else (other_slot, slot, nbytes))
+        return copies
 
 
 def _upload(table: Tensor, offsets: np.ndarray) -> None:

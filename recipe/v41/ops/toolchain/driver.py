@@ -1,6 +1,6 @@
 """Launches kernels on a GPU through the CUDA driver API."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -65,6 +65,13 @@ class DriverLauncher(Launcher):
     def make_current(self) -> None:
         # A context is current for a thread, and a thread has none until torch happens to need it there.
         call(driver.cuCtxSetCurrent, self._context, action="selecting the GPU")
+
+
+def copy_bytes(copies: Iterable[tuple[int, int, int]], device: torch.device) -> None:
+    """Issues copies on torch's current stream. Each is a target's address, a source's, and a count of bytes."""
+    stream = _current_stream(torch.cuda.current_device() if device.index is None else device.index)
+    for target, source, nbytes in copies:
+        call(driver.cuMemcpyAsync, target, source, nbytes, stream, action="copying an expert")
 
 
 def _current_stream(index: int) -> Any:
