@@ -22,6 +22,7 @@ CASES = [
     Linear(type=Type.Q5_K, shape=(300, 512), tokens=2 * CALL_TOKENS + 3, inputs=range(200, 456), large=True),
     GroupedLinear(type=Type.Q8_0, shape=(2 * 136, 256), groups=2, tokens=CALL_TOKENS),
     LinearPair(type=Type.Q8_0, shape=(37, 288), second=(Type.Q8_0, 21), tokens=CALL_TOKENS + 9),
+    Linear(type=Type.BF16, shape=(37, 64), tokens=2 * CALL_TOKENS - 9),  # its two calls overlap
 ]
 
 

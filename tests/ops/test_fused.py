@@ -57,9 +57,12 @@ def test_a_norm_is_the_same_beside_a_store():
     assert differing(apart, fused) == []
 
 
-@pytest.mark.parametrize(("tokens", "kernel"), [(40, "quantize_rows"), (160, "expert_gemm_medium_iq2_xxs")])
+@pytest.mark.parametrize(
+    ("tokens", "kernel"),
+    [(40, "quantize_rows"), (60, "expert_gemm_large_iq2_xxs"), (120, "expert_gemm_medium_iq2_xxs")],
+)
 def test_a_tile_of_experts_is_its_experts_one_by_one(tokens, kernel):
-    """With 40 tokens, the whole tile has its activations rounded by a launch of their own, and one expert does not."""
+    """With dp4a, the whole tile has its activations rounded by a launch of their own, and one expert does not."""
     shape = {"type": Type.IQ2_XXS, "shape": (256, 256), "picks_of": (3, 19), "picks": Picks.SKEWED, "tokens": tokens}
     ops, up, _ = on_the_shim(TileUp(**shape, inexact=True))
     _, down, apart = on_the_shim(TileDown(**shape, inexact=True))
@@ -76,5 +79,5 @@ def test_a_tile_of_experts_is_its_experts_one_by_one(tokens, kernel):
     tiles = each_expert(apart)
     for tile, rows in zip(tiles, apart["hidden"].split([len(tile.rows) for tile in tiles]), strict=True):
         ops.tile_down(**apart | {"tile": tile, "hidden": rows})
-    assert ops.launcher.launched["quantize_rows"] == 2 * (kernel == "quantize_rows")
+    assert ops.launcher.launched["quantize_rows"] == 2 * ("medium" not in kernel)
     assert same_bits(down["total"], apart["total"])

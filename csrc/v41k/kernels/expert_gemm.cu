@@ -25,16 +25,24 @@ struct Run {
   int expert, first, count;  // none if `count` is 0
 };
 
-// Finds run `number`, counting through the runs of all experts. Those of up to SHORT picks are counted last, so that a
+// A launch multiplies the experts that have more than `above` picks, and at most `most`.
+struct Popularity {
+  int above, most;
+};
+
+constexpr int ANY_PICKS = 0x7fffffff;
+
+// Finds run `number`, counting through the launch's experts. Those of up to SHORT picks are counted last, so that a
 // launch ends with its quickest blocks, or else not at all. The whole warp calls this.
 template <int LENGTH, int SHORT>
-DEVICE Run find_run(const int* starts, int experts, int number, bool with_short = false) {
+DEVICE Run find_run(const int* starts, int experts, Popularity taken, int number, bool with_short = false) {
   for (int last = 0; last <= with_short; ++last) {
     for (int base = 0; base < experts; base += WARP) {
       const int expert = min(base + lane_id(), experts);
       const int start = starts[expert], stop = starts[min(expert + 1, experts)];
-      const int long_runs = ceil_div(stop - start - SHORT, LENGTH);
-      const int own = last ? ceil_div(stop - start, LENGTH) - long_runs : long_runs, through = lanes_running_sum(own);
+      const int picks = stop - start > taken.above && stop - start <= taken.most ? stop - start : 0;
+      const int long_runs = ceil_div(picks - SHORT, LENGTH);
+      const int own = last ? ceil_div(picks, LENGTH) - long_runs : long_runs, through = lanes_running_sum(own);
       if (const uint32_t lanes = __ballot_sync(ALL_LANES, number < through)) {
         const int lane = __ffs(lanes) - 1, first = start + (last ? long_runs : number - (through - own)) * LENGTH;
         const int count = min(LENGTH, stop - first);
@@ -62,15 +70,15 @@ DEVICE RunTile run_tile(const ExpertMatrix& matrix, int tile, int64_t out_row, f
 }
 
 // The grid is (tiles of weight rows, at least all the runs). Unless `with_short`, it leaves the runs of up to
-// MEDIUM_TOKENS picks to `expert_gemm_medium`.
+// MEDIUM_TOKENS picks to `expert_gemm_medium`. It leaves experts with up to `few_picks` to the dp4a kernels.
 KERNEL(expert_gemm_large, LARGE_THREADS, GEMM_BLOCKS)(
     const half* x, int k, int first_input, int inputs, const int* __restrict__ sorted_ids,
     const int* __restrict__ starts, int experts, const uint8_t* arena, const int64_t* __restrict__ slots,
     int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook, float limit, half* hidden,
-    float* out, bool with_short) {
+    float* out, bool with_short, int few_picks) {
   using T = LargeTile;
   __shared__ T::Shared shared;
-  const Run run = find_run<T::TOKENS, MEDIUM_TOKENS>(starts, experts, blockIdx.y, with_short);
+  const Run run = find_run<T::TOKENS, MEDIUM_TOKENS>(starts, experts, {few_picks, ANY_PICKS}, blockIdx.y, with_short);
   if (run.count == 0) return;
   if (threadIdx.x < T::TOKENS) {
     const int sorted = run.first + min(static_cast<int>(threadIdx.x), run.count - 1);
@@ -96,16 +104,16 @@ KERNEL(expert_gemm_medium, MEDIUM_THREADS, MEDIUM_BLOCKS)(
   shared.multiply<FORMAT, LOADS_AHEAD>({x, first_input, inputs}, count, x_start, tile.weights, tile.output);
 }
 
-// For experts with few picks each. The blocks, however many, share out `items`: at least every run's tiles of weight
-// rows. `x_row` gives the row of x for a place in the sorted order, and `matrix` lies at the arena's start.
+// For the experts with up to `few_picks`. The blocks, however many, share out `items`: at least every run's tiles of
+// weight rows. `x_row` gives the row of x for a place in the sorted order, and `matrix` lies at the arena's start.
 template <int LANES, class XRow, class Output>
-DEVICE void multiply_few(int items, const Activations& activations, XRow x_row, const int* starts, int experts,
-                         const int64_t* slots, const ExpertMatrix& matrix, const Output& output) {
+DEVICE void multiply_few(int items, int few_picks, const Activations& activations, XRow x_row, const int* starts,
+                         int experts, const int64_t* slots, const ExpertMatrix& matrix, const Output& output) {
   using T = QuantizedTile<LANES, FEW_PICKS, LEAN<FORMAT> ? LANE_ROWS : 2, SHARING>;
   __shared__ QuantizedRow x[FEW_PICKS];
   const int tiles = ceil_div(matrix.rows, T::ROWS);
   for (int item = blockIdx.x; item < items; item += gridDim.x) {
-    const Run run = find_run<FEW_PICKS, 0>(starts, experts, item / tiles);
+    const Run run = find_run<FEW_PICKS, 0>(starts, experts, {0, few_picks}, item / tiles);
     if (run.count == 0) return;
     const int sorted = run.first + min(lane_id(), run.count - 1);
     ExpertMatrix own = matrix;
@@ -120,18 +128,18 @@ KERNEL(expert_gemm_few_up, QUANTIZED_THREADS, FEW_BLOCKS)(
     const half* __restrict__ x, const int8_t* __restrict__ x_codes, const float* __restrict__ x_scales, int k,
     const int* __restrict__ sorted_ids, const int* __restrict__ starts, int experts, const uint8_t* __restrict__ arena,
     const int64_t* __restrict__ slots, int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook,
-    int items, float limit, half* hidden) {
+    int items, int few_picks, float limit, half* hidden) {
   multiply_few<UP_LANES>(
-      items, {{x, 0, columns}, x_codes, x_scales}, [&](int sorted) { return sorted_ids[sorted] / k; }, starts, experts,
-      slots, {arena + offset, rows, columns, codebook}, GatedOutput{hidden, limit});
+      items, few_picks, {{x, 0, columns}, x_codes, x_scales}, [&](int sorted) { return sorted_ids[sorted] / k; },
+      starts, experts, slots, {arena + offset, rows, columns, codebook}, GatedOutput{hidden, limit});
 }
 
 KERNEL(expert_gemm_few_down, QUANTIZED_THREADS, FEW_BLOCKS)(
     const half* __restrict__ x, const int8_t* __restrict__ x_codes, const float* __restrict__ x_scales,
     int first_input, int inputs, const int* __restrict__ starts, int experts, const uint8_t* __restrict__ arena,
     const int64_t* __restrict__ slots, int64_t offset, int rows, int columns, const uint32_t* __restrict__ codebook,
-    int items, float* out) {
+    int items, int few_picks, float* out) {
   multiply_few<DOWN_LANES>(
-      items, {{x, first_input, inputs}, x_codes, x_scales}, [&](int sorted) { return sorted - starts[0]; }, starts,
-      experts, slots, {arena + offset, rows, columns, codebook}, PlainOutput{out});
+      items, few_picks, {{x, first_input, inputs}, x_codes, x_scales}, [&](int sorted) { return sorted - starts[0]; },
+      starts, experts, slots, {arena + offset, rows, columns, codebook}, PlainOutput{out});
 }

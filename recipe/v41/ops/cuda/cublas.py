@@ -18,6 +18,12 @@ SCRATCH_VALUES = 10 << 20
 _TILE_ROWS = 128
 
 
+def tokens_taken(tokens: int) -> int:
+    """How many of a product's first tokens go to cuBLAS. A rest of over half a call is worth another call."""
+    rest = tokens % CALL_TOKENS
+    return tokens if 2 * rest > CALL_TOKENS else tokens - rest
+
+
 def row_runs(layout: Layout, parts: int) -> Iterator[tuple[int, range]]:
     """Cuts each part of a matrix into runs of rows that fit the scratch. Gives the part and the rows."""
     part_rows, most = layout.rows // parts, max(1, SCRATCH_VALUES // layout.columns // _TILE_ROWS) * _TILE_ROWS
@@ -28,12 +34,17 @@ def row_runs(layout: Layout, parts: int) -> Iterator[tuple[int, range]]:
 
 
 def multiply(out: Tensor, x: Tensor, weights: Tensor) -> None:
-    """Writes x · weightsᵀ to `out`, FP32 or FP16. Rows may lie any distance apart, and tokens must fill whole calls."""
+    """Writes x · weightsᵀ to `out`, FP32 or FP16. Rows may lie any distance apart.
+
+    The last call ends with the last token, so it may do some of the one before over again.
+    """
     if out.is_meta:
         return
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # partial sums stay FP32
     transposed = weights.T
-    for own_x, own_out in zip(x.split(CALL_TOKENS), out.split(CALL_TOKENS), strict=True):
+    last = len(x) - CALL_TOKENS
+    for first in (*range(0, last, CALL_TOKENS), last):
+        own_x, own_out = x[first : first + CALL_TOKENS], out[first : first + CALL_TOKENS]
         if out.dtype == x.dtype:
             torch.mm(own_x, transposed, out=own_out)
         else:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -22,15 +22,34 @@ from v41.ops.workspace import HeapWorkspace
 GEMV_TOKENS = 64
 """The most tokens for the GEMV kernels. Up to here, rereading the weights for every 8 or 32 beats a GEMM."""
 
+NARROW_OUTPUTS = 5 << 16
+DEEP_COLUMNS = 2048
+"""A product with so few results, each of so many terms, also takes the GEMV kernels. Its few GEMM blocks would leave
+most of a card idle, and walk their depth for longer than four waves of GEMV blocks take on a V100."""
+
 SEGMENT_STEPS = 2
 """The steps of depth in each segment of a GEMV that is cut. It is fixed, since it decides the bits of the result."""
 
+_Second = tuple[Matrix, Tensor]  # another matrix for the same input, and its output
 _Product = tuple[Layout, range, int, torch.dtype]  # a matrix's layout and inputs, its parts, and the result's type
 _warm_up_products: ContextVar[dict[_Product, Matrix] | None] = ContextVar("warm_up_products", default=None)
 
 
 def kernel_for(stem: str, layout: Layout) -> str:
     return f"{stem}_{layout.type.name.lower()}"
+
+
+def _data_of(matrix: Matrix) -> Tensor:
+    return vectors(matrix.data, matrix.layout.nbytes)
+
+
+def _rows_of(second: _Second | None) -> int:
+    return 0 if second is None else second[0].layout.rows
+
+
+def _second_operands(second: _Second | None) -> dict[str, Argument]:
+    data, out = (None, None) if second is None else (_data_of(second[0]), second[1])
+    return {"second": data, "second_rows": _rows_of(second), "second_out": out}
 
 
 class MatrixOps(KernelOps):
@@ -42,7 +61,7 @@ class MatrixOps(KernelOps):
             (each.layout.type, each.layout.columns, each.inputs, self._segments(len(x), each.layout))
             for each in (first, second)
         )
-        if len(x) > GEMV_TOKENS or one != other:
+        if one != other or self._takes_cublas(len(x), first.layout):
             return self.linear(x, first), self.linear(x, second)
         second_out = self._floats(len(x), second.layout.rows)
         return self._linear_into(
@@ -109,60 +128,65 @@ class MatrixOps(KernelOps):
                 host_call(cublas.multiply, out[:, rows.start : rows.stop], x[:, part], weights)
                 del weights  # the warm-up takes them from torch, and must not hold two runs at once
 
-    def _linear_into(
-        self, out: Tensor, x: Tensor, weight: Matrix, second: tuple[Matrix, Tensor] | None = None
-    ) -> Tensor:
-        """Multiplies each part of x [T, parts, in] by its rows of `weight`. `second` is another weight and output."""
+    def _linear_into(self, out: Tensor, x: Tensor, weight: Matrix, second: _Second | None = None) -> Tensor:
+        """Multiplies each part of x [T, parts, in] by its rows of `weight`."""
         tokens, parts, _ = x.shape
         part_rows = weight.layout.rows // parts
         contiguous(out, tokens, parts * part_rows)
         vectors(x, tokens, parts, len(weight.inputs))
-        may_use_cublas = self.uses_cublas and weight.layout.type != MXFP8  # which has no `dequantize` kernel
-        if may_use_cublas and (products := _warm_up_products.get()) is not None:
+        if (products := _warm_up_products.get()) is not None and self._takes_cublas(cublas.CALL_TOKENS, weight.layout):
             for each in (weight,) if second is None else (weight, second[0]):
                 products[each.layout, each.inputs, parts, out.dtype] = each
-        if may_use_cublas and tokens >= cublas.CALL_TOKENS:
-            whole = tokens - tokens % cublas.CALL_TOKENS
-            self._by_cublas(out[:whole], x[:whole], weight)
-            if whole < tokens:
-                self._linear_into(out[whole:], x[whole:], weight)
+        if self._takes_cublas(tokens, weight.layout):
+            taken = cublas.tokens_taken(tokens)
+            self._by_cublas(out[:taken], x[:taken], weight)
+            if taken < tokens:
+                self._linear_into(out[taken:], x[taken:], weight)
             return out
         operands: dict[str, Argument] = {
             "x": x,
             "tokens": tokens,
             "first_input": weight.inputs.start,
             "inputs": len(weight.inputs),
-            "weight": vectors(weight.data, weight.layout.nbytes),
+            "weight": _data_of(weight),
             "part_rows": part_rows,
             "columns": weight.layout.columns,
             "codebook": self._codebooks.get(weight.layout.type),
             "out": out if out.dtype == self.accum_dtype else None,
             "half_out": None if out.dtype == self.accum_dtype else out,
         }
-        if tokens > GEMV_TOKENS:
-            self._for_many_tokens(weight.layout, tokens, parts, operands)
-        else:
-            self._for_few_tokens(weight.layout, tokens, parts, operands, second)
+        layout = weight.layout
+        outputs = tokens * (layout.rows + _rows_of(second))
+        is_narrow = outputs <= NARROW_OUTPUTS and layout.columns >= DEEP_COLUMNS
+        launch = self._by_gemv if tokens <= GEMV_TOKENS or is_narrow else self._by_gemm
+        launch(layout, tokens, parts, operands, second)
         return out
 
-    def _for_many_tokens(self, layout: Layout, tokens: int, parts: int, operands: Mapping[str, Argument]) -> None:
-        kernel = kernel_for("linear_gemm_large", layout)
-        row_tiles = self._blocks(layout.rows // parts, kernel, "GEMM_ROWS")
-        token_tiles = self._blocks(tokens, kernel, "LARGE_TOKENS")
-        if row_tiles * token_tiles * parts < self._on_card(self._tiling.small_tile_blocks):
-            kernel, token_tiles = kernel_for("linear_gemm_small", layout), self._blocks(tokens, kernel, "SMALL_TOKENS")
-        self.launcher.launch(kernel, (row_tiles, token_tiles, parts), **operands)
+    def _takes_cublas(self, tokens: int, layout: Layout) -> bool:
+        return tokens >= cublas.CALL_TOKENS and self.uses_cublas and layout.type != MXFP8  # it has no `dequantize`
 
-    def _for_few_tokens(
-        self,
-        layout: Layout,
-        tokens: int,
-        parts: int,
-        operands: Mapping[str, Argument],
-        second: tuple[Matrix, Tensor] | None,
+    def _by_gemm(
+        self, layout: Layout, tokens: int, parts: int, operands: dict[str, Argument], second: _Second | None
     ) -> None:
-        kernel, second_rows = kernel_for("linear_gemv_deep", layout), 0 if second is None else second[0].layout.rows
-        row_tiles = sum(self._blocks(rows, kernel, "THIN_ROWS") for rows in (layout.rows // parts, second_rows))
+        large, small = kernel_for("linear_gemm_large", layout), kernel_for("linear_gemm_small", layout)
+        row_tiles, second_tiles = (
+            self._blocks(rows, large, "GEMM_ROWS") for rows in (layout.rows // parts, _rows_of(second))
+        )
+        token_tiles = self._blocks(tokens, large, "LARGE_TOKENS")
+        if row_tiles * token_tiles * parts < self._on_card(self._tiling.small_tile_blocks):
+            grid = row_tiles + second_tiles, self._blocks(tokens, small, "SMALL_TOKENS"), parts
+            self.launcher.launch(small, grid, **operands, **_second_operands(second))
+            return
+        self.launcher.launch(large, (row_tiles, token_tiles, parts), **operands)
+        if second is not None:  # the large tile has no registers to spare for a choice of matrix
+            operands |= {"weight": _data_of(second[0]), "part_rows": _rows_of(second), "out": second[1]}
+            self.launcher.launch(large, (second_tiles, token_tiles), **operands)
+
+    def _by_gemv(
+        self, layout: Layout, tokens: int, parts: int, operands: dict[str, Argument], second: _Second | None
+    ) -> None:
+        kernel = kernel_for("linear_gemv_deep", layout)
+        row_tiles = sum(self._blocks(rows, kernel, "THIN_ROWS") for rows in (layout.rows // parts, _rows_of(second)))
         segments = self._segments(tokens, layout)
         grid = row_tiles, segments * self._blocks(tokens, kernel, "FRAGMENT_TOKENS"), parts
         if segments == 1 and grid[1] > 1 and math.prod(grid) > self._on_card(self._tiling.wide_blocks):
@@ -175,9 +199,7 @@ class MatrixOps(KernelOps):
                 kernel,
                 grid,
                 **operands,
-                second=None if second is None else vectors(second[0].data, second[0].layout.nbytes),
-                second_rows=second_rows,
-                second_out=None if second is None else second[1],
+                **_second_operands(second),
                 segments=segments,
                 segment_steps=SEGMENT_STEPS,
                 partial_sums=self._floats(*grid, self.launcher.kernels[kernel].threads) if segments > 1 else None,

@@ -17,10 +17,14 @@ from v41.ops.toolchain.arguments import Argument
 SHARED_BESIDE_ROUTED = Type.Q5_K
 """The one type of shared expert that can run in the routed experts' launch: `SharedFormat` in expert_gemv.cu."""
 
-FEW_MEAN_PICKS = 8
-"""The most mean picks for each expert at which a chunk uses dp4a. With more, the tensor cores are faster."""
+DP4A_MEAN_PICKS = 5
+"""The most mean picks for each expert at which a chunk uses only dp4a: too few are popular to fill a launch."""
 
-MEDIUM_MEAN_PICKS = 48
+FEW_MEAN_PICKS = 12
+UNPOPULAR_PICKS = 14
+"""Up to that mean, dp4a takes the experts with up to so many picks. With more, the tensor cores are faster."""
+
+MEDIUM_MEAN_PICKS = 20
 """The most at which the medium tile takes the short runs. With more, they are too few for a launch of their own."""
 
 QUANTIZE_ONCE_PICKS = 96
@@ -37,9 +41,13 @@ def _bytes_of(matrix: Matrix | None) -> Tensor | None:
     return None if matrix is None else vectors(matrix.data, matrix.layout.nbytes)
 
 
-def _most_runs(tile: ExpertTile, length: int, least: int = 1) -> int:
-    """A bound on the runs of `least` to `length` picks that the tile's experts have. Only the last may be part full."""
-    return (len(tile.rows) + min(len(tile.experts), len(tile.rows) // least) * (length - least)) // length
+def _most_runs(tile: ExpertTile, length: int, least: int = 1, above: int = 0) -> int:
+    """A bound on the runs of `least` to `length` picks, among the tile's experts with more than `above` picks.
+
+    Only an expert's last run may be part full.
+    """
+    experts = min(len(tile.experts), len(tile.rows) // max(least, above + 1))
+    return (len(tile.rows) + experts * (length - least)) // length
 
 
 class MoeOps(MatrixOps):
@@ -132,8 +140,8 @@ class MoeOps(MatrixOps):
             "hidden": hidden,
         }
         if self._has_at_most(picks, FEW_MEAN_PICKS):
-            self._by_dp4a("expert_gemm_few_up", "UP_LANES", x, tile, part, operands)
-        else:
+            self._by_dp4a("expert_gemm_few_up", "UP_LANES", x, picks, tile, part, operands)
+        if not self._has_at_most(picks, DP4A_MEAN_PICKS):
             operands |= {"first_input": 0, "inputs": x.shape[1], "out": None}
             self._by_tensor_cores(x, k, picks, tile, part, operands)
         return hidden
@@ -158,8 +166,8 @@ class MoeOps(MatrixOps):
                 "out": outputs,
             }
             if self._has_at_most(picks, FEW_MEAN_PICKS):
-                self._by_dp4a("expert_gemm_few_down", "DOWN_LANES", x, tile, part, operands)
-            else:
+                self._by_dp4a("expert_gemm_few_down", "DOWN_LANES", x, picks, tile, part, operands)
+            if not self._has_at_most(picks, DP4A_MEAN_PICKS):
                 unused: dict[str, Argument] = {"k": 0, "sorted_ids": None, "limit": 0.0, "hidden": None}
                 self._by_tensor_cores(x, 1, picks, tile, part, operands | unused)
             self.launcher.launch(
@@ -243,16 +251,30 @@ class MoeOps(MatrixOps):
         """This chooses among kernels that give other bits, so the whole chunk decides, and not the tile."""
         return len(picks.sorted_ids) <= mean_picks * self.geometry.experts
 
+    def _most_picks_by_dp4a(self, picks: SortedPicks) -> int:
+        if self._has_at_most(picks, DP4A_MEAN_PICKS):
+            return len(picks.sorted_ids)
+        return UNPOPULAR_PICKS if self._has_at_most(picks, FEW_MEAN_PICKS) else 0
+
     def _by_dp4a(
-        self, stem: str, lanes: str, x: Tensor, tile: ExpertTile, part: ExpertPart, operands: Mapping[str, Argument]
+        self,
+        stem: str,
+        lanes: str,
+        x: Tensor,
+        picks: SortedPicks,
+        tile: ExpertTile,
+        part: ExpertPart,
+        operands: Mapping[str, Argument],
     ) -> None:
-        kernel = kernel_for(stem, part.layout)
+        kernel, few_picks = kernel_for(stem, part.layout), self._most_picks_by_dp4a(picks)
         row_tiles = -(-part.layout.rows // self._quantized_tile_rows(kernel, lanes))
         items = row_tiles * _most_runs(tile, self.launcher.constant(kernel, "FEW_PICKS"))
         with self.workspace.scope():
             grid = (min(items, self._on_card(self._tiling.thin_expert_blocks)),)
             activations = self._activations(x, len(tile.rows), part)
-            self.launcher.launch(kernel, grid, items=items, experts=len(tile.experts), **activations, **operands)
+            self.launcher.launch(
+                kernel, grid, items=items, few_picks=few_picks, experts=len(tile.experts), **activations, **operands
+            )
 
     def _by_tensor_cores(
         self,
@@ -264,14 +286,17 @@ class MoeOps(MatrixOps):
         operands: Mapping[str, Argument],
     ) -> None:
         large, medium = kernel_for("expert_gemm_large", part.layout), kernel_for("expert_gemm_medium", part.layout)
-        with_medium, rows, experts = self._has_at_most(picks, MEDIUM_MEAN_PICKS), part.layout.rows, len(tile.experts)
+        rows, experts, few_picks = part.layout.rows, len(tile.experts), self._most_picks_by_dp4a(picks)
+        with_medium = not few_picks and self._has_at_most(picks, MEDIUM_MEAN_PICKS)
         least = self.launcher.constant(medium, "MEDIUM_TOKENS") + 1 if with_medium else 1
         with self.workspace.scope():
             # Unused, but a workspace that was sized on this chunk must also hold a shorter one, which uses dp4a.
             self._quantized_scratch(min(len(x), FEW_MEAN_PICKS * self.geometry.experts // picks_per_row), part)
-        if runs := _most_runs(tile, self.launcher.constant(large, "LARGE_TOKENS"), least):
+        if runs := _most_runs(tile, self.launcher.constant(large, "LARGE_TOKENS"), least, few_picks):
             grid = self._blocks(rows, large, "GEMM_ROWS"), runs
-            self.launcher.launch(large, grid, x=x, experts=experts, with_short=not with_medium, **operands)
+            self.launcher.launch(
+                large, grid, x=x, experts=experts, with_short=not with_medium, few_picks=few_picks, **operands
+            )
         if with_medium:
             self.launcher.launch(medium, (self._blocks(rows, medium, "MEDIUM_ROWS"), experts), x=x, **operands)
 

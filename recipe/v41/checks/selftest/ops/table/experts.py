@@ -437,17 +437,24 @@ def _tile_cases(kind: type[TileUp] | type[TileDown]) -> list[Case]:
     small = kind(type=Type.IQ2_XXS, shape=_SMALL, picks_of=_FEW, tokens=33)
     release = kind(type=Type.IQ2_XXS, tokens=7)
     return [
-        # Of 65 tokens, one expert gets a run for the large tile, and the others get runs for the medium one.
-        *_common_cases(replace(small, picks=Picks.SKEWED), (15, 65), [64, *PREFILL]),
-        *(replace(small, picks=Picks.SAME, tokens=tokens) for tokens in (7, 8, 15, 25, 33, 64, 65, 97, 128, 129, 193)),
-        *(replace(small, picks=Picks.SAME, picks_of=(2, 8), tokens=tokens) for tokens in (128, 129, 145, 160, 161)),
+        # The most popular expert takes the large tile. The others take dp4a at 15 tokens, and the medium tile at 39.
+        *_common_cases(replace(small, picks=Picks.SKEWED), (15, 39), [64, *PREFILL]),
+        *(
+            replace(small, picks=Picks.SAME, tokens=tokens)
+            for tokens in (7, 8, 14, 15, 25, 32, 33, 64, 65, 97, 128, 129, 193)
+        ),
+        *(replace(small, picks=Picks.SAME, picks_of=(2, 17), tokens=tokens) for tokens in (29, 128, 129, 160, 161)),
+        replace(small, picks=Picks.SAME, picks_of=(2, 24), tokens=130),  # a popular expert's short last run
         *(replace(small, picks=Picks.SKEWED, picks_of=(3, 19), tokens=tokens) for tokens in (70, 259)),
         replace(small, picks_of=(3, 19), tokens=40, cost=Cost.QUICK),  # so many picks that x is rounded only once
         replace(small, picks_of=(3, 19), tokens=40, shape=(768, 256), by_input=True),
         replace(small, picks_of=(3, 19), tokens=40, shape=(768, 768), ranks=1, inexact=True),
         replace(small, picks_of=release.picks_of),
         replace(release, picks=Picks.SAME, picks_of=(2, 12), distinct=2),
-        *(replace(release, picks=Picks.SKEWED, distinct=16, tokens=tokens, cost=Cost.GPU) for tokens in (100, 2100)),
+        *(
+            replace(release, picks=Picks.SKEWED, distinct=16, tokens=tokens, cost=Cost.GPU)
+            for tokens in (100, 600, 1100, 2100)
+        ),
         replace(release, distinct=16, tokens=300, inexact=True, cost=Cost.GPU),
         *(replace(release, ranks=1, picks_of=(6, 12), tokens=tokens, cost=Cost.GPU) for tokens in (20, 300)),
     ]

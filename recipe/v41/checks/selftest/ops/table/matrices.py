@@ -265,7 +265,7 @@ CASES: list[Case] = [
     *(Linear(type=MXFP8, shape=shape, tokens=SEQUENCE_ROWS, cost=Cost.GPU, timed=True) for shape in (_QUERY, _OUTPUT)),
     *(
         Linear(type=MXFP8, shape=_TAPS, tokens=tokens, cost=Cost.GPU, timed=True)
-        for tokens in (SEQUENCE_ROWS, 48, RELEASE.window, 2048)
+        for tokens in (SEQUENCE_ROWS, 48, RELEASE.window, 300, 2048)
     ),
     # Unsloth's builds have Q6_K matrices and an F32 router.
     *(Linear(type=Type.Q6_K, shape=(259, 512), tokens=tokens) for tokens in (SEQUENCE_ROWS, 17, 129)),
@@ -279,6 +279,7 @@ CASES: list[Case] = [
     # On a GPU these go through cuBLAS, but for the last tokens. The largest is dequantised in several runs of rows.
     Linear(type=Type.Q5_K, shape=(37, 256), tokens=1027, inputs=range(64, 128), large=True),
     GroupedLinear(type=Type.Q8_0, shape=(2 * 40, 64), groups=2, tokens=1024),
+    Linear(type=Type.BF16, shape=(37, 64), tokens=1601),  # its two calls overlap
     Linear(type=Type.Q8_0, shape=(25600, _ENGRAM_ROW // RANKS), tokens=2150, cost=Cost.GPU),
     *(
         Linear(type=Type.Q5_K, shape=_OUTPUT, tokens=tokens, cost=Cost.GPU, timed=True)  # too few tokens for cuBLAS
@@ -292,6 +293,15 @@ CASES: list[Case] = [
         for tokens in (SEQUENCE_ROWS, 9, 65)
     ),
     LinearPair(type=Type.Q8_0, shape=(37, 1056), second=(Type.Q8_0, 70), tokens=SEQUENCE_ROWS),
+    *(
+        LinearPair(type=Type.Q8_0, shape=(rows, 96), second=(Type.Q8_0, 133), tokens=130, crowded=crowded)
+        for rows, crowded in ((128, False), (131, True))
+    ),
+    LinearPair(type=Type.Q5_K, shape=(37, 2048), second=(Type.Q5_K, 21), tokens=97, crowded=True),  # deep and narrow
+    *(
+        LinearPair(type=Type.Q8_0, shape=(1280, 5120), second=(Type.Q8_0, 512), tokens=tokens, cost=Cost.GPU)
+        for tokens in (150, 511)
+    ),
     LinearPair(type=Type.Q8_0, shape=(1280, 5120), second=(Type.Q8_0, 512), tokens=6, cost=Cost.GPU, timed=True),
     *(GroupedLinear(type=type, shape=(3 * 40, 512), groups=3, tokens=3, cost=Cost.QUICK) for type in _LINEAR_TYPES),
     *(
