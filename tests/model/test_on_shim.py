@@ -54,26 +54,6 @@ def test_a_build_with_unsloths_types_agrees_with_the_reference(tmp_path):
     assert np.median(errors) <= FP16.median
 
 
-def test_only_a_round_prefetches_and_always_the_next_matrix(tiny, monkeypatch):
-    engine, tokens, launches = shim_engine(tiny, 8), random_tokens(tiny, 3), []
-    launch = engine.model.ops.launcher.launch
-
-    def recording(name, grid, **arguments):
-        launches.append(arguments)
-        launch(name, grid, **arguments)
-
-    monkeypatch.setattr(engine.model.ops.launcher, "launch", recording)
-    prompt_logits(engine, tokens[:2], 8)
-    assert all(each.get("upcoming") is None for each in launches)
-    decode_logits(engine, tokens, 2)
-    prefetching = [index for index, each in enumerate(launches) if each.get("upcoming") is not None]
-    assert len(prefetching) == 4 * tiny.geometry.layers
-    for index in prefetching:
-        upcoming = launches[index]["upcoming"]
-        assert 0 < launches[index]["upcoming_bytes"] <= upcoming.nbytes
-        assert any(each.get("weight") is upcoming for each in launches[index + 1 :][:9])  # an indexer may come first
-
-
 def test_a_decoded_row_does_not_depend_on_the_rows_beside_it(synth):
     engine, tokens = shim_engine(synth, 8), random_tokens(synth, 9)
     prompt_logits(engine, tokens[:3], 8)

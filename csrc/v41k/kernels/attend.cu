@@ -7,7 +7,6 @@
 // the output. The softmax is online.
 #include "last_block.cuh"
 #include "packing.cuh"
-#include "prefetch.cuh"
 #include "rope.cuh"
 
 constexpr int THREADS = 128;
@@ -164,7 +163,6 @@ struct Parts {
 };
 
 // A block takes `block_heads` heads, which changes no bit. With splits, `averages` and `sizes` hold each token's Parts.
-// Given `upcoming`, the grid has a further layer of blocks, after the splits, to prefetch it.
 KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __restrict__ sinks, int heads,
                            int block_heads, const int* __restrict__ positions, const int* __restrict__ slots,
                            const half* __restrict__ window, int64_t window_slot_stride, int window_capacity,
@@ -172,12 +170,8 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
                            bool packed, bool gathered, int64_t latent_slot_bytes,
                            const int* __restrict__ selection, int selection_size, int split_rows,
                            const float* __restrict__ frequencies, int pairs, half* out, half* averages, float* sizes,
-                           int* arrivals, const uint8_t* upcoming, int upcoming_bytes) {
+                           int* arrivals) {
   __shared__ AttentionShared shared;
-  const int splits = gridDim.z - (upcoming != nullptr);
-  if (blockIdx.z == splits) {
-    return prefetch_share(upcoming, upcoming_bytes, blockIdx.y * gridDim.x + blockIdx.x, gridDim.x * gridDim.y);
-  }
   const int64_t token = blockIdx.x;
   const int first_head = blockIdx.y * block_heads, tile_heads = min(block_heads, heads - first_head);
   const int64_t first_vector = token * heads + first_head;
@@ -329,6 +323,7 @@ KERNEL(attend, THREADS, 2)(const float* __restrict__ queries, const float* __res
     }
   }
 
+  const int splits = gridDim.z;
   const bool whole = splits == 1;
   const Parts parts{averages + first_vector * splits * WIDTH, reinterpret_cast<float2*>(sizes) + first_vector * splits,
                     splits};

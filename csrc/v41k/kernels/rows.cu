@@ -1,6 +1,5 @@
 // What turns a projection into a query or a cached row: norm, RoPE, rounding, and the compressor's pooling.
 #include "packing.cuh"
-#include "prefetch.cuh"
 #include "rope.cuh"
 
 constexpr int THREADS = 256;
@@ -58,20 +57,15 @@ KERNEL(rotate, THREADS, 1)(const float* __restrict__ x, const int* __restrict__ 
   store_pair(out + place, apply_rounding(rotation(v), rounding));
 }
 
-// The grid is (tokens, 1 or more), with a pair of entries for each thread. A token's second block does an rms_norm of
-// `other`, and any further ones prefetch `upcoming`. One kernel serves both kinds of cache, so that they hold the same
-// values to the bit.
+// The grid is (tokens, 1 or 2), with a pair of entries for each thread. A token's second block does an rms_norm of
+// `other`. One kernel serves both kinds of cache, so that they hold the same values to the bit.
 KERNEL(store_rows, THREADS, 1)(const float* __restrict__ x, const float* __restrict__ norm, int width, float eps,
                                const int* __restrict__ positions, const int* __restrict__ slots, int ratio,
                                const float* __restrict__ frequencies, int pairs, int rounding, void* cache,
                                bool packed, int row_bytes, int64_t slot_bytes, int capacity,
                                const float* __restrict__ other, const float* __restrict__ other_norm, int other_width,
-                               half* __restrict__ other_out, const uint8_t* upcoming, int upcoming_bytes) {
+                               half* __restrict__ other_out) {
   const int64_t token = blockIdx.x;
-  if (blockIdx.y >= 2) {
-    const int block = (blockIdx.y - 2) * gridDim.x + blockIdx.x;
-    return prefetch_share(upcoming, upcoming_bytes, block, (gridDim.y - 2) * gridDim.x);
-  }
   if (blockIdx.y == 1) {
     normalise_row(other + token * other_width, other_norm, other_width, eps, other_out + token * other_width);
     return;

@@ -1,6 +1,5 @@
 // The residual stream: four FP32 copies [tokens, 4, width], with a pending mix [tokens, 4]. All arithmetic is FP32.
 #include "last_block.cuh"
-#include "prefetch.cuh"
 
 constexpr int THREADS = 256;
 constexpr int COEFFICIENTS = 24;  // pre, post, then M by source
@@ -225,14 +224,12 @@ struct StepLoads {
 // registers for the whole tile.
 //
 // Given `arrivals`, a tile is one step and its last block finishes it. A prefill's tiles are long, and one block would
-// keep the card waiting, so finish_mix follows instead. Given `upcoming`, the grid has a further row to prefetch it.
+// keep the card waiting, so finish_mix follows instead.
 KERNEL(mix_stream, SEGMENT, 2)(float* copies, float* pending, const float* __restrict__ y,
                                const float* __restrict__ fn, const float* __restrict__ base,
                                const float* __restrict__ scale, const float* __restrict__ norm, int tokens,
                                int tile_tokens, int width, float eps, int iterations, float eta, float* weighted,
-                               float* segment_sums, int* arrivals, half* x, float* coefficients,
-                               const uint8_t* upcoming, int upcoming_bytes) {
-  if (upcoming && blockIdx.y == gridDim.y - 1) return prefetch_share(upcoming, upcoming_bytes, blockIdx.x, gridDim.x);
+                               float* segment_sums, int* arrivals, half* x, float* coefficients) {
   __shared__ alignas(16) float staged[STEP_TOKENS][STREAMS][SEGMENT], mixes[STEP_TOKENS][WARP];
   __shared__ float2 scales_and_bases[SEGMENT];
   const int column = blockIdx.x * SEGMENT + threadIdx.x, lane = lane_id();

@@ -36,11 +36,6 @@ class Transformer:
         self.kv = kv
         self.ops = ops
         self.group = group
-        for w in weights.layers:
-            ops.prefetch_beside(w.attention_mixer.fn, w.attention.wq_a)
-            ops.prefetch_beside(w.attention.q_norm, w.attention.wq_b)
-            ops.prefetch_beside(w.attention.sinks, w.attention.wo_a)
-            ops.prefetch_beside(w.moe_mixer.fn, w.moe.router)
         self._moe = MixtureOfExperts(experts, ops, group, switches.down_rows, switches.hc_window)
         self._index_tile_bytes = switches.index_tile_mb * MIB
         self._shard_tokens = switches.shard_tokens

@@ -55,9 +55,6 @@ class Ops(SamplingOps, DraftingOps):
         """A context for a short prefill. At its end, the backend loads what a long one would need for its matrices."""
         return nullcontext()
 
-    def prefetch_beside(self, weight: Tensor, upcoming: Matrix) -> None:
-        """A hint that in a round `upcoming` is read soon after `weight`, which is a mixer's `fn`, sinks or a norm."""
-
     @abstractmethod
     def copy_parts(self, targets: Sequence[Tensor], sources: Sequence[Tensor], clock: Tensor | None = None) -> None:
         """Copies one to five contiguous tensors of whole 32-bit words. Either side may be pinned host memory.

@@ -23,10 +23,6 @@ def as_round() -> Iterator[None]:
         _in_round.reset(token)
 
 
-def in_round() -> bool:
-    return _in_round.get()
-
-
 def row_wise(rows: int, few: int = SEQUENCE_ROWS) -> bool:
     """Whether an op on `rows` rows uses a round's order of sums. So does a prefill of `few`, as that is the fastest."""
-    return rows <= few or in_round()
+    return rows <= few or _in_round.get()

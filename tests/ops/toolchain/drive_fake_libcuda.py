@@ -17,9 +17,7 @@ streams = [0, 0, 0]
 torch.cuda.current_device = lambda: 2
 torch.cuda.get_device_capability = CAPABILITIES.__getitem__
 torch.cuda.get_device_name = "card {}".format
-torch.cuda.get_device_properties = lambda index: SimpleNamespace(
-    multi_processor_count=132 if index == 2 else 80, L2_cache_size=6 << 20
-)
+torch.cuda.get_device_properties = lambda index: SimpleNamespace(multi_processor_count=132 if index == 2 else 80)
 torch._C._cuda_getCurrentRawStream = streams.__getitem__
 
 

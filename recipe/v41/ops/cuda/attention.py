@@ -41,12 +41,11 @@ class AttentionOps(KernelOps):
         ):
             block_heads //= 2
         head_tiles = -(-heads // block_heads)
-        upcoming, upcoming_bytes = self._prefetched(sinks)
         out = self._halves(tokens, heads, width)
         with self.workspace.scope():
             self.launcher.launch(
                 "attend",
-                (tokens, head_tiles, splits + (upcoming is not None)),
+                (tokens, head_tiles, splits),
                 queries=vectors(queries, tokens, heads, width),
                 sinks=contiguous(sinks, heads),
                 heads=heads,
@@ -71,7 +70,5 @@ class AttentionOps(KernelOps):
                 averages=self._halves(tokens, heads, splits, width) if splits > 1 else None,
                 sizes=self._floats(tokens, heads, splits, 2) if splits > 1 else None,
                 arrivals=self._counters(tokens * head_tiles) if splits > 1 else None,
-                upcoming=upcoming,
-                upcoming_bytes=upcoming_bytes,
             )
         return out

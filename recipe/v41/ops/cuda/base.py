@@ -2,7 +2,6 @@
 
 import copy
 from typing import Self
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -13,18 +12,13 @@ from v41.checkpoint.geometry import Geometry
 from v41.ops.codebooks import CODEBOOK_TYPES, codebook
 from v41.ops.cuda.tiling import Tiling
 from v41.ops.interface import Ops
-from v41.ops.matrix import Matrix
 from v41.ops.operands import Rounding, packed_bytes
-from v41.ops.rounds import in_round
 from v41.ops.toolchain.launcher import Launcher
 from v41.ops.workspace import Workspace
 from v41.settings.switches import Switches
 
 VECTOR_BYTES = 16
 ARRIVAL_COUNTERS = 4096
-PREFETCHED_L2_SHARE = 0.5
-"""How much of L2 a launch may fill for a later one. The rest is for what runs between the two."""
-
 _DEFAULTS = Switches()
 
 
@@ -49,10 +43,6 @@ class KernelOps(Ops):
         self._codebooks = device_codebooks(launcher.device)
         # Counters for last_block.cuh. Every launch leaves them at zero, so all on the model's stream share them.
         self._arrivals = torch.zeros(ARRIVAL_COUNTERS, dtype=torch.int32, device=launcher.device)
-        self._upcoming = WeakValueDictionary[int, Tensor]()  # by the id of a weight that is read just before
-
-    def prefetch_beside(self, weight: Tensor, upcoming: Matrix) -> None:
-        self._upcoming[id(weight)] = upcoming.data
 
     def with_tiling(self, tiling: Tiling) -> Self:
         other = copy.copy(self)
@@ -70,13 +60,6 @@ class KernelOps(Ops):
 
     def _counters(self, count: int) -> Tensor:
         return contiguous(self._arrivals[:count], count)
-
-    def _prefetched(self, weight: Tensor) -> tuple[Tensor | None, int]:
-        """What the launch that reads `weight` brings into L2, if anything, and how many of its bytes."""
-        upcoming = self._upcoming.get(id(weight)) if in_round() else None
-        if upcoming is None:
-            return None, 0
-        return upcoming, min(upcoming.nbytes, int(PREFETCHED_L2_SHARE * self.launcher.l2_bytes))
 
     def _blocks(self, count: int, kernel: str, tile: str = "THREADS") -> int:
         """How many of the kernel's tiles cover `count`."""

@@ -5,9 +5,6 @@ from torch import Tensor
 from v41.ops.cuda.base import KernelOps, contiguous, either_cache, vectors
 from v41.ops.operands import Rounding, Rows
 
-PREFETCH_BLOCKS = 48
-"""The fewest blocks that share a prefetch, so that their multiprocessors can keep DRAM busy."""
-
 
 class RowOps(KernelOps):
     def rms_norm(self, x: Tensor, norm: Tensor) -> Tensor:
@@ -99,11 +96,9 @@ class RowOps(KernelOps):
             raise ValueError(f"rows to store may have up to {most} entries, not {width}")
         cache, is_packed, slot_bytes = either_cache(cache, width, rounding)
         other, other_norm, other_out = beside or (None, None, None)
-        upcoming, upcoming_bytes = (None, 0) if other_norm is None else self._prefetched(other_norm)
-        prefetching = 0 if upcoming is None else -(-PREFETCH_BLOCKS // len(rows))
         self.launcher.launch(
             "store_rows",
-            (len(rows), 1 if other is None else 2 + prefetching),
+            (len(rows), 1 if other is None else 2),
             x=vectors(x, len(rows), width),
             norm=vectors(norm, width),
             width=width,
@@ -123,8 +118,6 @@ class RowOps(KernelOps):
             other_norm=other_norm,
             other_width=0 if other is None else other.shape[1],
             other_out=other_out,
-            upcoming=upcoming,
-            upcoming_bytes=upcoming_bytes,
         )
 
     def _whole_warps(self, width: int) -> int:

@@ -71,7 +71,6 @@ class StreamOps(KernelOps):
         in_one_launch = row_wise(tokens)
         tile_tokens = DECODE_TILE_TOKENS if in_one_launch else self._prefill_tile_tokens(steps, segments)
         tiles = -(-tokens // tile_tokens)
-        upcoming, upcoming_bytes = self._prefetched(mixer.fn)
         with self.workspace.scope():
             finishing: dict[str, Argument] = {
                 "segment_sums": self._floats(tokens, segments, self.launcher.constant("mix_stream", "SEGMENT_SUMS")),
@@ -87,15 +86,13 @@ class StreamOps(KernelOps):
             }
             self.launcher.launch(
                 "mix_stream",
-                (segments, tiles + (upcoming is not None)),
+                (segments, tiles),
                 **_operands(stream),
                 y=y,
                 fn=vectors(mixer.fn, COEFFICIENTS, STREAMS * width),
                 norm=contiguous(mixer.norm, width),
                 tile_tokens=tile_tokens,
                 arrivals=self._counters(tiles) if in_one_launch else None,
-                upcoming=upcoming,
-                upcoming_bytes=upcoming_bytes,
                 **finishing,
             )
             if not in_one_launch:

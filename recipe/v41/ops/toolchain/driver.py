@@ -39,8 +39,7 @@ class DriverLauncher(Launcher):
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index), kernels)
         self.card = torch.cuda.get_device_name(index)
-        properties = torch.cuda.get_device_properties(index)
-        self.multiprocessors, self.l2_bytes = properties.multi_processor_count, properties.L2_cache_size
+        self.multiprocessors = torch.cuda.get_device_properties(index).multi_processor_count
         if multiprocessors is not None and multiprocessors > self.multiprocessors:
             raise InputError(f"{self.card} has only {self.multiprocessors} multiprocessors, not {multiprocessors}")
         target = target_for(torch.cuda.get_device_capability(index), self.card)

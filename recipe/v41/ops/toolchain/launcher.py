@@ -24,7 +24,6 @@ class Launcher(ABC):
 
     card = "no card"
     multiprocessors = 80  # a V100's, where there is no card to ask
-    l2_bytes = 6 << 20  # likewise
     limited_to: int | None = None  # `multiprocessors`, if those are not all of the card's
 
     def __init__(self, device: torch.device, kernels: Mapping[str, Kernel] | None = None) -> None:
