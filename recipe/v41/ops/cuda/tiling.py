@@ -26,7 +26,7 @@ class Tiling(BaseModel):
     deep_blocks: _Blocks = 2  # a dense GEMV prefetches deeply if it has no more blocks than this
     wide_blocks: _Blocks = 2  # a dense GEMV takes 32 tokens at a time, not 8, if it would have more blocks than this
     small_tile_blocks: _Blocks = 1  # a dense GEMM halves its tiles if it would have fewer blocks than this
-    thin_expert_blocks: Annotated[_Blocks, Field(ge=1)] = 1024  # the blocks that share a short prompt's experts
+    thin_expert_blocks: Annotated[_Blocks, Field(ge=1)] = 16  # the blocks that share a short prompt's experts
     picks_at_once: Annotated[int, Field(ge=1, le=3)] = 3  # a decode step unpacks an expert once for so many rows
 
 
