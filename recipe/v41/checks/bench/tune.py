@@ -57,7 +57,7 @@ RELEASE_TRIALS = {
     "wide_blocks": Trials((0, 1, 2, 4, _ALWAYS), _dense(16, 48)),
     "small_tile_blocks": Trials((0, 1, 2, 4), _dense(128, 512)),
     "thin_expert_blocks": Trials(
-        (1, 2, 4, 8, _ALWAYS),
+        (2, 4, 8, 16, _ALWAYS),
         [kind(type=Type.IQ1_M, tokens=256, cost=Cost.GPU, timed=True) for kind in (TileUp, TileDown)],
     ),
     "picks_at_once": Trials(
