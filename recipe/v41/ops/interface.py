@@ -77,7 +77,7 @@ class Ops(SamplingOps, DraftingOps):
 
     @abstractmethod
     def linear_pair(self, x: Tensor, first: Matrix, second: Matrix) -> tuple[Tensor, Tensor]:
-        """`linear` with each of two weights, with the same bits as two calls."""
+        """`linear` with each of two weights. In a round, it gives the same bits as two calls."""
 
     @abstractmethod
     def grouped_linear(self, x: Tensor, weight: Matrix) -> Tensor:

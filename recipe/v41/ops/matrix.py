@@ -77,7 +77,7 @@ class Layout:
                 plane[..., rows, :, :].copy_(part[..., field])
 
     def pack_in_a_pass(self, blocks: np.ndarray, data: np.ndarray) -> None:
-        """`pack` for one matrix on the host, by this thread alone. Waking torch's threads can take tens of ms."""
+        """`pack` for one matrix on the host. Whole fields move without torch, whose threads can be slow to wake."""
         if is_reordered(self.type):
             self.pack(torch.from_numpy(blocks), torch.from_numpy(data))
             return

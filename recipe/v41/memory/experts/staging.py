@@ -164,5 +164,6 @@ class StagingPass:
 
     def _copy(self, index: int) -> AddressCopy:
         layer, expert = self._listed[index]
-        home = self._host_arena_address + int(self._placement.host_offsets[layer, expert])
-        return self._arena_address + self._slot(index), home, self._plan.expert_bytes[layer]
+        home = int(self._placement.host_offsets[layer, expert])
+        assert home != NOWHERE  # a cold expert is on the host
+        return self._arena_address + self._slot(index), self._host_arena_address + home, self._plan.expert_bytes[layer]
