@@ -212,7 +212,7 @@ def test_a_lesser_box_is_estimated_to_be_slower(plan, worse):
     usual, lesser = plan(*box)["estimate"], plan(*box, *worse.split())["estimate"]
     for end in (0, 1):
         assert lesser["tokens_per_second"]["code"][end] < usual["tokens_per_second"]["code"][end]
-        assert lesser["first_token_seconds"]["8192"][end] > usual["first_token_seconds"]["8192"][end]
+        assert lesser["first_token_seconds"]["131072"][end] > usual["first_token_seconds"]["131072"][end]
 
 
 def test_a_table_in_ram_makes_the_disk_irrelevant(plan):

@@ -18,8 +18,8 @@ _MISSES = {0.05: 583, 0.15: 325, 0.3: 156, 0.45: 75.6, 0.6: 35.5, 0.75: 16.1, 0.
 _ROUND_EXPERTS = 22.2 * RELEASE.layers  # the distinct experts that six rows pick
 _REAL_MISSES = Range(1, 1.6)  # over those counts: a real trace has a third more, and the rehearsal 1.6 times as many
 
-# The share of a rank's kernel time at TP 4 that is spent on split weights or heads, from the measured profiles.
-_SPLIT_IN_ROUNDS, _SPLIT_IN_PREFILLS = 0.5, 0.72
+# The share of a rank's kernel time at TP 4 that is spent on split weights, heads or tokens, from the measured profiles.
+_SPLIT_IN_ROUNDS, _SPLIT_IN_FOLLOW_UPS, _SPLIT_IN_PROMPTS = 0.5, 0.72, 0.9
 _ONE_ROW_KERNELS = 0.6  # of a round of six rows: a quarter of its experts, and no drafter (assumed)
 _ONE_ROW_MISSES = Range(1 / 6, 6 / 22.2)  # if no missed expert is picked twice; if it is picked as often as any
 _SHORT_CHUNK_EXPONENT = 0.2  # measured: a token costs 1.3 times as much in a chunk of 2,048 as in one of 8,192
@@ -29,7 +29,7 @@ _PCIE_PEER_BYTES = Range(3 * GIGA, 11 * GIGA)  # through RAM; between two Gen3 x
 _NVLINKED_CARDS = 4  # on a board; of more, some pairs have no link
 
 # The share of the cold experts that 512 new tokens pick, by residency: another project's count, and ours.
-_FOLLOW_UP_PICKS = {0: 0.75, 0.864: 0.116}
+_FOLLOW_UP_PICKS = {0: 0.75, 0.85: 0.071}
 _FOLLOW_UP_TOKENS = 512
 _MEASURED_CHUNK = 8192
 
@@ -129,8 +129,9 @@ class Forecast:
         cold_bytes = (1 - setup.resident) * RELEASE.layers * RELEASE.experts * setup.expert_bytes
         received = (1 - 1 / setup.ranks) / (1 - 1 / self._measured.ranks)  # over the measured pass's bytes
         received *= 1 if setup.decoder_skip or prefill.follows else 2
+        scale = self._kernel_scale(_SPLIT_IN_FOLLOW_UPS if prefill.follows else _SPLIT_IN_PROMPTS)
         return first_token_seconds(
-            kernels=times(self._projection.prefill_kernels(prefill), work * self._kernel_scale(_SPLIT_IN_PREFILLS)),
+            kernels=times(self._projection.prefill_kernels(prefill), work * scale),
             links=times(link_seconds(link_bytes, prefill.work), received),
             uplink=seconds_for(self._wiring.uplink_bytes, sweeps * cold_bytes),
             host=Range(0, work * max(0, prefill.own_seconds - prefill.gpu_seconds)),
