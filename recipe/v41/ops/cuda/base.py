@@ -12,6 +12,7 @@ from v41.checkpoint.geometry import Geometry
 from v41.ops.codebooks import CODEBOOK_TYPES, codebook
 from v41.ops.cuda.tiling import Tiling
 from v41.ops.interface import Ops
+from v41.ops.matrix import Matrix
 from v41.ops.operands import Rounding, packed_bytes
 from v41.ops.toolchain.launcher import Launcher
 from v41.ops.workspace import Workspace
@@ -78,6 +79,11 @@ def vectors(tensor: Tensor, *shape: int) -> Tensor:
     if tensor.data_ptr() % VECTOR_BYTES:
         raise ValueError(f"a tensor of shape {tuple(tensor.shape)} is not aligned to {VECTOR_BYTES} bytes")
     return contiguous(tensor, *shape)
+
+
+def bytes_of(matrix: Matrix | None) -> Tensor | None:
+    """The matrix's checked bytes as a kernel's argument. A missing matrix is a null pointer."""
+    return None if matrix is None else vectors(matrix.data, matrix.layout.nbytes)
 
 
 def cache_rows(cache: Tensor, width: int) -> Tensor:

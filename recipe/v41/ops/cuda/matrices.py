@@ -12,7 +12,7 @@ from torch import Tensor
 
 from v41.checkpoint.formats import MXFP8
 from v41.ops.cuda import cublas
-from v41.ops.cuda.base import KernelOps, contiguous, vectors
+from v41.ops.cuda.base import KernelOps, bytes_of, contiguous, vectors
 from v41.ops.matrix import Layout, Matrix
 from v41.ops.rounds import row_wise
 from v41.ops.toolchain.arguments import Argument
@@ -39,16 +39,12 @@ def kernel_for(stem: str, layout: Layout) -> str:
     return f"{stem}_{layout.type.name.lower()}"
 
 
-def _data_of(matrix: Matrix) -> Tensor:
-    return vectors(matrix.data, matrix.layout.nbytes)
-
-
 def _rows_of(second: _Second | None) -> int:
     return 0 if second is None else second[0].layout.rows
 
 
 def _second_operands(second: _Second | None) -> dict[str, Argument]:
-    data, out = (None, None) if second is None else (_data_of(second[0]), second[1])
+    data, out = (None, None) if second is None else (bytes_of(second[0]), second[1])
     return {"second": data, "second_rows": _rows_of(second), "second_out": out}
 
 
@@ -80,7 +76,7 @@ class MatrixOps(KernelOps):
         self.launcher.launch(
             kernel_for("embed", layout),
             (len(tokens),),
-            table=vectors(table.data, layout.nbytes),
+            table=bytes_of(table),
             rows=layout.rows,
             columns=layout.columns,
             codebook=self._codebooks.get(layout.type),
@@ -112,7 +108,7 @@ class MatrixOps(KernelOps):
         self.launcher.launch(
             kernel,
             (self._blocks(len(rows) * row_groups, kernel),),
-            table=vectors(matrix.data, layout.nbytes),
+            table=bytes_of(matrix),
             groups=layout.rows * row_groups,
             first=rows.start * row_groups,
             count=len(rows) * row_groups,
@@ -148,7 +144,7 @@ class MatrixOps(KernelOps):
             "tokens": tokens,
             "first_input": weight.inputs.start,
             "inputs": len(weight.inputs),
-            "weight": _data_of(weight),
+            "weight": bytes_of(weight),
             "part_rows": part_rows,
             "columns": weight.layout.columns,
             "codebook": self._codebooks.get(weight.layout.type),
@@ -179,7 +175,7 @@ class MatrixOps(KernelOps):
             return
         self.launcher.launch(large, (row_tiles, token_tiles, parts), **operands)
         if second is not None:  # the large tile has no registers to spare for a choice of matrix
-            operands |= {"weight": _data_of(second[0]), "part_rows": _rows_of(second), "out": second[1]}
+            operands |= {"weight": bytes_of(second[0]), "part_rows": _rows_of(second), "out": second[1]}
             self.launcher.launch(large, (second_tiles, token_tiles), **operands)
 
     def _by_gemv(

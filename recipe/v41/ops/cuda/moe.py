@@ -7,7 +7,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from v41.ops.cuda.base import contiguous, vectors
+from v41.ops.cuda.base import bytes_of, contiguous, vectors
 from v41.ops.cuda.matrices import MatrixOps, kernel_for
 from v41.ops.matrix import ExpertPart, Layout, Matrix, RoutedExperts
 from v41.ops.operands import Experts, ExpertTile, Routing, SortedPicks
@@ -35,10 +35,6 @@ def _run_beside(part: ExpertPart, *shared: Matrix) -> bool:
     """Whether the shared expert's matrices can run in the launch of that routed part."""
     layout = Layout(SHARED_BESIDE_ROUTED, part.layout.rows // len(shared), part.layout.columns)
     return all((each.layout, each.inputs) == (layout, part.inputs) for each in shared)
-
-
-def _bytes_of(matrix: Matrix | None) -> Tensor | None:
-    return None if matrix is None else vectors(matrix.data, matrix.layout.nbytes)
 
 
 def _most_runs(tile: ExpertTile, length: int, least: int = 1, above: int = 0) -> int:
@@ -81,8 +77,8 @@ class MoeOps(MatrixOps):
                 (tiles, picks + (0 if gate is None else shared_blocks)),
                 **self._activations(vectors(x, len(routing.experts), part.layout.columns), picks, part),
                 **self._gemv_operands(routing, routed, part),
-                shared_gate=_bytes_of(gate),
-                shared_up=_bytes_of(up),
+                shared_gate=bytes_of(gate),
+                shared_up=bytes_of(up),
                 limit=self.geometry.swiglu_limit,
                 out=hidden,
             )
@@ -103,7 +99,7 @@ class MoeOps(MatrixOps):
                 first_input=part.inputs.start,
                 inputs=len(part.inputs),
                 **self._gemv_operands(routing, routed, part),
-                shared_down=_bytes_of(down),
+                shared_down=bytes_of(down),
                 pick_weights=contiguous(routing.weights, tokens, k),
                 outputs=contiguous(outputs, picks + tokens, rows),
                 arrivals=self._counters(tiles),
