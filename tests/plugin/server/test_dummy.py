@@ -22,6 +22,8 @@ def test_it_serves_from_headers_alone_and_leaves_nothing_behind(synth_dir, tmp_p
         assert "its text is nonsense" in server.log.partition("v41 is serving")[2]
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == len(PROMPT) - 1
     assert again["choices"][0]["logprobs"] == first["logprobs"]
+    logprobs = first["logprobs"]
+    assert logprobs["token_logprobs"] != [max(row.values()) for row in logprobs["top_logprobs"]]  # or it would loop
     assert status["drafter"]["tokens_per_round"] >= 1
     assert min(metrics["v41_engram_reads_total"], metrics["v41_expert_misses_total"]) > 0
     assert list(state.iterdir()) == []

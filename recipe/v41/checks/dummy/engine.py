@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from v41.checkpoint.drafter.files import DrafterFiles
 from v41.checkpoint.files import Checkpoint
-from v41.checks.dummy.routing import Script, earlier_profile, scripted_ops, synthetic_picks
+from v41.checks.dummy.routing import SEED, Script, earlier_profile, scripted_ops, synthetic_picks
 from v41.checks.dummy.weights import random_sources, with_engram_stand_in
 from v41.comm.group import Group
 from v41.engine.backend import for_cards, start_backend
@@ -19,6 +20,7 @@ from v41.engine.images import SharedTower
 from v41.engine.inputs import RoundPart
 from v41.engine.plan.planner import Plan
 from v41.engine.plan.room import fit_to_cards
+from v41.engine.sampling.options import SamplingOptions
 from v41.model.image import ImageSpan
 from v41.model.loading import Progress
 from v41.ops.rounds import ROUND_ROWS
@@ -32,6 +34,15 @@ _OPENING_TOKENS = 32
 def engram_buckets(checkpoint: Checkpoint) -> int:
     """Rows in each column of the stand-in table: 3.5 GB for the release, so that few reads hit a rank's cache."""
     return min(_MOST_ENGRAM_BUCKETS, int(checkpoint.engram_hash.primes.min()))
+
+
+def without_loops(options: SamplingOptions) -> SamplingOptions:
+    """Samples at a temperature of 1 or more. A greedy request gets a fixed seed, so its reply stays repeatable.
+
+    A random model's likeliest tokens soon go round in a loop, which drafts and caches would make faster than real text.
+    """
+    seed = SEED if options.temperature == 0 else options.seed
+    return replace(options, temperature=max(options.temperature, 1.0), seed=seed)
 
 
 class DummyEngine(Engine):

@@ -23,7 +23,7 @@ from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.drafter.release import release_drafter
 from v41.checkpoint.release import open_or_release
 from v41.checkpoint.watch import check_unchanged
-from v41.checks.dummy.engine import DummyEngine
+from v41.checks.dummy.engine import DummyEngine, without_loops
 from v41.checks.selftest.run import check_kernels
 from v41.checks.selftest.tower import tower_problems
 from v41.comm.group import join
@@ -229,9 +229,10 @@ class Worker(WorkerBase):
     def _request_of(self, new: NewRequestData) -> Request:
         params, prompt = new.sampling_params, new.prompt_token_ids
         assert params is not None and prompt is not None  # the platform refuses all else
+        sampling = sampling_options(params, self.vllm_config.reasoning_config)
         return Request(
             prompt=prompt,
-            sampling=sampling_options(params, self.vllm_config.reasoning_config),
+            sampling=sampling if self._config.dummy_engram is None else without_loops(sampling),
             logprobs=reply_logprob_options(params, self.vocab_size),
             prompt_logprobs=prompt_logprob_options(params, self.vocab_size),
             images=images_of(params),
