@@ -135,11 +135,8 @@ class MoeOps(MatrixOps):
             "limit": self.geometry.swiglu_limit,
             "hidden": hidden,
         }
-        if self._has_at_most(picks, FEW_MEAN_PICKS):
-            self._by_dp4a("expert_gemm_few_up", "UP_LANES", x, picks, tile, part, operands)
-        if not self._has_at_most(picks, DP4A_MEAN_PICKS):
-            operands |= {"first_input": 0, "inputs": x.shape[1], "out": None}
-            self._by_tensor_cores(x, k, picks, tile, part, operands)
+        self._by_dp4a("expert_gemm_few_up", "UP_LANES", x, picks, tile, part, operands)
+        self._by_tensor_cores(x, k, picks, tile, part, operands | {"first_input": 0, "inputs": x.shape[1], "out": None})
         return hidden
 
     def tile_down(
@@ -161,11 +158,9 @@ class MoeOps(MatrixOps):
                 "inputs": len(part.inputs),
                 "out": outputs,
             }
-            if self._has_at_most(picks, FEW_MEAN_PICKS):
-                self._by_dp4a("expert_gemm_few_down", "DOWN_LANES", x, picks, tile, part, operands)
-            if not self._has_at_most(picks, DP4A_MEAN_PICKS):
-                unused: dict[str, Argument] = {"k": 0, "sorted_ids": None, "limit": 0.0, "hidden": None}
-                self._by_tensor_cores(x, 1, picks, tile, part, operands | unused)
+            self._by_dp4a("expert_gemm_few_down", "DOWN_LANES", x, picks, tile, part, operands)
+            unused: dict[str, Argument] = {"k": 0, "sorted_ids": None, "limit": 0.0, "hidden": None}
+            self._by_tensor_cores(x, 1, picks, tile, part, operands | unused)
             self.launcher.launch(
                 "add_picks",
                 (tokens,),
@@ -248,6 +243,7 @@ class MoeOps(MatrixOps):
         return len(picks.sorted_ids) <= mean_picks * self.geometry.experts
 
     def _most_picks_by_dp4a(self, picks: SortedPicks) -> int:
+        """An expert with up to so many picks is multiplied by dp4a, and one with more by the tensor cores."""
         if self._has_at_most(picks, DP4A_MEAN_PICKS):
             return len(picks.sorted_ids)
         return UNPOPULAR_PICKS if self._has_at_most(picks, FEW_MEAN_PICKS) else 0
@@ -263,6 +259,8 @@ class MoeOps(MatrixOps):
         operands: Mapping[str, Argument],
     ) -> None:
         kernel, few_picks = kernel_for(stem, part.layout), self._most_picks_by_dp4a(picks)
+        if not few_picks:
+            return
         row_tiles = -(-part.layout.rows // self._quantized_tile_rows(kernel, lanes))
         items = row_tiles * _most_runs(tile, self.launcher.constant(kernel, "FEW_PICKS"))
         with self.workspace.scope():
@@ -281,8 +279,10 @@ class MoeOps(MatrixOps):
         part: ExpertPart,
         operands: Mapping[str, Argument],
     ) -> None:
-        large, medium = kernel_for("expert_gemm_large", part.layout), kernel_for("expert_gemm_medium", part.layout)
         rows, experts, few_picks = part.layout.rows, len(tile.experts), self._most_picks_by_dp4a(picks)
+        if few_picks >= len(picks.sorted_ids):
+            return
+        large, medium = kernel_for("expert_gemm_large", part.layout), kernel_for("expert_gemm_medium", part.layout)
         with_medium = not few_picks and self._has_at_most(picks, MEDIUM_MEAN_PICKS)
         least = self.launcher.constant(medium, "MEDIUM_TOKENS") + 1 if with_medium else 1
         with self.workspace.scope():
