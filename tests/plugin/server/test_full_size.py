@@ -84,6 +84,7 @@ def read_and_follow_up(server, length, reply_tokens):
     reply = server.complete(prompt, max_tokens=reply_tokens, logprobs=1)
     follow_up = server.post_completion([*prompt, *reply["token_ids"], *prompt[:64]], max_tokens=4).json()
     print(*server.log.splitlines()[-4:], sep="\n")
+    assert server.http.get("/v41/status").json()["drafter"], "the plan has left out the drafter"
     assert len(reply["token_ids"]) == reply_tokens
     assert follow_up["usage"]["prompt_tokens_details"]["cached_tokens"] >= length
     assert follow_up["usage"]["completion_tokens"] == 4
@@ -113,5 +114,5 @@ def test_the_dummy_starts_reads_and_answers_from_the_cache(ranks, length):
 def test_the_releases_files_load_though_memory_was_taken_after_planning(sparse_release, ranks):
     with started("--model", sparse_release, ranks=ranks, after_planning=another_program_on_the_card) as server:
         planned, held = map(float, re.findall(r"([\d.]+)% of the routed experts resident", server.log)[:2])
-        assert held < planned
+        assert held < planned - 0.5  # with no memory taken, they differ by less
         read_and_follow_up(server, 512, REPLY_TOKENS[ranks])
