@@ -112,23 +112,44 @@ DEVICE void multiply_step(const half* x, const half* weights, typename T::Sums& 
   multiply(GEMM_DEPTH - FRAGMENT, false);
 }
 
+// A token's results for four neighbouring weight rows.
+template <class Value>
+struct alignas(4 * sizeof(Value)) Four {
+  Value values[4];
+
+  DEVICE void store(Value* to, int count) const {
+    if (count >= 4 && reinterpret_cast<uint64_t>(to) % sizeof(Four) == 0) {
+      *reinterpret_cast<Four*>(to) = *this;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < count) to[i] = values[i];
+    }
+  }
+};
+
 // Writes the warp's results for up to 16 tokens, which lie in shared memory.
 template <class T, bool GATED>
 DEVICE void write_results(const float* results, int first_token, int tokens, int row_warp, int rows,
                           const TileOutput& out) {
-  constexpr int WIDTH = GATED ? T::WARP_ROWS / 2 : T::WARP_ROWS, LANES = WIDTH < WARP ? WIDTH : WARP;
-#pragma unroll 4
+  constexpr int WIDTH = GATED ? T::WARP_ROWS / 2 : T::WARP_ROWS, LANES = WIDTH / 4;
+  const int column = lane_id() % LANES * 4, row = row_warp * WIDTH + column;
+#pragma unroll 1  // or the widest formats spill
   for (int token = lane_id() / LANES; token < min(tokens - first_token, FRAGMENT); token += WARP / LANES) {
-#pragma unroll
-    for (int first = 0; first < WIDTH; first += LANES) {
-      const int column = first + lane_id() % LANES, row = row_warp * WIDTH + column;
-      const float* sum = results + token * T::RESULTS_STRIDE + column;
-      const int64_t place = out.start + ((first_token + token) * out.stride + row);
-      if (row >= rows) continue;
-      if constexpr (GATED) out.halves[place] = swiglu(sum[0], sum[WIDTH], out.limit);
-      else if (out.floats) out.floats[place] = *sum;
-      else out.halves[place] = __float2half(*sum);
+    const auto* own = reinterpret_cast<const Four<float>*>(results + token * T::RESULTS_STRIDE + column);
+    const Four<float> sums = own[0], ups = own[GATED ? LANES : 0];
+    const int64_t place = out.start + ((first_token + token) * out.stride + row);
+    if (!GATED && out.floats) {
+      sums.store(out.floats + place, rows - row);
+      continue;
     }
+    Four<half> halves;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      halves.values[i] = GATED ? swiglu(sums.values[i], ups.values[i], out.limit) : __float2half(sums.values[i]);
+    }
+    halves.store(out.halves + place, rows - row);
   }
 }
 
