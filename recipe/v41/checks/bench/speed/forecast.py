@@ -22,7 +22,7 @@ _REAL_MISSES = Range(1, 1.6)  # over those counts: a real trace has a third more
 _SPLIT_IN_ROUNDS, _SPLIT_IN_FOLLOW_UPS, _SPLIT_IN_PROMPTS = 0.5, 0.72, 0.9
 _ONE_ROW_KERNELS = 0.6  # of a round of six rows: a quarter of its experts, and no drafter (assumed)
 _ONE_ROW_MISSES = Range(1 / 6, 6 / 22.2)  # if no missed expert is picked twice; if it is picked as often as any
-_SHORT_CHUNK_EXPONENT = 0.2  # measured: a token costs 1.3 times as much in a chunk of 2,048 as in one of 8,192
+_SHORT_CHUNK_EXPONENT = 0.2  # a token costs 1.3 times as much in a chunk of 2,048 as in one of 8,192 (assumed)
 
 _PCIE_COLLECTIVE_SECONDS = Range(30.8e-6, 64e-6)  # other ports' all-reduce over PCIe: their own kernel; NCCL
 _PCIE_PEER_BYTES = Range(3 * GIGA, 11 * GIGA)  # through RAM; between two Gen3 x16 slots (assumed)
