@@ -51,6 +51,14 @@ def test_ram_is_the_lesser_of_the_machines_and_the_limit(monkeypatch, limit, usa
     assert find_host_bytes() == usable
 
 
+@pytest.mark.parametrize(("available", "free"), [(40, 40), (60, 54)], ids=["other programs", "the cgroup"])
+def test_free_ram_is_the_lesser_of_what_is_available_and_the_limit(monkeypatch, available, free):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=62, available=available))
+    monkeypatch.setattr("v41.settings.machine.memory_limit", lambda: 54)
+    machine = find_machine("cpu", 1)
+    assert (machine.host_bytes, machine.free_bytes) == (54, free)
+
+
 @pytest.mark.parametrize(
     ("text", "size"),
     [
