@@ -13,6 +13,7 @@ import torch
 
 from tests.checks.doctor.test_cards import plug_in_v100
 from v41.checks.doctor import report
+from v41.checks.doctor.findings import failed
 from v41.errors import FaultError
 from v41.plugin.common.run_folder import RunFolder
 from v41.plugin.launcher.environment import server_environment
@@ -67,6 +68,28 @@ def test_the_reference_box_passes_without_starting_cuda(doctor, box, monkeypatch
     monkeypatch.setattr(torch._C, "_cuda_init", lambda: pytest.fail("CUDA was initialised"))
     monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: pytest.fail("CUDA was initialised"))
     assert {finding["status"] for finding in doctor("--quick").values()} == {"ok"}
+
+
+@pytest.mark.parametrize(("visible", "cards"), [("0,1,2,3", [0, 1, 2, 3]), ("3,1", [3, 1, 3, 1])])
+def test_the_planned_kv_pool_is_tried_on_each_ranks_card(doctor, box, monkeypatch, visible, cards):
+    trials, plans = [], []
+
+    def try_pool(uuids, nbytes):
+        trials.append((uuids, nbytes))
+        return failed("KV pool", "rank 2 cannot pin it", "Serve with a smaller --cache-ram")
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr("v41.checks.doctor.host.check_ram", lambda plan: plans.append(plan) or [])
+    monkeypatch.setattr("v41.checks.doctor.kv_pool.check_kv_pool", try_pool)
+    for slow in ("gpus.check_gpus", "software.check_compilers"):
+        monkeypatch.setattr(f"v41.checks.doctor.{slow}", lambda *_, **__: [])
+    monkeypatch.setattr("v41.checks.doctor.disk.SECONDS", 0.01)
+    flags = "--phase", 3, "--tp", 4, "--max-model-len", "16K", "--cache-ram", "64MiB"
+
+    assert "KV pool" not in doctor(*flags, "--quick")
+    assert "KV pool" in failures(doctor(*flags))
+    assert trials == [([box.cards[card].uuid for card in cards], plans[-1].pool.nbytes)]
+    assert plans[-1].pool.nbytes > 0
 
 
 def test_faults_of_the_host_are_all_named_in_one_run(doctor, box, monkeypatch, port):
