@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from random import Random
 
@@ -55,6 +55,16 @@ def status(server):
     return server.http.get("/v41/status").json()
 
 
+def wait_for_requests(server, running):
+    """Waits until that many run and none waits. Requests that both wait for a first step may take it in any order."""
+
+    def counts():
+        found = status(server)
+        return len(found["running_requests"]), found["queued"]
+
+    wait_until(lambda: counts() == (running, 0))
+
+
 def bits(server, prompt, **fields):
     choice = server.complete(prompt, logprobs=3, return_tokens_as_token_ids=True, **uncached() | fields)
     return choice["token_ids"], choice["logprobs"]["top_logprobs"], choice["prompt_logprobs"]
@@ -94,6 +104,7 @@ def mixed_bits(server, requests, random):
             time.sleep(seconds)
 
     with ThreadPoolExecutor(len(requests) + 4) as clients, endless_reply(server, [5, 6]):
+        wait_for_requests(server, 1)
 
         def send(*arguments, **fields):
             return clients.submit(after, random.random(), *arguments, **fields)
@@ -107,22 +118,24 @@ def mixed_bits(server, requests, random):
             cancelled.result()
         found = [reply.result() for reply in replies]
         assert status(server)["running_requests"], "the endless reply ran beside all the others"
-    wait_until(lambda: status(server)["state"] == "idle")
+    wait_for_requests(server, 0)
     return found
 
 
 @at_tp_1
 def test_a_short_request_overtakes_a_long_prompt_and_the_status_shows_both(server, setup):
     long = Random(1).choices(TOKENS, k=LONG_PROMPT_TOKENS)
-    with endless_reply(server, [5, 6]), endless_reply(server, long):
-        wait_until(lambda: len(status(server)["running_requests"]) == 2)
+    with ExitStack() as streams:
+        for count, prompt in enumerate(([5, 6], long), start=1):
+            streams.enter_context(endless_reply(server, prompt))
+            wait_for_requests(server, count)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 2)
         server.complete([9, 10, 11], max_tokens=2)
         reply, reader, *_ = status(server)["running_requests"]
         assert (reply["prompt_tokens"], reader["prompt_tokens"]) == (2, len(long))
         if setup[0] == "cpu":  # a GPU reads the whole prompt before a client can see it
             assert reader["computed_tokens"] < len(long) - 1
-    wait_until(lambda: status(server)["state"] == "idle")
+    wait_for_requests(server, 0)
     assert [record["end"] for record in status(server)["recent_requests"][:3]] == ["abort", "abort", "length"]
 
 
@@ -131,12 +144,12 @@ def test_a_request_with_a_slot_counts_as_queued_until_its_first_step(server):
     """Not on a GPU, which would have read the first prompt before the second arrives."""
     first, second = (Random(seed).choices(TOKENS, k=LONG_PROMPT_TOKENS + seed) for seed in (3, 4))
     with endless_reply(server, first):
-        wait_until(lambda: status(server)["running"])
+        wait_for_requests(server, 1)
         with endless_reply(server, second):
             server.complete([9, 10], max_tokens=1)  # which reaches the scheduler later, and runs
             found = status(server)
     assert [request["prompt_tokens"] for request in found["waiting_requests"]] == [len(second)]
-    wait_until(lambda: status(server)["state"] == "idle")
+    wait_for_requests(server, 0)
 
 
 @at_tp_1
@@ -160,6 +173,6 @@ def test_a_cancel_discards_the_round_that_ran_ahead(server):
     rounds, discarded = (server.metric(f"v41_{name}_total") for name in ("rounds", "rounds_discarded"))
     with endless_reply(server, [9], allowed_token_ids=[5, 6]):
         wait_until(lambda: server.metric("v41_rounds_total") > rounds + 2)
-    wait_until(lambda: status(server)["state"] == "idle")
+    wait_for_requests(server, 0)
     assert server.complete([9], max_tokens=1)["token_ids"]  # the ranks have taken the cancel by then
     assert server.metric("v41_rounds_discarded_total") == discarded + 1
