@@ -70,6 +70,8 @@ class Layout:
 
     def pack(self, blocks: Tensor, data: Tensor) -> None:
         """Writes ggml `blocks` [..., rows, row bytes] into `data` [..., nbytes]."""
+        if data.is_meta:  # a dry run has no bytes to move
+            return
         step = max(1, _PACKED_AT_ONCE_BYTES * self.rows // max(1, blocks.numel()))
         for rows in (slice(start, start + step) for start in range(0, self.rows, step)):
             part = reordered(self.type, blocks[..., rows, :].to(data.device).unflatten(-1, (self.blocks_per_row, -1)))
