@@ -29,6 +29,13 @@ KERNEL_FLAGS = (
     "-fno-sanitize-recover=all",
     "-Werror=return-type",
 )
+# The formats in which the test models have most of their weights. Only a few op cases run the units of the others,
+# which is quicker at -Og than optimising them would be.
+BUSY_FORMATS = {
+    ("dense_gemv", "linear"): ("q5_k", "q8_0", "bf16", "mxfp8"),
+    ("expert_gemv", "expert_gemm"): ("iq1_m", "iq2_xxs", "iq2_xs", "mxfp4"),
+    ("dequantize",): (),
+}
 ENTRY_PREFIX = "simt_entry_"
 EXPORT = 'extern "C" __attribute__((visibility("default")))'
 
@@ -54,7 +61,12 @@ def load_unit(unit, kernels):
         *map(_entry, kernels),
     ]
     files = {**unit.files, **_read("include", "*"), "entries.cpp": "\n".join(main)}
-    return ctypes.CDLL(_compile(Unit(unit.name, "entries.cpp", files, unit.defines), KERNEL_FLAGS))
+    flags = (*KERNEL_FLAGS, "-Og") if _is_seldom_run(unit) else KERNEL_FLAGS
+    return ctypes.CDLL(_compile(Unit(unit.name, "entries.cpp", files, unit.defines), flags))
+
+
+def _is_seldom_run(unit):
+    return any(unit.name.startswith(stems) and not unit.name.endswith(busy) for stems, busy in BUSY_FORMATS.items())
 
 
 def _entry(kernel):
