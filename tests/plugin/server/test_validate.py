@@ -5,10 +5,21 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from tests.plugin.server.harness import serving
 from tests.plugin.server.shared_server import KEY, MAX_MODEL_LEN
 
 CHECKS = ["needle", "ttft", "decode", "turns", "tools", "soak"]  # not concurrency, whose passes are slow on a CPU
 SIZES = ["--lengths", 128, "--tokens", 4, "--depths", 0.5, "--prompts", 1, "--follow-ups", 1, "--calls", 1]
+
+
+@pytest.fixture(scope="module")
+def quick_server(synth_dir):
+    """The checks send many prompts, which the shared server's two ranks would read in chunks of a few tokens."""
+    flags = "--model", synth_dir, "--device", "cpu", "--max-model-len", MAX_MODEL_LEN, "--no-thinking"
+    with serving(*flags, key=KEY) as server:
+        yield server
 
 
 def run(server, *arguments):
@@ -16,9 +27,9 @@ def run(server, *arguments):
     return subprocess.run(command, env=os.environ | {"VLLM_API_KEY": KEY}, capture_output=True, text=True)
 
 
-def test_only_the_checks_of_the_models_skill_fail(server, tmp_path):
+def test_only_the_checks_of_the_models_skill_fail(quick_server, tmp_path):
     page = tmp_path / "report.html"
-    result = run(server, "validate", *CHECKS, *SIZES, "--requests", 8, "--seed", 1, "--json", "--html", page)
+    result = run(quick_server, "validate", *CHECKS, *SIZES, "--requests", 8, "--seed", 1, "--json", "--html", page)
     assert result.stderr.endswith("v41: error: the server failed needle, tools\n"), result.stderr
     assert result.returncode == 1
     assert KEY not in result.stdout + result.stderr + page.read_text()
@@ -36,7 +47,7 @@ def test_only_the_checks_of_the_models_skill_fail(server, tmp_path):
     assert checks["soak"]["summary"]["largest_drift"] is not None
 
 
-def test_chat(server):
-    result = run(server, "chat", "Hello", "--max-tokens", 2, "--temperature", 0)
+def test_chat(quick_server):
+    result = run(quick_server, "chat", "Hello", "--max-tokens", 2, "--temperature", 0)
     assert result.returncode == 0
     assert "2 tokens" in result.stderr
