@@ -12,10 +12,11 @@ import torch
 from tests.conformance_rule import position_errors
 from tests.engine.engines import ALONE, CPU, decode_logits, engine_for, plan_for, poison_kv, reference_engine
 from tests.engine.prefix.driver import MAKER, serve
+from tests.memory.kv.runs import FEW_HEADS
 from v41.checkpoint.drafter.discovery import find_drafter
 from v41.checkpoint.drafter.files import open_drafter
 from v41.checkpoint.files import open_checkpoint
-from v41.checkpoint.synth import TINY, write_checkpoint
+from v41.checkpoint.synth import write_checkpoint
 from v41.engine.prefix.cache import PrefixCache
 from v41.engine.prefix.disk import DiskOptions
 from v41.engine.runner import Request, Runner
@@ -25,7 +26,7 @@ from v41.memory.kv.pages import map_pool
 from v41.ops.reference.backend import ReferenceOps
 from v41.settings.switches import Switches
 
-GEOMETRY = replace(TINY, window=16)  # so that short prompts are many replays long
+GEOMETRY = FEW_HEADS  # its window is small, so that short prompts are many replays long
 LENGTH, CHUNK = 768, 67  # longer than the hot ring, so that older rows are fetched from the pool
 SWITCHES = Switches(session_prefix=True, packed_kv=True, kv_hot_positions=256)
 # In FP64 no reordered sum tips a rounding, so the least stale row shows.

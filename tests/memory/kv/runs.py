@@ -1,9 +1,14 @@
 """A run that exercises every place where KV can lie."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tests.engine.engines import prompt_logits
+from v41.checkpoint.synth import TINY
 
+# All heads read the same rows, so more would only take longer.
+FEW_HEADS = replace(TINY, window=16, heads=2, output_groups=1, output_rank=256, index_heads=4)
 FP16_KV = {"packed_kv": False, "session_prefix": False}
 SMALL_RING = {"kv_hot_positions": 256}
 

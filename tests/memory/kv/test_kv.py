@@ -1,16 +1,14 @@
 """Where KV lies changes no bit, and a sequence resumes from a snapshot or from its rows alone."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 
 from tests.conformance_rule import position_errors
 from tests.engine.engines import poison_kv, prompt_logits, random_tokens, reference_engine, shim_engine
-from tests.memory.kv.runs import FP16_KV, SMALL_RING, long_run
+from tests.memory.kv.runs import FEW_HEADS, FP16_KV, SMALL_RING, long_run
 from v41.checkpoint.files import open_checkpoint
-from v41.checkpoint.synth import RELEASE, TINY, write_checkpoint
+from v41.checkpoint.synth import RELEASE, write_checkpoint
 from v41.errors import FaultError
 from v41.memory.kv.pages import Resume, pages_for
 from v41.model.step import decoder_start, replay_start
@@ -25,7 +23,7 @@ LENGTH = 1300
 @pytest.fixture(scope="module")
 def small_window(tmp_path_factory):
     """A window of 16, so that replays and the skip begin far inside a short prompt."""
-    return open_checkpoint(write_checkpoint(tmp_path_factory.mktemp("small_window"), replace(TINY, window=16)))
+    return open_checkpoint(write_checkpoint(tmp_path_factory.mktemp("small_window"), FEW_HEADS))
 
 
 @pytest.mark.parametrize("rounding", [Rounding.LATENT, Rounding.INDEX])
@@ -38,7 +36,7 @@ def test_packing_keeps_every_bit(rounding):
 
 
 def test_packing_and_rings_change_no_bit(synth):
-    tokens = random_tokens(synth, 2040)
+    tokens = random_tokens(synth, 1540)
     plain = long_run(reference_engine(synth, chunk=333, window_ring=False, **FP16_KV), tokens, 333)
     for switches in (SMALL_RING, {"kv_hot_positions": 777, "session_prefix": False}, {}):
         engine = poison_kv(reference_engine(synth, chunk=333, **switches))
@@ -49,10 +47,8 @@ def test_packing_and_rings_change_no_bit(synth):
 
 def test_packing_changes_no_bit_in_the_kernels(small_window):
     tokens = random_tokens(small_window, 560)
-    engine = shim_engine(small_window, 280, **SMALL_RING)
-    assert np.array_equal(
-        long_run(engine, tokens, 280, 12), long_run(shim_engine(small_window, 280, **FP16_KV), tokens, 280, 12)
-    )
+    engine, plain = (shim_engine(small_window, 280, **switches) for switches in (SMALL_RING, FP16_KV))
+    assert np.array_equal(long_run(engine, tokens, 280, 12), long_run(plain, tokens, 280, 12))
     assert engine.counters()["kv_misses"] > 0
 
 

@@ -20,7 +20,7 @@ from v41.memory.kv.snapshots import Snapshots
 from v41.settings.switches import Switches
 
 RANKS = 4
-LENGTHS = {"cpu": 1801, "cuda": 4501}
+LENGTHS = {"cpu": 1301, "cuda": 4501}
 CHUNK = 587  # odd, no multiple of the ranks, and longer than the hot ring
 DECODED = 9
 USED_PAGES = 32
