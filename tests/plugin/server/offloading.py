@@ -1,4 +1,4 @@
-"""Two short-lived servers that offload experts, and what was seen of them."""
+"""Short-lived servers that offload experts, and what was seen of them."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -50,8 +50,8 @@ def observed_rows(server, goldens):
     return np.concatenate([*replies, scored], dtype=np.float32)
 
 
-def run_offloaded(flags, environment, geometry, goldens, folder):
-    """Boots two offloading servers side by side. One finds a damaged expert profile, and the other a sound one."""
+def run_offloaded(names, flags, environment, geometry, goldens, folder):
+    """Boots the named servers side by side. "some" finds a damaged expert profile, and "most" a sound one."""
     variants = {"some": (0.4, 0, SWEEPING), "most": (largest_offload(geometry), "0.05MiB", FLIPPED)}
     profiles = {name: profile_path(folder / name, geometry) for name in variants}
     for path in profiles.values():
@@ -60,7 +60,8 @@ def run_offloaded(flags, environment, geometry, goldens, folder):
 
     with ExitStack() as stack:
         servers = {}
-        for name, (offload, engram_ram, switches) in variants.items():
+        for name in names:
+            offload, engram_ram, switches = variants[name]
             own = "--offload", offload, "--state-dir", folder / name, "--record-trace", folder / name / "trace"
             own += "--engram-ram", engram_ram  # none of the table, and a part
             env = environment | {variable_name(switch): str(value) for switch, value in switches.items()}

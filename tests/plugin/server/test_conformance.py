@@ -31,6 +31,8 @@ SETUPS = [
     pytest.param(("cuda", 2, 2, "tiny_dir", 201), marks=pytest.mark.gpu),
     pytest.param(("cuda", 4, 3, "tiny_dir", 301), marks=pytest.mark.gpu),
 ]
+# Each golden is met once at least. On several ranks, the long ones have both sharded and unsharded chunks.
+GOLDENS_IN_CI = {CPU_1: set(PROMPTS) - {"p333", "p1101"}, CPU_2: {"p1", "p1101"}, CPU_4: {"p333"}}
 
 
 @pytest.fixture(scope="module", params=SETUPS, ids=lambda setup: "{}-tp{}-phase{}-{}-chunk{}".format(*setup))
@@ -65,9 +67,10 @@ def tiny_server(flags, setup, without_text):
 
 
 @pytest.fixture(scope="module")
-def offloaded(flags, without_text, geometry, goldens, tmp_path_factory, request):
+def offloaded(flags, setup, without_text, geometry, goldens, tmp_path_factory, request):
     leave_to_the_soak(request, [CPU_2])
-    return run_offloaded(flags, without_text, geometry, goldens, tmp_path_factory.mktemp("state"))
+    names = ["some"] if setup[:2] == CPU_4 and not request.config.getoption("--soak") else ["some", "most"]
+    return run_offloaded(names, flags, without_text, geometry, goldens, tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +85,7 @@ def rule(setup):
 
 @pytest.mark.parametrize("name", PROMPTS)
 def test_the_goldens_are_met(tiny_server, goldens, rule, name, request):
-    leave_to_the_soak(request, {"p130": [CPU_2], "p333": [CPU_4], "p1101": [CPU_1, CPU_2]}.get(name, []))
+    leave_to_the_soak(request, [setup for setup, names in GOLDENS_IN_CI.items() if name not in names])
     assert_conforms(goldens[name], *golden_rows(tiny_server, goldens[name]), rule)
 
 
@@ -158,9 +161,9 @@ def test_offloading_shows_in_the_metrics(offloaded, geometry, setup):
 
 
 def test_offloading_servers_read_and_leave_their_state(offloaded, geometry):
-    assert offloaded["some"].log.count("Starting without a hot-expert profile") == 1
-    assert offloaded["most"].log.count("The expert cache starts from the profile") == 1
-    for run in offloaded.values():
+    starts = {"some": "Starting without a hot-expert profile", "most": "The expert cache starts from the profile"}
+    for name, run in offloaded.items():
+        assert run.log.count(starts[name]) == 1
         assert run.status == 0, run.log
         assert load_profile(run.profile, geometry.layers, geometry.experts).any()
         rounds = sum(isinstance(event, Round) for event in read_trace(run.trace).events)
