@@ -43,8 +43,11 @@ def is_alive(process):
     return False
 
 
-def plugin_environment(folder, module):
-    """Installs `module` in `folder` as a vLLM plugin. Each process of a server then calls its `plant`."""
+def plugin_environment(folder, module, beside=None):
+    """Installs `module` in `folder` as a vLLM plugin. Each process of a server then calls its `plant`.
+
+    `beside` is the environment of a plugin that is in `folder` already.
+    """
     name = f"v41_test_{Path(module.__file__).stem}"
     info = folder / f"{name}-0.dist-info"
     info.mkdir()
@@ -52,6 +55,8 @@ def plugin_environment(folder, module):
     (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:plant\n")
     (folder / f"{name}.py").symlink_to(module.__file__)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    if beside:
+        return beside | {"VLLM_PLUGINS": f"{beside['VLLM_PLUGINS']},{name}"}
     return {"PYTHONPATH": path, "VLLM_PLUGINS": name}
 
 

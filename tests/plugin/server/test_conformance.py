@@ -178,7 +178,8 @@ def test_offloading_keeps_the_graphs_on_a_gpu(tiny_server, offloaded, setup):
 
 def test_down_split_by_input_conforms_and_a_stalled_lane_ends_the_server(tiny_dir, goldens, tmp_path):
     """Two things that each need a server of their own share one."""
-    env = fault_environment(tmp_path) | {"VLLM_V41_DOWN_ROWS": "0", "VLLM_V41_SHARD_TOKENS": "129"}
+    env = plugin_environment(tmp_path, textless, beside=fault_environment(tmp_path))
+    env |= {"VLLM_V41_DOWN_ROWS": "0", "VLLM_V41_SHARD_TOKENS": "129"}
     with serving("--model", tiny_dir, "--device", "cpu", "--tp", 4, "--offload", 0.4, env=env) as server:
         assert_conforms(goldens["p130"], *golden_rows(server, goldens["p130"]), FP32)
         assert server.post_completion(STALLED_LANE_PROMPT).status_code == 500

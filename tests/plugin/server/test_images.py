@@ -9,7 +9,8 @@ from PIL import Image, ImageOps
 
 from tests.conformance_rule import FP16, FP32, position_errors
 from tests.data_files import VISION_DIR
-from tests.plugin.server.harness import LOG_TAIL, serving
+from tests.plugin.server import textless
+from tests.plugin.server.harness import LOG_TAIL, plugin_environment, serving
 from tests.plugin.server.logprobs import WHOLE_VOCABULARY, uncached
 from tests.vision import FACTS, assert_sees, golden_of, image_url, with_images
 
@@ -24,6 +25,11 @@ SETUPS = [
     pytest.param(("cuda", 4, "A", 45), marks=pytest.mark.gpu),
 ]
 ALONE = [setup for setup in SETUPS if setup.values[0][1] == 1]
+
+
+@pytest.fixture(scope="module")
+def without_text(tmp_path_factory):
+    return plugin_environment(tmp_path_factory.mktemp("plugin"), textless)
 
 
 def flags_of(setup, seeing_dirs):
@@ -71,9 +77,9 @@ def assert_meets_the_goldens(server, name, rule):
 
 
 @pytest.mark.parametrize("setup", [setup for setup in SETUPS if setup not in ALONE], ids=str)
-def test_several_ranks_meet_the_goldens_and_other_requests_change_no_bit(setup, seeing_dirs):
+def test_several_ranks_meet_the_goldens_and_other_requests_change_no_bit(setup, seeing_dirs, without_text):
     rule = FP32 if setup[0] == "cpu" else FP16
-    with serving(*flags_of(setup, seeing_dirs)) as server:
+    with serving(*flags_of(setup, seeing_dirs), env=without_text) as server:
         alone = assert_meets_the_goldens(server, "two", rule)
         assert encoded(server) == 2
         two, text = with_images(FACTS["prompts"]["two"]["messages"]), [{"role": "user", "content": "Hello"}]
@@ -84,7 +90,7 @@ def test_several_ranks_meet_the_goldens_and_other_requests_change_no_bit(setup, 
 
 
 @pytest.mark.parametrize("setup", ALONE, ids=str)
-def test_the_goldens_and_the_cache_across_a_restart(setup, seeing_dirs, tmp_path):
+def test_the_goldens_and_the_cache_across_a_restart(setup, seeing_dirs, without_text, tmp_path):
     rule, flags = FP32 if setup[0] == "cpu" else FP16, (*flags_of(setup, seeing_dirs), "--state-dir", tmp_path)
     ImageOps.mirror(Image.open(VISION_DIR / "tall.png")).save(mirrored := io.BytesIO(), "PNG")
     Image.open(VISION_DIR / "tall.png").save(as_webp := io.BytesIO(), "WEBP", lossless=True)
@@ -92,7 +98,7 @@ def test_the_goldens_and_the_cache_across_a_restart(setup, seeing_dirs, tmp_path
     def chat(image, question="Which?"):
         return [{"role": "user", "content": ["Look at this one.", image_url(image), question]}]
 
-    with serving(*flags) as server:
+    with serving(*flags, env=without_text) as server:
         for name in ("one", "two"):
             assert_meets_the_goldens(server, name, rule)
         first, before = ask(server, chat("tall.png")), encoded(server)
@@ -109,7 +115,7 @@ def test_the_goldens_and_the_cache_across_a_restart(setup, seeing_dirs, tmp_path
         *earlier, result = with_images(FACTS["prompts"]["long"]["messages"])
         ask(server, [*earlier, result | {"content": [*result["content"], "These words will be edited away."]}])
 
-    with serving(*flags) as server:
+    with serving(*flags, env=without_text) as server:
         restored = ask(server, chat("tall.png"))
         assert (cached(restored), encoded(server)) == (cached(again), 0)
         np.testing.assert_array_equal(reply_rows(restored), reply_rows(first))

@@ -9,7 +9,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.conformance_rule import load_goldens
-from tests.plugin.server.harness import READY, launched
+from tests.plugin.server import textless
+from tests.plugin.server.harness import READY, launched, plugin_environment
 from tests.plugin.server.logprobs import generate
 
 SETUPS = [
@@ -30,13 +31,14 @@ at_tp_1 = pytest.mark.parametrize("pair", [SETUPS[0], SETUPS[2]], indirect=True,
 
 
 @pytest.fixture(scope="module", params=SETUPS, ids=lambda setup: "{}-tp{}".format(*setup))
-def pair(request, tiny_dir, tiny_drafters):
+def pair(request, tiny_dir, tiny_drafters, tmp_path_factory):
     """A server with a drafter, and one without."""
     device, tp = request.param
     flags = "--model", tiny_dir, "--device", device, "--tp", tp, "--offload", 0.4, "--max-model-len", MAX_MODEL_LEN
     drafts = tiny_drafters["gguf" if tp == 1 else "official"], "none"
+    env = SWITCHES | plugin_environment(tmp_path_factory.mktemp("plugin"), textless)
     with ExitStack() as stack:
-        servers = [stack.enter_context(launched(*flags, "--draft", draft, env=SWITCHES)) for draft in drafts]
+        servers = [stack.enter_context(launched(*flags, "--draft", draft, env=env)) for draft in drafts]
         for server in servers:
             server.wait_for_log(READY)
         yield servers
