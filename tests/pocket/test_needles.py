@@ -6,13 +6,15 @@ from tests.plugin.server.harness import serving
 from tests.pocket.checks import SMALL_RING, needles
 from tests.pocket.pool_damage import PARTS, damage_environment
 
-FLAGS = ("--device", "cpu", "--offload", 0.4, "--max-model-len", "32K")
+FLAGS = ("--device", "cpu", "--offload", 0.4, "--max-model-len", "32K", "--chunk", 2048)  # 4K is two chunks
 SHORT_DEPTHS = dict(zip(PARTS, (0.2, 0.7), strict=True))
-TRIES = [*(("4K", depth) for depth in SHORT_DEPTHS.values()), ("16K", 0.4)]
+TRIES = [("4K", depth) for depth in SHORT_DEPTHS.values()]
 
 
-def try_all(server):
-    return [row for length, depth in TRIES for row in needles(server, length, depth)]
+@pytest.fixture(scope="module")
+def try_all(request):
+    tries = [*TRIES, ("16K", 0.4)] if request.config.getoption("--soak") else TRIES
+    return lambda server: [row for length, depth in tries for row in needles(server, length, depth)]
 
 
 @pytest.fixture(scope="module")
@@ -21,13 +23,13 @@ def state_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def first_run(state_dir):
+def first_run(try_all, state_dir):
     with serving("--demo", *FLAGS, "--state-dir", state_dir, env=SMALL_RING) as server:
         return try_all(server), server.metrics(), server.http.get("/v41/status").json()
 
 
 @pytest.fixture(scope="module")
-def restarted(first_run, state_dir, tmp_path_factory):
+def restarted(first_run, try_all, state_dir, tmp_path_factory):
     """A second server, which has only the first one's files, and its answers before any damage."""
     environment, cue = damage_environment(tmp_path_factory.mktemp("damage"))
     with serving("--demo", *FLAGS, "--state-dir", state_dir, env=SMALL_RING | environment) as server:
