@@ -66,6 +66,7 @@ def accepted_lengths(steps):
     return {len(step.tokens) - 1 for step in steps[1:]}
 
 
+@pytest.mark.soak  # tests/plugin/server/test_speculation.py shows the same through a server
 def test_greedy_output_is_the_same_with_every_accepted_length(tiny, drafter, prompts):
     plain, drafting, lengths = engine_for("reference", tiny), engine_for("reference", tiny, drafter), set()
     for name in ("p1", "p7", "p333"):
@@ -78,14 +79,13 @@ def test_greedy_output_is_the_same_with_every_accepted_length(tiny, drafter, pro
 
 def test_seeded_output_is_the_same_however_many_drafts_are_verified(tiny, drafter, prompts):
     mild = replace(SEEDED, temperature=0.1, seed=2)  # four tokens along the continuation that the drafter knows
-    plain, steps, adaptive = (
-        reply(engine_for("reference", tiny, *drafting), prompts["p7"], mild, 12)
-        for drafting in ((), (drafter,), (drafter, True))
-    )
+    engines = [engine_for("reference", tiny, *drafting) for drafting in ((), (drafter,), (drafter, True))]
+    plain, steps, adaptive = (reply(engine, prompts["p7"], mild, 12) for engine in engines)
     assert_same_bits(steps, plain)
     assert_same_bits(adaptive, plain)
     assert max(accepted_lengths(steps)) > 0
-    assert tokens_of(plain) != tokens_of(reply(engine_for("reference", tiny), prompts["p7"], count=12))
+    assert tokens_of(plain) != tokens_of(reply(engines[0], prompts["p7"], count=12))
+    assert engines[1].counters()["expert_misses"] > 0
 
 
 @pytest.mark.parametrize("backend", ["reference", GPU])
