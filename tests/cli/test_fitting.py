@@ -213,6 +213,9 @@ def test_a_lesser_box_is_estimated_to_be_slower(plan, worse):
     for end in (0, 1):
         assert lesser["tokens_per_second"]["code"][end] < usual["tokens_per_second"]["code"][end]
         assert lesser["first_token_seconds"]["131072"][end] > usual["first_token_seconds"]["131072"][end]
+    # At best, an 8K prompt's links hide behind the uplink.
+    (low, high), (usual_low, usual_high) = (each["first_token_seconds"]["8192"] for each in (lesser, usual))
+    assert high > usual_high and (low >= usual_low if worse == "--links pcie" else low > usual_low)
 
 
 def test_a_table_in_ram_makes_the_disk_irrelevant(plan):
