@@ -1,8 +1,14 @@
 import pytest
 
-from tests.plugin.server.faults import fault_environment
-from tests.plugin.server.harness import serving
+from tests.plugin.server import textless
+from tests.plugin.server.harness import fault_environment, plugin_environment, serving
 from tests.plugin.server.shared_server import CHUNK, KEY, MAX_MODEL_LEN
+
+
+@pytest.fixture(scope="session")
+def without_text(tmp_path_factory):
+    """The environment of a server whose log-probabilities lack their tokens' text."""
+    return plugin_environment(tmp_path_factory.mktemp("plugin"), textless)
 
 
 @pytest.fixture(scope="session")

@@ -18,22 +18,10 @@ RELEASE = "release"
 CRASH_MESSAGE = "the planted crash"
 LOAD_MESSAGE = "the planted flaw in the checkpoint"
 STALL_MESSAGE = "the planted stall has begun"
+AT_LOAD = "V41_TEST_FAULT_AT_LOAD"
 
-_NAME = "v41_test_faults"
 _SHORT_TIMEOUT_NANOSECONDS = 100_000_000
 _BYTES_LEFT_TO_A_STARVED_RANK = 512 << 20
-_AT_LOAD = "V41_TEST_FAULT_AT_LOAD"
-
-
-def fault_environment(folder, at_load=""):
-    """Installs the plugin in `folder`. `at_load` may be "refuse", "stall" or "starve"."""
-    info = folder / f"{_NAME}-0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{_NAME} = {_NAME}:plant\n")
-    (folder / f"{_NAME}.py").write_text(Path(__file__).read_text())
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, "VLLM_PLUGINS": _NAME, _AT_LOAD: at_load}
 
 
 def _fault_on(device):
@@ -58,13 +46,13 @@ def plant():
     def faulty_load(checkpoint, group, *arguments, **options):
         nonlocal is_last_rank
         is_last_rank = group.rank == group.world_size - 1
-        if is_last_rank and os.environ[_AT_LOAD] == "refuse":
+        if is_last_rank and os.environ[AT_LOAD] == "refuse":
             raise InputError(LOAD_MESSAGE)
-        if is_last_rank and os.environ[_AT_LOAD] == "starve":
+        if is_last_rank and os.environ[AT_LOAD] == "starve":
             limit = psutil.Process().memory_info().vms + _BYTES_LEFT_TO_A_STARVED_RANK
             psutil.Process().rlimit(psutil.RLIMIT_AS, (limit, limit))
         engine = load(checkpoint, group, *arguments, **options)  # first, as rank 0 reads no weight without the others
-        if is_last_rank and os.environ[_AT_LOAD] == "stall":
+        if is_last_rank and os.environ[AT_LOAD] == "stall":
             print(STALL_MESSAGE, flush=True)
             time.sleep(24 * 60 * 60)
         return engine

@@ -16,6 +16,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.plugin.server import faults
 from tests.plugin.server.warm_start import start_warm, stop_with_parent
 
 MODEL = "deepseek-v4.1-flash"
@@ -43,21 +44,22 @@ def is_alive(process):
     return False
 
 
-def plugin_environment(folder, module, beside=None):
-    """Installs `module` in `folder` as a vLLM plugin. Each process of a server then calls its `plant`.
-
-    `beside` is the environment of a plugin that is in `folder` already.
-    """
-    name = f"v41_test_{Path(module.__file__).stem}"
-    info = folder / f"{name}-0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:plant\n")
-    (folder / f"{name}.py").symlink_to(module.__file__)
+def plugin_environment(folder, *modules):
+    """Installs `modules` in `folder` as vLLM plugins. Each process of a server then calls their `plant`."""
+    names = [f"v41_test_{Path(module.__file__).stem}" for module in modules]
+    for name, module in zip(names, modules, strict=True):
+        info = folder / f"{name}-0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+        (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:plant\n")
+        (folder / f"{name}.py").symlink_to(module.__file__)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    if beside:
-        return beside | {"VLLM_PLUGINS": f"{beside['VLLM_PLUGINS']},{name}"}
-    return {"PYTHONPATH": path, "VLLM_PLUGINS": name}
+    return {"PYTHONPATH": path, "VLLM_PLUGINS": ",".join(names)}
+
+
+def fault_environment(folder, *other_modules, at_load=""):
+    """As `plugin_environment`, with the plugin that plants faults. `at_load` may be "refuse", "stall" or "starve"."""
+    return plugin_environment(folder, faults, *other_modules) | {faults.AT_LOAD: at_load}
 
 
 def start_cold(module, arguments, environment, log):

@@ -8,8 +8,8 @@ from random import Random
 
 import pytest
 
-from tests.plugin.server.faults import NAN_PROMPT, fault_environment
-from tests.plugin.server.harness import MODEL, serving, wait_until
+from tests.plugin.server.faults import NAN_PROMPT
+from tests.plugin.server.harness import MODEL, fault_environment, serving, wait_until
 from tests.plugin.server.logprobs import uncached
 
 SETUPS = [("cpu", 1), ("cpu", 4), *(pytest.param(("cuda", tp), marks=pytest.mark.gpu) for tp in (1, 4))]

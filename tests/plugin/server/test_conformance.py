@@ -13,8 +13,8 @@ from torch.nn.functional import cross_entropy
 from tests.conformance_rule import FP16, FP32, PROMPTS, assert_conforms
 from tests.plugin.server import textless
 from tests.plugin.server.disturbed import disturbing
-from tests.plugin.server.faults import STALLED_LANE_PROMPT, fault_environment
-from tests.plugin.server.harness import plugin_environment, serving
+from tests.plugin.server.faults import STALLED_LANE_PROMPT
+from tests.plugin.server.harness import fault_environment, serving
 from tests.plugin.server.logprobs import golden_rows, likeliest, rows_along, uncached
 from tests.plugin.server.offloading import DECODE_STEPS, observed_rows, run_offloaded
 from v41.checkpoint.files import open_checkpoint
@@ -54,9 +54,9 @@ def flags(setup, request):
 
 
 @pytest.fixture(scope="module")
-def without_text(tmp_path_factory):
+def without_text(without_text):
     """The environment also has several ranks shard their whole chunks, and leaves shorter ones unsharded."""
-    return plugin_environment(tmp_path_factory.mktemp("plugin"), textless) | {"VLLM_V41_SHARD_TOKENS": "200"}
+    return without_text | {"VLLM_V41_SHARD_TOKENS": "200"}
 
 
 @pytest.fixture(scope="module")
@@ -178,8 +178,7 @@ def test_offloading_keeps_the_graphs_on_a_gpu(tiny_server, offloaded, setup):
 
 def test_down_split_by_input_conforms_and_a_stalled_lane_ends_the_server(tiny_dir, goldens, tmp_path):
     """Two things that each need a server of their own share one."""
-    env = plugin_environment(tmp_path, textless, beside=fault_environment(tmp_path))
-    env |= {"VLLM_V41_DOWN_ROWS": "0", "VLLM_V41_SHARD_TOKENS": "129"}
+    env = fault_environment(tmp_path, textless) | {"VLLM_V41_DOWN_ROWS": "0", "VLLM_V41_SHARD_TOKENS": "129"}
     with serving("--model", tiny_dir, "--device", "cpu", "--tp", 4, "--offload", 0.4, env=env) as server:
         assert_conforms(goldens["p130"], *golden_rows(server, goldens["p130"]), FP32)
         assert server.post_completion(STALLED_LANE_PROMPT).status_code == 500

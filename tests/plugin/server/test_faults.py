@@ -10,14 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.plugin.server.faults import (
-    DEAD_LANE_PROMPT,
-    DEVICE_FAULT_PROMPT,
-    HANG_PROMPT,
-    STALL_MESSAGE,
-    fault_environment,
-)
-from tests.plugin.server.harness import MODEL, serving, wait_until
+from tests.plugin.server.faults import DEAD_LANE_PROMPT, DEVICE_FAULT_PROMPT, HANG_PROMPT, STALL_MESSAGE
+from tests.plugin.server.harness import MODEL, fault_environment, serving, wait_until
 from tests.plugin.server.shared_server import CHAT
 
 CONTEXT = 16384

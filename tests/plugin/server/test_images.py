@@ -9,8 +9,7 @@ from PIL import Image, ImageOps
 
 from tests.conformance_rule import FP16, FP32, position_errors
 from tests.data_files import VISION_DIR
-from tests.plugin.server import textless
-from tests.plugin.server.harness import LOG_TAIL, plugin_environment, serving
+from tests.plugin.server.harness import LOG_TAIL, serving
 from tests.plugin.server.logprobs import WHOLE_VOCABULARY, uncached
 from tests.vision import FACTS, assert_sees, golden_of, image_url, with_images
 
@@ -25,11 +24,6 @@ SETUPS = [
     pytest.param(("cuda", 4, "A", 45), marks=pytest.mark.gpu),
 ]
 ALONE = [setup for setup in SETUPS if setup.values[0][1] == 1]
-
-
-@pytest.fixture(scope="module")
-def without_text(tmp_path_factory):
-    return plugin_environment(tmp_path_factory.mktemp("plugin"), textless)
 
 
 def flags_of(setup, seeing_dirs):

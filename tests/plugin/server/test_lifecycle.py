@@ -7,8 +7,8 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.plugin.server.faults import CRASH_MESSAGE, CRASH_PROMPT, LOAD_MESSAGE, STALL_MESSAGE, fault_environment
-from tests.plugin.server.harness import MODEL, launched, serving, wait_until
+from tests.plugin.server.faults import CRASH_MESSAGE, CRASH_PROMPT, LOAD_MESSAGE, STALL_MESSAGE
+from tests.plugin.server.harness import MODEL, fault_environment, launched, serving, wait_until
 from tests.plugin.server.shared_server import CHAT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's view of /v1/completions

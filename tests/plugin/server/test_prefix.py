@@ -10,8 +10,8 @@ import pytest
 
 from tests.conformance_rule import FP16, FP32, OUTLIER, position_errors
 from tests.plugin.server import textless
-from tests.plugin.server.faults import HELD_PROMPT, NAN_PROMPT, RELEASE, fault_environment
-from tests.plugin.server.harness import MODEL, launched, plugin_environment, serving, wait_until
+from tests.plugin.server.faults import HELD_PROMPT, NAN_PROMPT, RELEASE
+from tests.plugin.server.harness import MODEL, fault_environment, launched, serving, wait_until
 from tests.plugin.server.logprobs import WHOLE_VOCABULARY
 from v41.checkpoint.synth import TINY
 
@@ -52,8 +52,7 @@ def flags(setup, synth_dir):
 
 @pytest.fixture(scope="module")
 def caching(flags, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("plugins")
-    env = plugin_environment(folder, textless, beside=fault_environment(folder)) | {"VLLM_V41_KV_HOT_POSITIONS": "256"}
+    env = fault_environment(tmp_path_factory.mktemp("plugins"), textless) | {"VLLM_V41_KV_HOT_POSITIONS": "256"}
     with serving(*flags, env=env) as server:
         yield server
 

@@ -9,8 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.conformance_rule import load_goldens
-from tests.plugin.server import textless
-from tests.plugin.server.harness import READY, launched, plugin_environment
+from tests.plugin.server.harness import READY, launched
 from tests.plugin.server.logprobs import generate
 
 SETUPS = [
@@ -31,12 +30,12 @@ at_tp_1 = pytest.mark.parametrize("pair", [SETUPS[0], SETUPS[2]], indirect=True,
 
 
 @pytest.fixture(scope="module", params=SETUPS, ids=lambda setup: "{}-tp{}".format(*setup))
-def pair(request, tiny_dir, tiny_drafters, tmp_path_factory):
+def pair(request, tiny_dir, tiny_drafters, without_text):
     """A server with a drafter, and one without."""
     device, tp = request.param
     flags = "--model", tiny_dir, "--device", device, "--tp", tp, "--offload", 0.4, "--max-model-len", MAX_MODEL_LEN
     drafts = tiny_drafters["gguf" if tp == 1 else "official"], "none"
-    env = SWITCHES | plugin_environment(tmp_path_factory.mktemp("plugin"), textless)
+    env = SWITCHES | without_text
     with ExitStack() as stack:
         servers = [stack.enter_context(launched(*flags, "--draft", draft, env=env)) for draft in drafts]
         for server in servers:

@@ -6,8 +6,8 @@ import socket
 import httpx
 import pytest
 
-from tests.plugin.server.faults import STALL_MESSAGE, fault_environment
-from tests.plugin.server.harness import MODEL, launched, wait_until
+from tests.plugin.server.faults import STALL_MESSAGE
+from tests.plugin.server.harness import MODEL, fault_environment, launched, wait_until
 from tests.plugin.server.shared_server import KEY
 from v41.plugin.common.access import Access
 from v41.plugin.common.run_folder import RunFolder
